@@ -1,0 +1,45 @@
+#include "ffi/pipelined/layout.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "ffi/pipelined/blas.h"
+#include "kernels/limits.h"
+
+namespace jax_overlap {
+namespace {
+
+// Each shard's matmul reads the whole weight, which fewer rows than these do not repay.
+constexpr std::int64_t kFewestShardRows = 256, kFewestBatchRows = 128;
+// Of a two-dimensional copy, and of a matmul's batches.
+constexpr u64 kLargestPitch = std::numeric_limits<std::int32_t>::max();
+constexpr std::int64_t kMostBatches = 65535;
+
+}  // namespace
+
+std::string check_pipelined_limits(const Problem& problem) {
+  return check_sizes(problem, "the pipelined engine");
+}
+
+ShardLayout::ShardLayout(const Problem& problem, const Tuning& tuning) {
+  const bool gathers = problem.collective == Collective::kAllGather;
+  const bool whole = problem.collective == Collective::kAllReduce;
+  share = whole ? ceil_div<std::int64_t>(problem.rows, problem.ranks) : problem.rows;
+  batch_rows = whole ? problem.rows : problem.rows * problem.ranks;
+  row_bytes = (gathers ? problem.k[0] : problem.n[0]) * element_bytes(problem.dtype);
+  workspace_bytes = problem.outer * (gathers ? share : batch_rows) * row_bytes;
+  one_hop = whole && fits_one_hop(workspace_bytes, problem.ranks, tuning);
+
+  const bool repays = share >= kFewestBatchRows && problem.outer * share >= kFewestShardRows;
+  const bool possible = !one_hop && rows_of(problem.ranks - 1) > 0 &&
+                        problem.outer <= kMostBatches &&
+                        (problem.outer == 1 || batch_rows * row_bytes <= kLargestPitch);
+  by_shard = possible && (tuning.by_shard != 0 ? tuning.by_shard > 0 : repays);
+  const u64 pulled = by_shard && !gathers ? (problem.ranks - 1) * problem.outer * share : 0;
+  scratch_bytes = kBlasWorkspaceBytes + pulled * row_bytes;
+  hash = hash_call(problem, {/*no fused plan has this*/ -1, one_hop, by_shard});
+}
+
+std::int64_t ShardLayout::first_row(int owner) const { return std::min(owner * share, batch_rows); }
+
+}  // namespace jax_overlap

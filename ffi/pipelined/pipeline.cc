@@ -1,0 +1,252 @@
+#include "ffi/pipelined/pipeline.h"
+
+#include "ffi/pipelined/layout.h"
+#include "ffi/runtime.h"
+#include "kernels/steps.h"
+
+namespace jax_overlap {
+namespace {
+
+constexpr int kOfferedFlag = 0, kSummedFlag = 1;
+constexpr int kAllRows = -1;
+
+std::byte* bytes_at(const void* array, u64 offset = 0) {
+  return static_cast<std::byte*>(const_cast<void*>(array)) + offset;
+}
+
+}  // namespace
+
+class Pipeline::Run {
+ public:
+  Run(Pipeline& pipeline, const Seat& seat, const PipelinedCall& call, cudaStream_t stream)
+      : pipeline_(pipeline),
+        seat_(seat),
+        call_(call),
+        problem_(call.problem),
+        layout_(call.problem, call.tuning),
+        name_{seat.group, call.operands.position, call.problem.ranks, layout_.hash},
+        main_(stream),
+        side_(pipeline.side_.get()) {}
+
+  void prepare() {
+    for (int owner = 0; owner < (layout_.by_shard ? problem_.ranks : 1); ++owner) {
+      for_each_gemm(layout_.by_shard ? owner : kAllRows,
+                    [&](const Gemm& gemm, const GemmOperands& operands) {
+                      pipeline_.blas_.prepare(gemm, operands, side_);
+                    });
+    }
+  }
+
+  void enqueue() {
+    // The workspace is free once every rank has left the last call.
+    signal({.enters = true}, main_);
+    gathers() ? gather() : reduce();
+    check_cuda(launch_leave(name_, results(), main_), "ending a pipelined call");
+  }
+
+ private:
+  bool gathers() const { return problem_.collective == Collective::kAllGather; }
+  int ahead(int distance) const { return (seat_.rank + distance) % problem_.ranks; }
+  u64 width_of(int owner) const { return layout_.rows_of(owner) * layout_.row_bytes; }
+  std::byte* own_workspace() const { return seat_.workspaces[seat_.rank]; }
+
+  // One owner's rows in an array that has all ranks', and a shard on its own.
+  Runs rows_in(const void* array, int owner) const {
+    return {bytes_at(array, layout_.first_row(owner) * layout_.row_bytes),
+            layout_.batch_rows * layout_.row_bytes};
+  }
+  Runs shard_at(const void* array) const {
+    return {bytes_at(array), layout_.share * layout_.row_bytes};
+  }
+
+  void gather() {
+    const Operands& io = call_.operands;
+    Copies staging = no_copies();
+    add(staging, shard_at(io.x[0]), shard_at(own_workspace()), seat_.rank);
+    add(staging, shard_at(io.x[0]), rows_in(io.gathered, seat_.rank), seat_.rank);
+    hold_back(call_.instruments.delayed_transfer == 0, main_);
+    copy_on_sms(staging);
+    exchange(kOfferedFlag);
+
+    const auto from = [&](int owner) { return shard_at(seat_.workspaces[owner]); };
+    if (!layout_.by_shard) {
+      pull_on_sms(from, io.gathered);
+      return multiply(kAllRows, 0);
+    }
+    order(main_, side_);
+    for (int step = 0; step < problem_.ranks; ++step) {
+      if (step > 0) order(side_, main_);
+      if (const int next = ahead(step + 1); next != seat_.rank) {
+        copy_on_engine(from(next), rows_in(io.gathered, next), next, step + 1, side_);
+      }
+      multiply(ahead(step), step);
+    }
+  }
+
+  void reduce() {
+    const Operands& io = call_.operands;
+    const int first_owner = layout_.one_hop ? 0 : seat_.rank;
+    const bool spreads = problem_.collective == Collective::kAllReduce && !layout_.one_hop;
+    Sum sum{problem_.dtype, problem_.ranks, u64(problem_.outer),
+            layout_.one_hop ? layout_.workspace_bytes : width_of(seat_.rank), layout_.row_bytes};
+    for (int rank = 0; rank < problem_.ranks; ++rank) {
+      sum.from[rank] = rows_in(seat_.workspaces[rank], first_owner);
+    }
+    if (layout_.by_shard) {
+      multiply_and_pull(sum.from);
+    } else {
+      multiply(kAllRows, 0);
+      exchange(kOfferedFlag);
+      hold_back(call_.instruments.delayed_transfer == 0, main_);
+    }
+    sum.bias = bytes_at(io.bias[0]);
+    sum.to = spreads ? rows_in(io.out[0], seat_.rank).start : bytes_at(io.out[0]);
+    sum.also_to = spreads ? rows_in(own_workspace(), seat_.rank).start : nullptr;
+    check_cuda(launch_sum(sum, main_), "summing partial products");
+    if (!spreads) return;
+
+    exchange(kSummedFlag);
+    const auto from = [&](int owner) { return rows_in(seat_.workspaces[owner], owner); };
+    if (!layout_.by_shard) return pull_on_sms(from, io.out[0]);
+    for (int step = 1; step < problem_.ranks; ++step) {
+      const int owner = ahead(step);
+      copy_on_engine(from(owner), rows_in(io.out[0], owner), owner, problem_.ranks + step, main_);
+    }
+  }
+
+  // Own rows come last, beside the last copy. `partials` are redirected to their local copies.
+  void multiply_and_pull(Runs (&partials)[kMaxRanks]) {
+    const u64 shard_bytes = problem_.outer * layout_.share * layout_.row_bytes;
+    for (int step = 1; step < problem_.ranks; ++step) {
+      const int reader = ahead(step), writer = ahead(problem_.ranks - step);
+      multiply(reader, step);
+      signal({.flag = kOfferedFlag, .readers = 1u << reader, .writers = 1u << writer}, main_);
+      order(main_, side_);
+      const Runs copy =
+          shard_at(bytes_at(call_.scratch, kBlasWorkspaceBytes + (step - 1) * shard_bytes));
+      copy_on_engine(partials[writer], copy, seat_.rank, step, side_);
+      partials[writer] = copy;
+    }
+    multiply(seat_.rank, 0);
+    order(side_, main_);
+  }
+
+  // A gather has one matmul per weight. A reduction adds its parts' products in the workspace.
+  template <typename Visit>
+  void for_each_gemm(int owner, Visit visit) const {
+    const Operands& io = call_.operands;
+    const bool all = owner == kAllRows;
+    const u64 skipped = (all ? 0 : layout_.first_row(owner)) * element_bytes(problem_.dtype);
+    for (int part = 0; part < problem_.parts; ++part) {
+      const std::int64_t n = problem_.n[gathers() ? part : 0], k = problem_.k[gathers() ? 0 : part];
+      const void* bias = gathers() ? io.bias[part] : nullptr;
+      visit(Gemm{problem_.dtype, problem_.transposed, bias != nullptr, !gathers() && part > 0,
+                 all ? 1 : problem_.outer, layout_.batch_rows,
+                 all ? problem_.outer * layout_.batch_rows : layout_.rows_of(owner), n, k},
+            GemmOperands{bytes_at(gathers() ? io.gathered : io.x[part], skipped * k), io.w[part],
+                         bias, bytes_at(gathers() ? io.out[part] : own_workspace(), skipped * n),
+                         call_.scratch});
+    }
+  }
+
+  void multiply(int owner, int step) {
+    hold_back(call_.instruments.delayed_tile == step, main_);
+    for_each_gemm(owner, [&](const Gemm& gemm, const GemmOperands& operands) {
+      pipeline_.blas_.enqueue(gemm, operands, main_);
+    });
+  }
+
+  void signal(const Signal& what, cudaStream_t stream) {
+    check_cuda(launch_signal(name_, what, stream), "signalling the peers");
+  }
+
+  void exchange(int flag) {
+    const u32 peers = ((1u << problem_.ranks) - 1) & ~(1u << seat_.rank);
+    signal({.flag = flag, .readers = peers, .writers = peers}, main_);
+  }
+
+  void hold_back(bool chosen, cudaStream_t stream) {
+    if (chosen && call_.instruments.delay_ns != 0) signal({call_.instruments.delay_ns}, stream);
+  }
+
+  // What is enqueued on `later` from now on follows what `earlier` holds now.
+  void order(cudaStream_t earlier, cudaStream_t later) {
+    check_cuda(cudaEventRecord(pipeline_.event_.get(), earlier), "marking a stream");
+    check_cuda(cudaStreamWaitEvent(later, pipeline_.event_.get(), 0), "ordering two streams");
+  }
+
+  Copies no_copies() const { return {0, u64(problem_.outer)}; }
+
+  void add(Copies& copies, const Runs& from, const Runs& to, int owner) const {
+    copies.from[copies.count] = from;
+    copies.to[copies.count] = to;
+    copies.width[copies.count++] = width_of(owner);
+  }
+
+  void copy_on_sms(const Copies& copies) {
+    check_cuda(launch_copies(copies, main_), "copying shards");
+  }
+
+  // With nothing to overlap, one kernel is quicker than a copy for each peer.
+  template <typename From>
+  void pull_on_sms(From from, void* to) {
+    Copies pulls = no_copies();
+    for (int step = 1; step < problem_.ranks; ++step) {
+      add(pulls, from(ahead(step)), rows_in(to, ahead(step)), ahead(step));
+    }
+    hold_back(call_.instruments.delayed_transfer == 1, main_);
+    copy_on_sms(pulls);
+  }
+
+  void copy_on_engine(const Runs& from, const Runs& to, int owner, int step, cudaStream_t stream) {
+    hold_back(call_.instruments.delayed_transfer == step, stream);
+    const u64 width = width_of(owner);
+    check_cuda(problem_.outer == 1
+                   ? cudaMemcpyAsync(to.start, from.start, width, cudaMemcpyDefault, stream)
+                   : cudaMemcpy2DAsync(to.start, to.pitch, from.start, from.pitch, width,
+                                       problem_.outer, cudaMemcpyDefault, stream),
+               "pulling a shard");
+  }
+
+  Results results() const {
+    const bool scatters = problem_.collective == Collective::kReduceScatter;
+    const u64 rows = problem_.outer * (scatters ? layout_.share : layout_.batch_rows);
+    Results all{};
+    const auto list = [&](void* array, std::int64_t columns) {
+      all.start[all.count] = array;
+      all.bytes[all.count++] = rows * columns * element_bytes(problem_.dtype);
+    };
+    for (int i = 0; i < (gathers() ? problem_.parts : 1); ++i)
+      list(call_.operands.out[i], problem_.n[i]);
+    if (gathers()) list(call_.operands.gathered, problem_.k[0]);
+    return all;
+  }
+
+  Pipeline& pipeline_;
+  const Seat& seat_;
+  const PipelinedCall& call_;
+  const Problem& problem_;
+  const ShardLayout layout_;
+  const CallName name_;
+  const cudaStream_t main_, side_;
+};
+
+Pipeline::Pipeline() {
+  check_cuda(load_steps(), "loading the pipelined engine's kernels");
+  cudaStream_t stream = nullptr;
+  check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  side_ = {stream, cudaStreamDestroy};
+  cudaEvent_t event = nullptr;
+  check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+  event_ = {event, cudaEventDestroy};
+}
+
+void Pipeline::prepare(const Seat& seat, const PipelinedCall& call) {
+  Run(*this, seat, call, nullptr).prepare();
+}
+
+void Pipeline::enqueue(const Seat& seat, const PipelinedCall& call, cudaStream_t stream) {
+  Run(*this, seat, call, stream).enqueue();
+}
+
+}  // namespace jax_overlap

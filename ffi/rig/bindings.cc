@@ -1,0 +1,110 @@
+#include "ffi/rig/bindings.h"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+
+#include <cstdint>
+#include <exception>
+#include <utility>
+
+#include "ffi/rig/mirror.h"
+#include "ffi/rig/stopwatch.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_overlap {
+namespace {
+
+namespace ffi = xla::ffi;
+namespace nb = nanobind;
+using rig::Mirror;
+using rig::Stopwatch;
+using Result = ffi::Result<ffi::AnyBuffer>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// No exception may cross into XLA.
+template <typename Body>
+ffi::Error reporting_errors(Body body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error(ffi::ErrorCode::kFailedPrecondition, error.what());
+  }
+}
+
+// The operand and the result of a marker only place it in its program; neither is touched.
+template <void (Stopwatch::*kStep)(cudaStream_t)>
+ffi::Error mark(cudaStream_t stream, ffi::AnyBuffer, Result) {
+  return reporting_errors([&] {
+    int device = 0;
+    check_cuda(cudaGetDevice(&device), "asking for the current CUDA device");
+    (Stopwatch::on(device).*kStep)(stream);
+  });
+}
+
+ffi::Error transfer(cudaStream_t stream, ffi::AnyBuffer, Result to, std::int64_t copies) {
+  return reporting_errors([&] {
+    for (std::int64_t i = 0; i < copies; ++i) {
+      Mirror::live().transfer(to->untyped_data(), to->size_bytes(), stream);
+    }
+  });
+}
+
+ffi::Error copy_workspace(cudaStream_t stream, ffi::AnyBuffer, Result to) {
+  return reporting_errors(
+      [&] { Mirror::live().copy_workspace(to->untyped_data(), to->size_bytes(), stream); });
+}
+
+auto on_stream() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::PlatformStream<cudaStream_t>>()
+      .Arg<ffi::AnyBuffer>()
+      .Ret<ffi::AnyBuffer>();
+}
+
+// None of these may enter a CUDA graph: each has to reach the host on every execution.
+XLA_FFI_DEFINE_HANDLER(kHold, mark<&Stopwatch::hold>, on_stream());
+XLA_FFI_DEFINE_HANDLER(kStart, mark<&Stopwatch::start>, on_stream());
+XLA_FFI_DEFINE_HANDLER(kStop, mark<&Stopwatch::stop>, on_stream());
+XLA_FFI_DEFINE_HANDLER(kTransfer, transfer, on_stream().Attr<std::int64_t>("copies"));
+XLA_FFI_DEFINE_HANDLER(kWorkspace, copy_workspace, on_stream());
+
+nb::dict handlers() {
+  nb::dict all;
+  const auto add = [&](const char* name, XLA_FFI_Handler* handler) {
+    all[name] = nb::capsule(reinterpret_cast<void*>(handler));
+  };
+  add("jax_overlap_rig_hold", kHold);
+  add("jax_overlap_rig_start", kStart);
+  add("jax_overlap_rig_stop", kStop);
+  add("jax_overlap_rig_transfer", kTransfer);
+  add("jax_overlap_rig_workspace", kWorkspace);
+  return all;
+}
+
+}  // namespace
+
+void bind_rig(nb::module_& parent) {
+  nb::module_ module = parent.def_submodule("rig", "The mirror rig and the device stopwatch.");
+  module.def("handlers", handlers);
+  module.def("prepare_stopwatch", [](int device) { Stopwatch::on(device); }, WithoutGil());
+  module.def("read_stopwatch", [](int device) {
+    const Stopwatch::Reading reading = Stopwatch::on(device).read();
+    return std::pair(reading.microseconds, reading.host_was_ahead);
+  });
+  nb::class_<Mirror>(module, "Mirror")
+      .def(nb::init<int, int, u64, double>())
+      .def_prop_ro("clusters", &Mirror::clusters)
+      .def("open", &Mirror::open, WithoutGil())
+      .def("use", &Mirror::use, WithoutGil())
+      .def(
+          "fill",
+          [](Mirror& self, std::uintptr_t source, int peers, u64 bytes) {
+            self.fill(reinterpret_cast<const void*>(source), peers, bytes);
+          },
+          WithoutGil())
+      .def("fault", &Mirror::fault)
+      .def("close", &Mirror::close, WithoutGil());
+}
+
+}  // namespace jax_overlap

@@ -1,0 +1,32 @@
+// What all users of the CUDA runtime here share: errors with context, the current device, and
+// deadlines.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <chrono>
+#include <string_view>
+
+namespace jax_overlap {
+
+using Clock = std::chrono::steady_clock;
+
+Clock::time_point deadline_after(double seconds);
+
+// Throws std::runtime_error, saying that `action` failed and why, unless `status` is success.
+void check_cuda(cudaError_t status, std::string_view action);
+
+// Makes `device` current on this thread, then puts back the context that was there. Putting back
+// a device number instead would create a context on device 0 in a thread that had none.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  void* previous_context_ = nullptr;
+};
+
+}  // namespace jax_overlap
