@@ -1,0 +1,21 @@
+"""Collective matmuls for JAX that hide the collective inside the matmul."""
+
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
+from jax_overlap._checkpoint import checkpoint_policy as checkpoint_policy
+from jax_overlap._dot_general import dot_general as dot_general
+from jax_overlap._engines import FallbackWarning as FallbackWarning
+from jax_overlap._explain import explain as explain
+from jax_overlap._launch.joining import distributed_init as distributed_init
+from jax_overlap._op import collective_matmul as collective_matmul
+from jax_overlap._peers.errors import PeerError as PeerError
+from jax_overlap._peers.group import PeerGroup as PeerGroup
+from jax_overlap._peers.group import initialize as initialize
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """Imports the layers on first use, because Flax is optional."""
+    if name in ("linen", "nnx"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,229 @@
+"""`initialize`, and the groups that it keeps alive until they are closed."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import math
+import numbers
+import threading
+from types import TracebackType
+from typing import Self
+
+from jax.sharding import Mesh
+
+from jax_overlap import _engines, _state
+from jax_overlap._peers import machine
+from jax_overlap._peers.errors import PeerError
+from jax_overlap._peers.layout import Layout
+from jax_overlap._peers.links import Links
+from jax_overlap._peers.setup import Setup
+from jax_overlap._state import GroupInfo, Refusal
+
+DEFAULT_WORKSPACE_BYTES = 16384 * 8192 * 2
+_LARGEST_WORKSPACE_BYTES = 1 << 48
+
+_lock = threading.RLock()
+_open: dict[Layout, PeerGroup] = {}
+
+
+def initialize(
+    mesh: Mesh,
+    axis_name: str | tuple[str, ...],
+    *,
+    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+    timeout_s: float = 600.0,
+) -> PeerGroup:
+    """Sets up peer memory for every group of devices along `axis_name` of `mesh`.
+
+    Every process calls it, also one with no device in the mesh. Where our kernels cannot run, it
+    keeps no memory and calls take the `xla` engine; the group prints why. Repeating the call
+    returns the same group, which lives until it is closed.
+
+    Args:
+        mesh: The mesh that `collective_matmul` will run on.
+        axis_name: The axis, or tuple of axes, that it will be given.
+        workspace_bytes: GPU memory per device, outside XLA's pool, that all calls share. The
+            default fits 16,384 tokens of 8,192 features in bfloat16.
+        timeout_s: How long a rank waits for another, here and in each call.
+
+    Raises:
+        PeerError: A process did not come in time, or came with other arguments or versions.
+    """
+    _check_arguments(mesh, workspace_bytes, timeout_s)
+    workspace_bytes, timeout_s = int(workspace_bytes), float(timeout_s)
+    layout = Layout.of(mesh, axis_name, machine.platform(mesh.devices.flat[0]))
+    with _lock:
+        for other in _open.values():
+            _check_beside(other, layout, workspace_bytes, timeout_s)
+        if layout not in _open:
+            info, links = Setup(mesh, layout, workspace_bytes, timeout_s).run()
+            _open[layout] = PeerGroup(layout, info, links, timeout_s)
+            _republish(layout)
+        return _open[layout]
+
+
+class PeerGroup:
+    """The groups along some axes of a mesh, as `initialize` returns them.
+
+    Leaving a `with` block closes the group and then checks it.
+    """
+
+    def __init__(
+        self, layout: Layout, info: GroupInfo, links: Links | None, timeout_s: float
+    ) -> None:
+        self._layout, self._info, self._links, self._timeout_s = layout, info, links, timeout_s
+        self._endpoints = list(links.endpoints.values()) if links else []
+
+    @property
+    def closed(self) -> bool:
+        return _open.get(self._layout) is not self
+
+    @property
+    def engines(self) -> tuple[str, ...]:
+        """The engines that can serve this group, fastest first."""
+        return (*(name for name in _engines.ENGINES if not self._refusal(name)), "xla")
+
+    def check(self) -> None:
+        """Raises `PeerError` if a call has failed on one of this process's ranks.
+
+        It does not wait. Call it after `block_until_ready`, before results leave the program.
+        """
+        for endpoint in self._endpoints:
+            if fault := endpoint.fault():
+                message = endpoint.fault_message(fault)
+                raise PeerError(message, self, fault.rank, fault.peer, fault.call)
+
+    def close(self) -> None:
+        """Waits for pending calls, then frees the peer memory. Every process calls it."""
+        with _lock:
+            if self.closed:
+                return
+            del _open[self._layout]
+            _republish(self._layout)
+            if self._links:
+                self._links.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+        # JAX reports a failed group as an error of its own. Any other error is not ours to hide.
+        if error is None or (kind is not PeerError and "jax_overlap: the peer" in str(error)):
+            self.check()
+
+    def __repr__(self) -> str:
+        info = self._info
+        head = f"PeerGroup {self._layout.name}"
+        if self.closed:
+            return f"{head}: closed"
+        groups = len(self._layout.groups)
+        lines = [f"{head}: {groups} group{'s' * (groups > 1)} of {info.ranks}"]
+        if self._links:
+            lines[0] += (
+                f", over {info.link}, with {info.workspace_bytes / 2**20:g} MiB of workspace"
+            )
+        for name, engine in _engines.ENGINES.items():
+            refusal = self._refusal(name)
+            serves = f"serves, {'in' if info.graphs and engine.graphs else 'out'}side XLA's graphs"
+            lines.append(f"  {name}: {f'cannot serve: {refusal.reason}' if refusal else serves}")
+        lines.append("  xla: serves")
+        if info.tuned:
+            lines.append(f"  tuned shapes: {len(info.tuned)}")
+        return "\n".join(lines)
+
+    def _refusal(self, engine: str) -> Refusal | None:
+        shared = _state.find(self._info.mesh_shape, self._info.axes)
+        if self.closed or shared is None:
+            return Refusal("the group is closed")
+        return self._info.refusal(engine) or shared.refusal(engine)
+
+    def _poison(self) -> None:
+        """For tests: fills this process's workspaces with NaN. No rank may be in a call."""
+        for endpoint in self._endpoints:
+            endpoint.poison()
+
+
+def _check_arguments(mesh: object, workspace_bytes: object, timeout_s: object) -> None:
+    if not isinstance(mesh, Mesh) or mesh.empty:
+        raise TypeError(
+            f"initialize needs a jax.sharding.Mesh with devices, not {mesh!r}; "
+            "pass what jax.make_mesh returns"
+        )
+    whole = isinstance(workspace_bytes, numbers.Integral) and not isinstance(workspace_bytes, bool)
+    if not whole or not 0 <= int(workspace_bytes) <= _LARGEST_WORKSPACE_BYTES:  # type: ignore[call-overload]
+        raise ValueError(
+            f"workspace_bytes={workspace_bytes!r} must be an integer from 0 to 2**48, "
+            "such as 256 << 20"
+        )
+    if not isinstance(timeout_s, numbers.Real) or not 0 < float(timeout_s) < math.inf:
+        raise ValueError(f"timeout_s={timeout_s!r} must be a positive, finite number of seconds")
+
+
+def _check_beside(other: PeerGroup, layout: Layout, workspace_bytes: int, timeout_s: float) -> None:
+    """A compiled program knows only a mesh's shape, so it must suit every open mesh of that one."""
+    theirs = other._layout
+    if (theirs.mesh_shape, theirs.platform) != (layout.mesh_shape, layout.platform):
+        return
+    same_axes = theirs.axes == layout.axes
+    if theirs.devices != layout.devices:
+        places = {device: position for position, device in enumerate(theirs.devices)}
+        for position, device in enumerate(layout.devices):
+            if device in places and (same_axes or places[device] != position):
+                raise ValueError(
+                    f"the peer group {theirs.name} is open on another mesh of this shape that "
+                    f"also holds device {device}; close it first, or give this mesh's axes other "
+                    "names"
+                )
+    options = (other._info.workspace_bytes, other._timeout_s)
+    if same_axes and options != (workspace_bytes, timeout_s):
+        raise ValueError(
+            f"the peer group {theirs.name} is open with workspace_bytes={options[0]} and "
+            f"timeout_s={options[1]:g}; pass the same, or close it first"
+        )
+
+
+def _republish(layout: Layout) -> None:
+    """Tells tracing what holds for all open meshes of this shape, which it cannot tell apart."""
+    alike = [
+        group
+        for other, group in _open.items()
+        if (other.mesh_shape, other.axes) == (layout.mesh_shape, layout.axes)
+    ]
+    # Other platforms never run our kernels, whatever tracing was told.
+    infos = [g._info for g in alike if g._layout.platform == "cuda"] or [g._info for g in alike]
+    if stale := _state.find(layout.mesh_shape, layout.axes):
+        _state.withdraw(stale)
+    if infos:
+        _state.publish(_common(infos))
+
+
+def _common(infos: list[GroupInfo]) -> GroupInfo:
+    if refused := [info for info in infos if all(map(info.refusal, _engines.ENGINES))]:
+        return refused[0]
+    if len({info.key for info in infos}) > 1:
+        refusal = Refusal(
+            "two open meshes of this shape have different GPUs; give their axes other names", True
+        )
+        return dataclasses.replace(infos[0], refusals=tuple((e, refusal) for e in _engines.ENGINES))
+    slowest = next((info for info in infos if info.link == "pcie"), infos[0])
+    refusals = dict(pair for info in reversed(infos) for pair in info.refusals)
+    return dataclasses.replace(
+        slowest,
+        refusals=tuple(refusals.items()),
+        graphs=all(info.graphs for info in infos),
+        tuned=frozenset.intersection(*(info.tuned for info in infos)),
+    )
+
+
+@atexit.register
+def _close_all() -> None:
+    """Runs before JAX's own exit handler, which was registered earlier."""
+    for group in reversed(list(_open.values())):
+        group.close()

@@ -1,0 +1,163 @@
+"""The steps of set-up. Every process takes each one, and all agree on how it went."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jax_overlap import _compat, _engines, _extension
+from jax_overlap._peers import links, machine, topology
+from jax_overlap._peers.errors import PeerError
+from jax_overlap._peers.layout import Layout
+from jax_overlap._peers.rendezvous import Absent, Rendezvous
+from jax_overlap._state import GroupInfo
+from jax_overlap._tuning import cache
+
+# Once all have come, a short timeout_s must still leave time to allocate and map.
+_LEAST_STEP_S = 5.0
+
+# Like any collective, the nth set-up of one process meets the nth of the others.
+_attempts = itertools.count()
+
+
+class Setup:
+    def __init__(self, mesh: Mesh, layout: Layout, workspace_bytes: int, timeout_s: float) -> None:
+        self._layout, self._workspace_bytes, self._timeout_s = layout, workspace_bytes, timeout_s
+        # TPU hosts find each other without jax.distributed, and have nothing to exchange.
+        joined = _compat.key_value_client() is not None
+        place = (jax.process_index(), jax.process_count()) if joined else (0, 1)
+        self._room = Rendezvous(next(_attempts), *place)
+        seats = layout.seats_of(self._room.process) if layout.platform == "cuda" else []
+        self._ordinals = {s: machine.ordinal(mesh.devices.flat[s.position]) for s in seats}
+
+    def run(self) -> tuple[GroupInfo, links.Links | None]:
+        """What the groups can serve, and this process's part of them if they use peer memory."""
+        plan, entries = self._agree_on_plan()
+        links.free_leftovers()
+        info = self._info(plan, entries)
+        if all(map(info.refusal, _engines.ENGINES)):
+            return info, None
+        if self._ordinals:
+            _extension.register_handlers()
+        ours = links.Links(self._layout, self._ordinals, self._room, self._timeout_s)
+        steps: dict[str, Callable[[], list[topology.Failure]]] = {
+            "allocating": lambda: ours.allocate(info),
+            "connecting": ours.connect,
+            "probing": ours.send_probes,
+            "activating": ours.prove_and_activate,
+        }
+        try:
+            for name, step in steps.items():
+                outcome = self._agree_on_failures(name, step())
+                if outcome.refusal:
+                    break
+            else:
+                return info, ours
+        except BaseException:
+            ours.close()
+            raise
+        ours.close()
+        return self._info(outcome), None
+
+    def _agree_on_plan(self) -> tuple[topology.Plan, list[cache.Entry]]:
+        def decide(ballots: list[Any]) -> Any:
+            if odd := topology.disagreement([ballot["request"] for ballot in ballots]):
+                return {"odd": odd}
+            facts = [topology.Facts.from_json(ballot["facts"]) for ballot in ballots]
+            plan = topology.decide(self._layout, facts)
+            cards = {card.name for found in facts for card in found.cards}
+            offered = (entry for ballot in ballots for entry in ballot["tuned"])
+            tuned = [e for e in offered if ({e["card"]}, e["link"]) == (cards, plan.link)]
+            return {"plan": dataclasses.asdict(plan), "tuned": tuned}
+
+        facts = machine.gather_facts(list(self._ordinals.values()))
+        ballot = {
+            "request": self._request(),
+            "facts": dataclasses.asdict(facts),
+            "tuned": self._offer_tuned(facts),
+        }
+        try:
+            verdict = self._room.vote("entering", ballot, decide, self._timeout_s)
+        except Absent as absent:
+            raise self._error(
+                absent.processes[0],
+                f"{topology.name_processes(absent.processes)} did not call initialize within "
+                f"timeout_s={self._timeout_s:g}. Call it on every process, also one with no "
+                "device in the mesh, in the same order; if a process is only slow, raise "
+                "timeout_s.",
+            ) from None
+        if "odd" in verdict:
+            raise self._error(*verdict["odd"])
+        entries = filter(None, map(cache.Entry.from_json, verdict["tuned"]))
+        return topology.Plan.from_json(verdict["plan"]), list(entries)
+
+    def _offer_tuned(self, facts: topology.Facts) -> list[dict[str, Any]]:
+        """Only the mesh's first process reads its cache, so all ranks get the same entries."""
+        if not facts.cards or self._room.process != min(self._layout.processes):
+            return []
+        ours = facts.cards[0].name, self._layout.ranks
+        return [
+            e.to_json() for e in cache.read(cache.location()) if (e.card, e.shape.ranks) == ours
+        ]
+
+    def _agree_on_failures(self, step: str, failures: list[topology.Failure]) -> topology.Plan:
+        def decide(ballots: list[Any]) -> Any:
+            found = [topology.Failure(**fields) for ballot in ballots for fields in ballot]
+            refusal = topology.explain(self._layout, found, self._workspace_bytes)
+            return dataclasses.asdict(topology.Plan(refusal))
+
+        ballot = [dataclasses.asdict(failure) for failure in failures]
+        try:
+            verdict = self._room.vote(step, ballot, decide, max(self._timeout_s, _LEAST_STEP_S))
+        except Absent as absent:
+            raise self._error(
+                absent.processes[0],
+                f"{topology.name_processes(absent.processes)} stopped answering while {step}. "
+                "Look in that process's log for a crash, and for a stuck GPU with nvidia-smi.",
+            ) from None
+        return topology.Plan.from_json(verdict)
+
+    def _request(self) -> dict[str, str]:
+        """What must be the same on every process. Versions come first: they shape the rest."""
+        layout = self._layout
+        devices = str(list(layout.devices))
+        if len(layout.devices) > 16:
+            digest = hashlib.sha256(devices.encode()).hexdigest()[:12]
+            devices = f"{len(layout.devices)} devices with the digest {digest}"
+        return {
+            "the version of jax_overlap": machine.version(),
+            "the version of JAX": jax.__version__,
+            "the mesh's shape": str(dict(layout.mesh_shape)),
+            "the mesh's devices": f"{layout.platform} {devices}",
+            "axis_name": str(layout.axes),
+            "workspace_bytes": str(self._workspace_bytes),
+        }
+
+    def _info(self, plan: topology.Plan, entries: Sequence[cache.Entry] = ()) -> GroupInfo:
+        layout = self._layout
+        refusals = dict.fromkeys(_engines.ENGINES, plan.refusal) if plan.refusal else plan.unfit
+        return GroupInfo(
+            layout.mesh_shape,
+            layout.axes,
+            layout.ranks,
+            self._workspace_bytes,
+            tuple(refusals.items()),
+            plan.link,
+            plan.graphs,
+            plan.clusters,
+            frozenset({entry.shape: entry.winner for entry in entries}.items()),
+        )
+
+    def _error(self, culprit: int, what: str) -> PeerError:
+        rank, peer = (
+            next((seat.rank for seat in self._layout.seats_of(process)), None)
+            for process in (self._room.process, culprit)
+        )
+        message = f"jax_overlap: setting up the peer group {self._layout.name} failed: {what}"
+        return PeerError(message, rank=rank, peer=peer)

@@ -1,0 +1,221 @@
+"""Decides whether groups may use peer memory, and says why not. Pure functions of gathered facts.
+
+Cards are known by UUID. Whether two ranks share a host is settled by mapping each other's memory;
+the boot id only chooses the words for a failure.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from jax_overlap._peers.layout import Layout, Seat
+from jax_overlap._state import Link, Refusal
+
+MOST_RANKS = 8
+SILENT_LINK = "peer access is advertised but does not work"
+SILENT_REMEDY = (
+    "turn off PCIe ACS or put the IOMMU in pass-through mode, and until then set "
+    "NCCL_P2P_DISABLE=1, or XLA's own collectives may hang"
+)
+_HOPPER = "sm_90"
+_OLDEST_SM = 80
+_MIB = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    uuid: str
+    name: str
+    architecture: str
+    clusters: int
+    """The block pairs of the fused kernel that it holds."""
+    links: Mapping[str, Link]
+    """What the driver advertises toward each other card that the process sees, by UUID."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """What one process knows before it allocates anything."""
+
+    cards: Sequence[Card] = ()
+    """One for each of its seats, by position."""
+    boot_id: str = ""
+    keeps_order: bool = True
+    """XLA's graphs run its calls in program order."""
+    trouble: str = ""
+    """Why it could not ask about its cards."""
+    blas_trouble: str = ""
+    """Why it cannot use cuBLASLt."""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Facts:
+        return cls(**{**fields, "cards": [Card(**card) for card in fields["cards"]]})
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    refusal: Refusal | None = None
+    """Why the groups cannot use peer memory at all."""
+    link: Link = "none"
+    graphs: bool = False
+    clusters: int = 0
+    unfit: Mapping[str, Refusal] = dataclasses.field(default_factory=dict)
+    """Otherwise, the engines that cannot serve them."""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Plan:
+        refusal = fields["refusal"] and Refusal(**fields["refusal"])
+        unfit = {engine: Refusal(**why) for engine, why in fields["unfit"].items()}
+        return cls(**{**fields, "refusal": refusal, "unfit": unfit})
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """What went wrong for the seat at `position`, with the one at `peer`."""
+
+    kind: Literal["memory", "cuda", "map", "store", "load"]
+    position: int
+    peer: int
+    detail: str = ""
+    peer_visible: bool = True
+    same_boot: bool = True
+
+
+def disagreement(requests: Sequence[Mapping[str, str]]) -> tuple[int, str] | None:
+    """The first process whose request differs from most, and how. `requests` is by process."""
+    for field in requests[0]:
+        values = [request.get(field) for request in requests]
+        ((usual, _),) = collections.Counter(values).most_common(1)
+        if odd := [process for process, value in enumerate(values) if value != usual]:
+            others = f" Also different: {name_processes(odd[1:])}." if odd[1:] else ""
+            return odd[0], (
+                f"the processes disagree on {field}: process {odd[0]} has {values[odd[0]]} and "
+                f"process {values.index(usual)} has {usual}.{others} Run the same program, with "
+                "the same versions, on every process."
+            )
+    return None
+
+
+def name_processes(processes: Sequence[int]) -> str:
+    shown = ", ".join(map(str, processes[:8]))
+    more = f" and {len(processes) - 8} more" if processes[8:] else ""
+    return f"process{'es' * (len(processes) > 1)} {shown}{more}"
+
+
+def decide(layout: Layout, facts: Sequence[Facts]) -> Plan:
+    """One plan for all groups of the mesh. `facts` is by process."""
+    if refusal := _refuse_mesh(layout, facts):
+        return Plan(refusal)
+    remaining = [iter(process.cards) for process in facts]
+    cards = {seat: next(remaining[seat.process]) for seat in layout.seats}
+    for seat, card in cards.items():
+        if int(card.architecture.removeprefix("sm_")) < _OLDEST_SM:
+            reason = f"our kernels need Ampere GPUs (sm_{_OLDEST_SM}) or newer ones"
+            return Plan(_blame_card(reason, seat, card))
+    links = set()
+    for group in layout.groups:
+        for seat, peer in itertools.permutations(group, 2):
+            links.add(link := _link(cards[seat], cards[peer]))
+            if link == "none":
+                reason = (
+                    f"the driver offers no peer access from {seat} to {peer}; put the axis on GPUs "
+                    "that `nvidia-smi topo -p2p r` marks OK"
+                )
+                return Plan(Refusal(reason, mendable=True))
+    # Ranks in one process meet on the host around each launch, which a graph would skip.
+    graphs = all(len(f.cards) == 1 and f.keeps_order for f in facts if f.cards)
+    unfit = {"fused": _refuse_fused(cards), "pipelined": _refuse_pipelined(facts)}
+    return Plan(
+        None,
+        "pcie" if "pcie" in links else "nvlink",
+        graphs,
+        0 if unfit["fused"] else min(card.clusters for card in cards.values()),
+        {engine: refusal for engine, refusal in unfit.items() if refusal},
+    )
+
+
+def _blame_card(reason: str, seat: Seat, card: Card) -> Refusal:
+    return Refusal(f"{reason}, and {seat} is {card.name} ({card.architecture})")
+
+
+def _refuse_fused(cards: Mapping[Seat, Card]) -> Refusal | None:
+    for seat, card in cards.items():
+        if card.architecture != _HOPPER or card.clusters < 1:
+            return _blame_card(f"the fused kernel runs only on Hopper GPUs ({_HOPPER})", seat, card)
+    return None
+
+
+def _refuse_pipelined(facts: Sequence[Facts]) -> Refusal | None:
+    for process, found in enumerate(facts):
+        if found.blas_trouble:
+            reason = f"process {process} cannot use cuBLASLt: {found.blas_trouble}"
+            return Refusal(reason, mendable=True)
+    return None
+
+
+def _refuse_mesh(layout: Layout, facts: Sequence[Facts]) -> Refusal | None:
+    if layout.ranks == 1:
+        return Refusal("the axis has one device, so there is nothing to exchange")
+    if layout.platform != "cuda":
+        return Refusal(f"our kernels need NVIDIA GPUs, and the mesh has {layout.platform} devices")
+    if layout.ranks > MOST_RANKS:
+        hosts = max(len({facts[seat.process].boot_id for seat in g}) for g in layout.groups)
+        return Refusal(
+            f"our kernels take at most {MOST_RANKS} ranks on one host, and the axis has "
+            f"{layout.ranks}{f' on {hosts} hosts' * (hosts > 1)}; use a smaller axis",
+            mendable=True,
+        )
+    for process, found in enumerate(facts):
+        if found.trouble:
+            reason = f"process {process} cannot use its GPUs for peer memory: {found.trouble}"
+            return Refusal(reason, mendable=True)
+    return None
+
+
+def _link(card: Card, peer: Card) -> Link:
+    if card.uuid == peer.uuid:
+        return "nvlink"  # Ranks that share a card meet in its memory, which is faster still.
+    # The driver says nothing of a card that is hidden from the process, yet may map its memory.
+    return card.links.get(peer.uuid, "pcie" if "PCIe" in card.name else "nvlink")
+
+
+def explain(layout: Layout, failures: Sequence[Failure], workspace_bytes: int) -> Refusal | None:
+    """The one reason that all ranks give for the failures of a step, if there were any."""
+    if not failures:
+        return None
+    failure = min(failures, key=lambda f: (f.position, f.peer))
+    seat, peer = layout.seats[failure.position], layout.seats[failure.peer]
+    return Refusal(_describe(failure, seat, peer, workspace_bytes), mendable=True)
+
+
+def _describe(failure: Failure, seat: Seat, peer: Seat, workspace_bytes: int) -> str:
+    if failure.kind == "memory":
+        return (
+            f"{seat} has too little free GPU memory for a workspace of "
+            f"{-(-workspace_bytes // _MIB)} MiB outside XLA's pool ({failure.detail}); lower "
+            "XLA_PYTHON_CLIENT_MEM_FRACTION or workspace_bytes"
+        )
+    if failure.kind == "cuda":
+        return f"{seat} met a CUDA error in set-up ({failure.detail}); run `jax-overlap doctor`"
+    if failure.kind != "map":
+        lost = "stores from" if failure.kind == "store" else "loads from"
+        return f"{SILENT_LINK}: {lost} {peer} did not reach {seat}; {SILENT_REMEDY}"
+    if not failure.peer_visible and not failure.same_boot:
+        return (
+            f"the axis spans hosts: {seat} cannot map the memory of {peer}; order the mesh so "
+            "that each group lies on one host"
+        )
+    if not failure.peer_visible:
+        return (
+            f"{seat} neither sees the GPU of {peer} nor can map its memory ({failure.detail}); "
+            "show every GPU of the host to every process and container, and choose among them "
+            "with local_device_ids, not CUDA_VISIBLE_DEVICES"
+        )
+    return (
+        f"{seat} cannot map the memory of {peer} ({failure.detail}); run the ranks of a host as "
+        "one user in one container, or give the containers --ipc=host and --pid=host"
+    )

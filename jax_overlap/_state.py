@@ -1,0 +1,100 @@
+"""What tracing knows about the live peer groups.
+
+Set-up publishes here and the op reads here. Everything is the same on every rank and holds
+nothing specific to a process, so it may shape the HLO. It is part of `jit`'s cache key: a
+function traced before `initialize` is traced again after it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from typing import Literal, NamedTuple
+
+import jax
+
+MeshShape = tuple[tuple[str, int], ...]
+Link = Literal["none", "nvlink", "pcie"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Refusal:
+    """Why an engine cannot serve. `reason` ends with the remedy where there is one."""
+
+    reason: str
+    mendable: bool = False
+    """The user can mend it, so falling to `xla` on a GPU deserves a warning."""
+
+
+class CallShape(NamedTuple):
+    """What a tuned choice is for. `m`, `n` and `k` give each rank's whole matmul."""
+
+    collective: str
+    dtype: str
+    transposed: bool
+    ranks: int
+    m: int
+    n: int
+    k: int
+
+
+class Winner(NamedTuple):
+    """An engine, with overrides of `Tuning`'s fields."""
+
+    engine: str
+    knobs: tuple[tuple[str, int], ...] = ()
+
+    @classmethod
+    def of(cls, engine: str, **knobs: int) -> Winner:
+        return cls(engine, tuple(sorted(knobs.items())))
+
+    def __str__(self) -> str:
+        return " ".join([self.engine, *(f"{name}={value}" for name, value in self.knobs)])
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupInfo:
+    """What all groups along `axes` of a mesh agreed on at set-up."""
+
+    mesh_shape: MeshShape
+    axes: tuple[str, ...]
+    ranks: int
+    workspace_bytes: int
+    refusals: tuple[tuple[str, Refusal], ...]
+    """The engines that cannot serve these groups, by name."""
+    link: Link = "none"
+    graphs: bool = False
+    """Calls may be recorded into XLA's CUDA graphs."""
+    clusters: int = 0
+    """Block pairs per launch: the least that any rank's card holds."""
+    tuned: frozenset[tuple[CallShape, Winner]] = dataclasses.field(default=frozenset(), repr=False)
+    """The tuning cache's choices for these cards and this link, without their timings."""
+
+    @property
+    def key(self) -> str:
+        """The name under which a handler finds its rank's peer memory."""
+        shape = ",".join(f"{name}={size}" for name, size in self.mesh_shape)
+        return f"{shape}/{','.join(self.axes)}/{self.workspace_bytes}/{self.clusters}"
+
+    def refusal(self, engine: str) -> Refusal | None:
+        return dict(self.refusals).get(engine)
+
+
+_live = jax.make_user_context(default_value=())
+_lock = threading.Lock()
+
+
+def find(mesh_shape: MeshShape, axes: tuple[str, ...]) -> GroupInfo | None:
+    """The live groups along `axes` of a mesh of this shape."""
+    groups: tuple[GroupInfo, ...] = _live.value
+    return next((g for g in groups if (g.mesh_shape, g.axes) == (mesh_shape, axes)), None)
+
+
+def publish(info: GroupInfo) -> None:
+    with _lock:
+        _live.set_global(tuple(sorted({*_live.value, info}, key=lambda g: g.key)))
+
+
+def withdraw(info: GroupInfo) -> None:
+    with _lock:
+        _live.set_global(tuple(g for g in _live.value if g != info))
