@@ -1,0 +1,172 @@
+"""Drop-in replacements for `flax.nnx.Linear` and `flax.nnx.LinearGeneral`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+
+from jax_overlap import _layer_layout as layout
+from jax_overlap._layer_options import AxisName, LayerOptions, as_tuple, spec_of
+from jax_overlap._projection import Arithmetic, Request, Weights, project
+
+try:
+    from flax import nnx
+    from flax.nnx.nn import dtypes
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"jax_overlap.nnx needs Flax, but {error}; run `pip install 'jax-overlap[flax]'`",
+        name=error.name,
+    ) from error
+
+__all__ = ["Linear", "LinearGeneral", "apply_shared"]
+
+
+class Linear(nnx.Linear):
+    """`flax.nnx.Linear`, with its matmul and a collective overlapped.
+
+    It has the stock layer's arguments, parameters and initial values. `in_features` and
+    `out_features` are global sizes. `jax_overlap.dot_general` describes the other arguments.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        axis_name: AxisName,
+        collective: str | None,
+        activation_spec: PartitionSpec | None = None,
+        kernel_spec: PartitionSpec | None = None,
+        axis: int | None = None,
+        mesh: Mesh | AbstractMesh | None = None,
+        engine: str = "auto",
+        save_gathered: bool = True,
+        **stock_arguments: Any,
+    ) -> None:
+        self.overlap = LayerOptions(
+            axis_name, collective, activation_spec, kernel_spec, axis, mesh, engine, save_gathered
+        )
+        arguments = _stock_arguments(self.overlap, (in_features,), (out_features,), stock_arguments)
+        super().__init__(in_features, out_features, **arguments)
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        return project([_request(self, inputs)], out_sharding=out_sharding)[0]
+
+
+class LinearGeneral(nnx.LinearGeneral):
+    """`flax.nnx.LinearGeneral`, with its matmul and a collective overlapped.
+
+    As `Linear`, except that `axis` keeps the stock layer's meaning, the contracted dimensions.
+    The dimension to gather or scatter is `sequence_axis`.
+    """
+
+    def __init__(
+        self,
+        in_features: int | Sequence[int],
+        out_features: int | Sequence[int],
+        *,
+        axis_name: AxisName,
+        collective: str | None,
+        activation_spec: PartitionSpec | None = None,
+        kernel_spec: PartitionSpec | None = None,
+        sequence_axis: int | None = None,
+        mesh: Mesh | AbstractMesh | None = None,
+        engine: str = "auto",
+        save_gathered: bool = True,
+        **stock_arguments: Any,
+    ) -> None:
+        self.overlap = LayerOptions(
+            axis_name,
+            collective,
+            activation_spec,
+            kernel_spec,
+            sequence_axis,
+            mesh,
+            engine,
+            save_gathered,
+            axis_argument="sequence_axis",
+        )
+        inputs, outputs = as_tuple(in_features), as_tuple(out_features)
+        super().__init__(
+            inputs, outputs, **_stock_arguments(self.overlap, inputs, outputs, stock_arguments)
+        )
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        return project([_request(self, inputs)], out_sharding=out_sharding)[0]
+
+
+def apply_shared(layers: Sequence[Linear | LinearGeneral], x: jax.Array) -> tuple[jax.Array, ...]:
+    """Returns `tuple(layer(x) for layer in layers)`, from one gather of `x`.
+
+    The layers have `collective="all_gather"` or None. They may differ in their output features,
+    `kernel_spec` and `use_bias`.
+    """
+    for layer in layers:
+        if not isinstance(layer, Linear | LinearGeneral):
+            raise TypeError(
+                f"apply_shared found a {type(layer).__module__}.{type(layer).__name__}; pass "
+                "jax_overlap.nnx.Linear or jax_overlap.nnx.LinearGeneral layers"
+            )
+    return project([_request(layer, x) for layer in layers])
+
+
+def _stock_arguments(
+    options: LayerOptions, inputs: tuple[int, ...], outputs: tuple[int, ...], given: dict[str, Any]
+) -> dict[str, Any]:
+    """Checks the stock layer's arguments, and adds `kernel_spec` to them as metadata."""
+    for name in ("dot_general", "dot_general_cls", "batch_axis"):
+        if given.get(name) and given[name] is not lax.dot_general:
+            raise ValueError(
+                f"the layer runs one collective matmul of its own, so it cannot take "
+                f"{name}={given[name]!r}; leave {name} out, or use the stock layer"
+            )
+    if options.kernel_spec is None:
+        return given
+    mesh = options.require_mesh()
+    kernel = layout.kernel_entries(options, mesh, inputs + outputs, len(inputs))
+    bias = layout.bias_entries(options, kernel, len(inputs))
+    arguments = dict(given)
+    for name, entries in ("kernel_metadata", kernel), ("bias_metadata", bias):
+        ours: dict[str, Any] = {"out_sharding": tuple(spec_of(entries))}
+        if options.mesh is not None:
+            ours["mesh"] = options.mesh
+        if mesh.explicit_axes and mesh.auto_axes:
+            # Flax refuses to place a new variable on such a mesh.
+            ours["eager_sharding"] = False
+        # Flax lets an initializer's own metadata (`nnx.with_partitioning`) override both.
+        arguments[name] = {**ours, **given.get(name, {})}
+    return arguments
+
+
+def _request(layer: Linear | LinearGeneral, x: jax.Array) -> Request:
+    kernel = layer.kernel[...]
+    bias = None if layer.bias is None else layer.bias[...]
+    dtype = None
+    if layer.promote_dtype is dtypes.promote_dtype:
+        # The op casts, so that gradients are summed over the mesh in the parameters' dtype.
+        dtype = jax.numpy.dtype(dtypes.canonicalize_dtype(x, kernel, bias, dtype=layer.dtype))
+    else:
+        x, kernel, bias = layer.promote_dtype((x, kernel, bias), dtype=layer.dtype)
+    axes = layer.axis if isinstance(layer, LinearGeneral) else (-1,)
+    contracted = tuple(sorted(axis % x.ndim for axis in axes))
+    annotated = layer.kernel.get_metadata().get("out_sharding") is not None
+    weights = Weights(
+        kernel,
+        bias,
+        layer.overlap.kernel_spec,
+        as_tuple(layer.in_features) + as_tuple(layer.out_features),
+        _annotation(layer.kernel) if annotated else None,
+    )
+    arithmetic = Arithmetic(contracted, dtype, layer.precision, layer.preferred_element_type)
+    return Request(layer.overlap, arithmetic, x, weights)
+
+
+def _annotation(kernel: nnx.Variable[jax.Array]) -> PartitionSpec | None:
+    sharding = kernel.get_metadata()["out_sharding"]
+    if isinstance(sharding, tuple | list | PartitionSpec):
+        return nnx.spmd.get_var_pspec(kernel)
+    return getattr(sharding, "spec", None)
