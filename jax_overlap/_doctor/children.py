@@ -1,0 +1,48 @@
+"""Runs a trial in child processes, and ends them at the deadline."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import re
+import signal
+from typing import Any
+
+from jax_overlap._launch import supervisor
+from jax_overlap._launch.placement import Placement
+
+COMMAND = ["-m", "jax_overlap._doctor.trials"]
+MARK = "@doctor "
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    failure: str | None
+    facts: list[tuple[str, Any]]
+    """Of every process, in process order."""
+
+    def all(self, name: str) -> list[Any]:
+        return [value for key, value in self.facts if key == name]
+
+
+def run(trial: str, placement: Placement, timeout_s: float, **variables: str) -> Result:
+    output = {stream: [bytearray() for _ in range(placement.processes)] for stream in (1, 2)}
+    outcome = supervisor.run(
+        [*COMMAND, trial],
+        placement,
+        lambda rank, stream, data: output[stream][rank].extend(data),
+        # The GPUs may be in use: take no more of them than a trial needs.
+        environment={**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false", **variables},
+        timeout_s=timeout_s,
+        grace_s=0.2,
+    )
+    if outcome.received:
+        signal.raise_signal(outcome.received)
+    printed, errors = (b"\n".join(output[stream]).decode(errors="replace") for stream in (1, 2))
+    failure = outcome.failure
+    if outcome.status == supervisor.TIMED_OUT:
+        failure = f"it did not finish in {timeout_s:g} s"
+    elif failure and (last := re.findall(r"^[\w.]*(?:Error|Exception): .*", errors, re.MULTILINE)):
+        failure = f"{failure}: {last[-1]}"
+    return Result(failure, [json.loads(line) for line in re.findall(f"{MARK}(.*)\n", printed)])

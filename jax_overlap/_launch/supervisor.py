@@ -1,0 +1,193 @@
+"""Starts the processes of a launch, watches them, and leaves none behind."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from jax_overlap._launch import joining
+from jax_overlap._launch.placement import Placement
+from jax_overlap._launch.relay import Relay, Sink
+
+GRACE_S = 3.0
+TIMED_OUT = 124
+"""The status of a launch that passed its deadline, as with the `timeout` command."""
+
+_POLL_S = 0.02
+_STACK_DUMP_S = 0.5
+_REAP_S = 30.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    status: int
+    """What the launcher exits with."""
+    failure: str | None
+    """The first thing that went wrong."""
+    codes: tuple[int | None, ...]
+    """How each rank ended: its exit status, minus its signal, or None if the launcher ended it."""
+    received: int | None = None
+    """The signal that interrupted the launcher."""
+
+
+def run(
+    command: Sequence[str],
+    placement: Placement,
+    sink: Sink,
+    *,
+    environment: Mapping[str, str] = os.environ,
+    timeout_s: float | None = None,
+    grace_s: float = GRACE_S,
+    keep_going: bool = False,
+) -> Outcome:
+    """Runs `python *command` on every rank. With `keep_going`, ranks outlive a failed one."""
+    with contextlib.ExitStack() as cleanup:
+        signals = cleanup.enter_context(_noting_signals())
+        coordinator = cleanup.enter_context(joining.coordinator_address())
+        group = cleanup.enter_context(_process_group())
+        ranks = []
+        for index in range(placement.processes):
+            ranks.append(
+                _Rank(command, placement.environment(index, coordinator, environment), group)
+            )
+            cleanup.callback(ranks[-1].close)
+        pipes = {fd: (i, stream) for i, r in enumerate(ranks) for stream, fd in r.outputs.items()}
+        cleanup.callback(Relay(pipes, sink).drain)
+        cleanup.callback(_signal_group, group, signal.SIGKILL)
+
+        outcome = _watch(ranks, signals, timeout_s, keep_going)
+        if outcome.failure:
+            heard = len(signals)
+            _signal_group(group, outcome.received or signal.SIGTERM)
+            # JAX takes SIGTERM as notice of preemption and carries on, so SIGKILL follows.
+            _wait(lambda: len(signals) > heard or not any(r.alive() for r in ranks), grace_s)
+        return outcome
+
+
+class _Rank:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], group: int) -> None:
+        self._report, report_writer = os.pipe()
+        os.set_blocking(self._report, False)
+        self._reported: int | None = None
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, Path(__file__).with_name("rank.py"), str(report_writer), *command],
+                env={**environment, "PYTHONUNBUFFERED": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[report_writer],
+                process_group=group,
+            )
+        finally:
+            os.close(report_writer)
+        assert self.process.stdout and self.process.stderr
+        self._outputs = {1: self.process.stdout, 2: self.process.stderr}
+        self.outputs = {stream: pipe.fileno() for stream, pipe in self._outputs.items()}
+
+    def alive(self) -> bool:
+        return self.process.poll() is None
+
+    def code(self) -> int | None:
+        """How the script ended, or None while it runs. A crash at exit overrides a success."""
+        exited = self.process.poll()
+        with contextlib.suppress(BlockingIOError):
+            if report := os.read(self._report, 1):
+                self._reported = report[0]
+        return self._reported if self._reported or exited is None else exited
+
+    def close(self) -> None:
+        self.process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(_REAP_S)
+        os.close(self._report)
+        for pipe in self._outputs.values():
+            pipe.close()
+
+
+def _watch(
+    ranks: Sequence[_Rank], signals: Sequence[int], timeout_s: float | None, keep_going: bool
+) -> Outcome:
+    """Returns as soon as the outcome is known. Processes may then still be running."""
+    start = time.monotonic()
+    failed: tuple[int, int] | None = None
+    while True:
+        all_exited = not any(rank.alive() for rank in ranks)
+        codes = tuple(rank.code() for rank in ranks)
+        failed = failed or next(((i, code) for i, code in enumerate(codes) if code), None)
+        if signals:
+            number = signals[0]
+            return Outcome(128 + number, f"received {_signal_name(number)}", codes, number)
+        if failed and not (keep_going and None in codes):
+            index, code = failed
+            if code < 0:
+                return Outcome(128 - code, f"rank {index} died of {_signal_name(-code)}", codes)
+            return Outcome(code, f"rank {index} failed with status {code}", codes)
+        if all_exited:
+            return Outcome(0, None, codes)
+        if timeout_s is not None and time.monotonic() - start > timeout_s:
+            late = [index for index, rank in enumerate(ranks) if rank.alive()]
+            for index in late:
+                ranks[index].process.send_signal(signal.SIGUSR1)  # rank.py prints the stack.
+            time.sleep(_STACK_DUMP_S)
+            return Outcome(
+                TIMED_OUT, f"ranks {late} were still running after {timeout_s:g} s", codes
+            )
+        time.sleep(_POLL_S)
+
+
+@contextlib.contextmanager
+def _process_group() -> Iterator[int]:
+    """A process group that dies with this process, even if this one gets SIGKILL.
+
+    Its leader is a shell that kills the group once its input, which only we hold, is closed.
+    """
+    with subprocess.Popen(
+        ["/bin/sh", "-c", "trap '' HUP INT QUIT TERM; echo; read -r _; kill -s KILL 0"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        process_group=0,
+    ) as leader:
+        assert leader.stdout
+        leader.stdout.readline()  # The trap is set.
+        yield leader.pid
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    """Collects the signals that ask this process to end, apart from those it was told to ignore."""
+    received: list[int] = []
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    previous = signal.signal(number, lambda got, _: received.append(got))
+                    restore.callback(signal.signal, number, previous)
+        yield received
+
+
+def _signal_group(group: int, number: int) -> None:
+    # macOS answers with a permission error when only zombies are left.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, number)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _wait(condition: Callable[[], bool], timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(_POLL_S)

@@ -1,0 +1,1 @@
+"""The benchmark behind `jax-overlap bench`. docs/bench.md has the method."""

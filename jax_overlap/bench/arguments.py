@@ -1,0 +1,132 @@
+"""The flags that `jax-overlap bench` shares with the scripts in benchmarks/."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+
+import jax_overlap
+from jax_overlap.bench import native
+from jax_overlap.bench.mirror import LINKS
+from jax_overlap.bench.session import Options, use_compilation_cache
+from jax_overlap.bench.shapes import BUILT_IN, UsageError
+
+# Real ranks wait for each other's hosts too.
+_RANKS_TIMEOUT_S = 60.0
+
+
+def add_common(parser: argparse.ArgumentParser) -> None:
+    default = Options()
+    add = parser.add_argument
+    add(
+        "--shapes",
+        type=Path,
+        default=BUILT_IN,
+        metavar="FILE",
+        help="CSV with the columns name,collective,ranks,m,n,k (default: the built-in list)",
+    )
+    add(
+        "--only",
+        type=split,
+        action="extend",
+        default=[],
+        metavar="NAMES",
+        help="shapes by name, wildcard or class, such as 'gpt3-*,latency'",
+    )
+    add(
+        "--link",
+        type=split,
+        action="extend",
+        default=[],
+        metavar="LINKS",
+        help=f"the mirror rig's links, of {', '.join(LINKS)}, or all (default: card)",
+    )
+    add(
+        "--rounds",
+        type=_at_least(int, 1),
+        default=default.rounds,
+        metavar="N",
+        help="samples of each time (default: %(default)s)",
+    )
+    add(
+        "--pause-ms",
+        type=_at_least(float, 0),
+        default=default.pause_ms,
+        metavar="MS",
+        help="idle time before each sample (default: %(default)s)",
+    )
+    add(
+        "--timeout-s",
+        type=_at_least(float, 0.001),
+        metavar="S",
+        help=f"the deadline of the kernel's waits (default: {default.timeout_s} on the mirror rig)",
+    )
+    add(
+        "--jobs",
+        type=_at_least(int, 1),
+        default=default.jobs,
+        metavar="N",
+        help="programs compiled at a time (default: %(default)s)",
+    )
+    add("--cache", type=Path, metavar="DIR", help="keep compiled programs here for the next run")
+    add("--json", type=Path, metavar="FILE", help="write the rows")
+    add("--traces", type=Path, metavar="FILE", help="trace one call per row, and write an .npz")
+
+
+def links(args: argparse.Namespace) -> list[str]:
+    if unknown := [link for link in args.link if link not in (*LINKS, "all")]:
+        raise UsageError(f"--link is {unknown[0]!r}; choose from {', '.join(LINKS)} and all")
+    return list(LINKS) if "all" in args.link else list(dict.fromkeys(args.link or ["card"]))
+
+
+def options(args: argparse.Namespace) -> Options:
+    """Also turns the compilation cache on, if asked."""
+    require_writable(args.json, args.traces)
+    if args.cache:
+        use_compilation_cache(args.cache)
+    return Options(
+        rounds=args.rounds,
+        pause_ms=args.pause_ms,
+        timeout_s=args.timeout_s or Options.timeout_s,
+        jobs=args.jobs,
+        trace=args.traces is not None,
+        json=args.json,
+        traces=args.traces,
+    )
+
+
+def choose_rig(args: argparse.Namespace, options: Options) -> tuple[bool, Options]:
+    """Joins the processes. Returns whether real ranks run, and the options for that rig."""
+    jax_overlap.distributed_init()
+    native.require_gpu()
+    if jax.device_count() > 1 and not args.link:
+        return True, dataclasses.replace(options, timeout_s=args.timeout_s or _RANKS_TIMEOUT_S)
+    if jax.process_count() > 1:
+        raise UsageError("the mirror rig is one process; run it without the launcher")
+    return False, options
+
+
+def require_writable(*paths: Path | None) -> None:
+    """Fails before the run does, not after it."""
+    for path in filter(None, paths):
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise UsageError(f"cannot write {path}; name a file in a folder that you can write to")
+
+
+def split(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def _at_least(kind: Callable[[str], float], least: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
+        return value
+
+    return number

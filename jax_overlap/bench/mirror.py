@@ -1,0 +1,92 @@
+"""The mirror rig: one full-size rank whose outgoing flags are its incoming ones.
+
+It runs the production kernel through JAX. Only the table of peer pointers differs: each peer's
+workspace is plain memory, filled beforehand, behind one of three links.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_overlap._peers import machine
+from jax_overlap._state import GroupInfo
+from jax_overlap.bench import native
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    on_host: bool = False
+    ns_per_byte: float = 0.0
+    latency_ns: int = 0
+
+
+LINKS = {
+    "card": Link(),
+    "pcie": Link(on_host=True),
+    "paced": Link(ns_per_byte=1 / 370, latency_ns=2000),
+}
+
+
+class Mirror:
+    """Serves groups of up to `most_ranks` ranks, one at a time."""
+
+    def __init__(self, most_ranks: int, workspace_bytes: int, timeout_s: float) -> None:
+        rig = native.load()
+        self.device = jax.local_devices()[0]
+        self.card: str = self.device.device_kind
+        self.position = jax.device_put(np.int32(0), self.device)
+        self._workspace_bytes = workspace_bytes
+        self._native: Any = rig.Mirror(
+            machine.ordinal(self.device), most_ranks - 1, workspace_bytes, timeout_s
+        )
+
+    def info(self, ranks: int) -> GroupInfo:
+        """The same on all links, so that one compiled program serves them."""
+        return GroupInfo(
+            mesh_shape=(("mirror", ranks),),
+            axes=("mirror",),
+            ranks=ranks,
+            workspace_bytes=self._workspace_bytes,
+            refusals=(),
+            link="nvlink",
+            graphs=True,
+            clusters=self._native.clusters,
+        )
+
+    def open(self, ranks: int) -> None:
+        """Starts a fresh group, which also clears a fault."""
+        self._native.open(self.info(ranks).key, ranks)
+
+    def use(self, link: str) -> None:
+        """Puts the peers behind `link`. The device must be idle."""
+        self._native.use(*dataclasses.astuple(LINKS[link]))
+
+    def fill(self, peers: jax.Array) -> None:
+        """Copies row i into the workspace of rank i + 1, and fills this rank's own with NaN."""
+        peers.block_until_ready()
+        self._native.fill(peers.unsafe_buffer_pointer(), len(peers), peers.nbytes // len(peers))
+
+    def fault(self) -> str:
+        """What the kernel reported since `open`, or nothing."""
+        return str(self._native.fault())
+
+    def close(self) -> None:
+        self._native.close()
+
+
+def own_workspace(after: jax.Array, elements: int) -> jax.Array:
+    """Traces a copy of the start of this rank's workspace, in the dtype of `after`."""
+    result = jax.ShapeDtypeStruct((elements,), after.dtype)
+    return jax.ffi.ffi_call("jax_overlap_rig_workspace", result)(after)
+
+
+def transfer(nbytes: int, copies: int) -> Any:
+    """A program that takes any array and copies `nbytes` from the peers, `copies` times."""
+    call = jax.ffi.ffi_call("jax_overlap_rig_transfer", jax.ShapeDtypeStruct((nbytes,), jnp.uint8))
+    return jax.jit(functools.partial(call, copies=np.int64(copies)))

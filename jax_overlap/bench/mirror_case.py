@@ -1,0 +1,306 @@
+"""One shape on the mirror rig: its programs, their check and their timing."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_overlap import _engines, _extension
+from jax_overlap._problem import Tuning
+from jax_overlap.bench import reference
+from jax_overlap.bench.mirror import LINKS, Mirror, own_workspace, transfer
+from jax_overlap.bench.results import FORWARD, Row, Timing, TraceKey
+from jax_overlap.bench.session import Lowerings, Options, Programs
+from jax_overlap.bench.shapes import ELEMENT_BYTES, Shape, UsageError
+from jax_overlap.bench.stopwatch import Burst, Stopwatch, calls_per_burst
+
+_seeds = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    label: str = FORWARD
+    backward: bool = False
+    """The weight is transposed, and an all-gather keeps its gathered x."""
+    tuning: Tuning = dataclasses.field(default_factory=Tuning)
+    engine: str = "fused"
+    """With "auto", the engine that it chooses for the shape."""
+
+
+@contextlib.contextmanager
+def mirror_cases(
+    plan: Mapping[Shape, Sequence[Variant]], links: Sequence[str], options: Options
+) -> Iterator[list[MirrorCase]]:
+    """Sets up one mirror that is large enough for every shape of `plan` that the kernel takes."""
+    taken = [shape for shape in plan if not _refusal(shape)]
+    try:
+        mirror = Mirror(
+            max((shape.ranks for shape in taken), default=2),
+            max((_workspace_to_allocate(shape) for shape in taken), default=1024),
+            options.timeout_s,
+        )
+    except RuntimeError as error:
+        raise UsageError(f"cannot set up the mirror rig: {error}") from None
+    try:
+        stopwatch = Stopwatch([mirror.device])
+        yield [
+            MirrorCase(shape, variants, links, mirror, stopwatch, options.trace)
+            for shape, variants in plan.items()
+        ]
+    finally:
+        mirror.close()
+
+
+def _refusal(shape: Shape) -> str:
+    return str(_extension.load().check_limits(shape.problem().encode()))
+
+
+def _workspace_needed(shape: Shape) -> int:
+    return int(_extension.load().workspace_needed(shape.problem().encode()))
+
+
+def _workspace_to_allocate(shape: Shape) -> int:
+    return max(_workspace_needed(shape), reference.workspace_elements(shape) * ELEMENT_BYTES)
+
+
+class MirrorCase:
+    """A burst is one program of several calls, each with operands of its own, so that XLA can
+    neither merge nor drop any, and no weight is read twice."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        variants: Sequence[Variant],
+        links: Sequence[str],
+        mirror: Mirror,
+        stopwatch: Stopwatch,
+        trace: bool,
+    ) -> None:
+        self.shape = shape
+        self.traces: dict[TraceKey, np.ndarray] = {}
+        self._variants = variants
+        self._links = links
+        self._mirror = mirror
+        self._stopwatch = stopwatch
+        self._trace = trace
+        self._calls = calls_per_burst(shape)
+
+    def rows(self) -> list[Row]:
+        return [self._row(link, variant) for link in self._links for variant in self._variants]
+
+    def lowerings(self) -> Lowerings:
+        if _refusal(self.shape):
+            return {}
+        shape, calls = self.shape, self._calls
+        scalar = jax.ShapeDtypeStruct((), jnp.int32)
+        draw = functools.partial(reference.draw, shape, [v.backward for v in self._variants])
+        x, whole_x, weights, peers = jax.eval_shape(draw, scalar)
+        product = jax.ShapeDtypeStruct((shape.m, shape.n), reference.DTYPE)
+
+        def lowering(function: Callable[..., Any], *args: Any) -> Callable[[], jax.stages.Lowered]:
+            return lambda: jax.jit(function).lower(*args)
+
+        lowerings: dict[Hashable, Callable[[], jax.stages.Lowered]] = {
+            "dot": lowering(_dots, [whole_x] * calls, [weights[False]] * calls),
+            "draw": lowering(draw, scalar),
+            "link": lowering(transfer(shape.link_bytes, calls), scalar),
+        }
+        for variant in self._variants:
+            w = weights[variant.backward]
+            burst = functools.partial(self._burst, variant)
+            lowerings["burst", variant] = lowering(burst, scalar, [x] * calls, [w] * calls)
+            results = [
+                jax.ShapeDtypeStruct(each, reference.DTYPE)
+                for each in shape.problem().result_shapes()[: self._kept(variant)]
+            ]
+            check = functools.partial(self._check, self._form(variant))
+            lowerings[self._check_key(variant)] = lowering(check, results, product, whole_x, peers)
+            if self._traces(variant):
+                traced = functools.partial(self._call, variant, trace=True)
+                lowerings["trace", variant] = lowering(traced, scalar, x, w)
+        return lowerings
+
+    def measure(self, programs: Programs, options: Options) -> list[Row]:
+        if reason := _refusal(self.shape):
+            return [row.failed(reason) for row in self.rows()]
+        mirror = self._mirror
+        mirror.open(self.shape.ranks)
+        errors = {
+            (link, variant): self._verify(programs, link, variant)
+            for link in self._links
+            for variant in self._variants
+        }
+        passed = [key for key, error in errors.items() if not error]
+        timings = self._time(programs, passed, options) if passed else {}
+        if fault := mirror.fault():
+            raise RuntimeError(f"the kernel faulted while it was timed: {fault}")
+
+        rows = []
+        for (link, variant), error in errors.items():
+            row = self._row(link, variant)
+            if error:
+                rows.append(row.failed(error))
+                continue
+            form = self._form(variant)
+            memory = programs["burst", variant].memory_analysis()
+            row = dataclasses.replace(
+                row,
+                bytes_moved=(
+                    (row.ranks - 1) * self.shape.payload_bytes if form.one_hop else row.link_bytes
+                ),
+                crosses_link=not (form.pushes and LINKS[link].on_host),
+                output_bytes=memory.output_size_in_bytes // self._calls,
+                scratch_bytes=memory.temp_size_in_bytes,
+                workspace_bytes=0 if form.pushes else _workspace_needed(self.shape),
+                calls_per_burst=self._calls,
+            )
+            dot, alone, sequence = (timings[key] for key in _timing_keys(link))
+            rows.append(row.timed(dot, alone, sequence, timings[link, variant]))
+        return rows
+
+    def _row(self, link: str, variant: Variant) -> Row:
+        return Row.of(
+            self.shape,
+            engine=variant.engine,
+            link=link,
+            variant=variant.label,
+            card=self._mirror.card,
+            rig="mirror",
+        )
+
+    def _engine(self, variant: Variant) -> str:
+        info = self._mirror.info(self.shape.ranks)
+        return _engines.choose(variant.engine, self.shape.problem(variant.backward), info).engine
+
+    def _form(self, variant: Variant) -> reference.Form:
+        native = _extension.load()
+        words = self.shape.problem(variant.backward).encode(), variant.tuning.encode()
+        if self._engine(variant) == "fused":
+            return reference.Form(fused=True, one_hop=bool(native.takes_one_hop(*words)))
+        return reference.Form(fused=False, one_hop=bool(native.ShardLayout(*words).one_hop))
+
+    def _traces(self, variant: Variant) -> bool:
+        return self._trace and self._form(variant).fused
+
+    def _kept(self, variant: Variant) -> int:
+        return 2 if variant.backward and self.shape.collective == "all_gather" else 1
+
+    def _check_key(self, variant: Variant) -> Hashable:
+        return "check", self._form(variant), self._kept(variant)
+
+    def _call(
+        self, variant: Variant, position: jax.Array, x: jax.Array, w: jax.Array, **trace: bool
+    ) -> list[jax.Array]:
+        info = self._mirror.info(self.shape.ranks)
+        problem = self.shape.problem(variant.backward)
+        call = _engines.ENGINES[self._engine(variant)].call
+        return call(info, problem, position, [x], [w], tuning=variant.tuning, **trace)
+
+    def _burst(
+        self, variant: Variant, position: jax.Array, xs: list[jax.Array], ws: list[jax.Array]
+    ) -> list[list[jax.Array]]:
+        kept = self._kept(variant)
+        return [self._call(variant, position, x, w)[:kept] for x, w in zip(xs, ws, strict=True)]
+
+    def _check(
+        self, form: reference.Form, results: list[jax.Array], *operands: jax.Array
+    ) -> dict[str, reference.Mismatch]:
+        workspace = own_workspace(results[0], reference.workspace_elements(self.shape))
+        return reference.check(self.shape, form, results, workspace, *operands)
+
+    def _verify(self, programs: Programs, link: str, variant: Variant) -> str:
+        """What is wrong with the program that will be timed, or nothing.
+
+        The data is fresh, so no buffer that XLA reuses can hold the right answer by chance.
+        """
+        mirror, calls = self._mirror, self._calls
+        if LINKS[link].ns_per_byte and not self._form(variant).fused:
+            return f"only the fused kernel simulates the {link} link; use card or pcie"
+        try:
+            burst = programs["burst", variant]
+        except Exception as error:
+            return str(error)
+        x, whole_x, weights, peers = programs["draw"](np.int32(next(_seeds)))
+        mirror.use(link)
+        mirror.fill(peers)
+        try:
+            results = burst(mirror.position, [x] * calls, [weights[variant.backward]] * calls)
+            jax.block_until_ready(results)
+            fault = mirror.fault()
+        except jax.errors.JaxRuntimeError as error:
+            fault = mirror.fault() or str(error)
+        if fault:
+            mirror.open(self.shape.ranks)
+            return fault
+        product = programs["dot"]([whole_x] * calls, [weights[False]] * calls)[0]
+        check = programs[self._check_key(variant)]
+        found = jax.block_until_ready([check(each, product, whole_x, peers) for each in results])
+        return next(filter(None, map(reference.describe, found)), "")
+
+    def _time(
+        self, programs: Programs, passed: Sequence[tuple[str, Variant]], options: Options
+    ) -> dict[Hashable, Timing]:
+        mirror, calls = self._mirror, self._calls
+        weights = []
+        for _ in range(calls):
+            drawn = jax.block_until_ready(programs["draw"](np.int32(next(_seeds))))
+            weights.append(drawn.weights)
+        xs = [drawn.x] * calls
+        dot = functools.partial(
+            programs["dot"], [drawn.whole_x] * calls, [w[False] for w in weights]
+        )
+        copy = functools.partial(programs["link"], mirror.position)
+
+        bursts: dict[Hashable, Burst] = {"dot": Burst(calls, dot)}
+        for link, variant in passed:
+            use = functools.partial(mirror.use, link)
+            ws = [w[variant.backward] for w in weights]
+            fused = functools.partial(programs["burst", variant], mirror.position, xs, ws)
+            bursts[link, variant] = Burst(calls, fused, use)
+            if not LINKS[link].ns_per_byte:
+                _, link_key, sequence_key = _timing_keys(link)
+                bursts[link_key] = Burst(calls, copy, use)
+                bursts[sequence_key] = Burst(calls, lambda: (copy(), dot()), use)
+        timings = self._stopwatch.interleave(bursts, options.rounds, options.pause_ms / 1e3)
+
+        for link in self._links:
+            if ns_per_byte := LINKS[link].ns_per_byte:
+                _, link_key, sequence_key = _timing_keys(link)
+                link_us = self.shape.link_bytes * ns_per_byte / 1e3
+                timings[link_key] = Timing((link_us,))
+                timings[sequence_key] = dataclasses.replace(
+                    timings["dot"],
+                    samples_us=tuple(us + link_us for us in timings["dot"].samples_us),
+                )
+        for link, variant in passed:
+            if self._traces(variant):
+                self._record(programs, link, variant, xs[0], weights[0][variant.backward])
+        return timings
+
+    def _record(
+        self, programs: Programs, link: str, variant: Variant, x: jax.Array, w: jax.Array
+    ) -> None:
+        mirror = self._mirror
+        mirror.use(link)
+        for _ in range(2):  # The first run warms the program up.
+            words = jax.device_get(programs["trace", variant](mirror.position, x, w)[-1])
+        events = np.ascontiguousarray(words).view(np.uint64)
+        key = TraceKey(self.shape.name, variant.label, link, mirror.card)
+        self.traces[key] = events[events[:, 0] != 0]
+
+
+def _timing_keys(link: str) -> tuple[Hashable, Hashable, Hashable]:
+    """Those of the dot, the link alone and the two in sequence."""
+    return "dot", (link, "link"), (link, "sequence")
+
+
+def _dots(xs: list[jax.Array], ws: list[jax.Array]) -> list[jax.Array]:
+    return [jnp.dot(x, w) for x, w in zip(xs, ws, strict=True)]

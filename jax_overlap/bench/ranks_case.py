@@ -1,0 +1,179 @@
+"""One shape on real ranks, through the public op, beside the `xla` engine."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+import jax_overlap
+from jax_overlap import _extension
+from jax_overlap._peers import machine
+from jax_overlap.bench import reference
+from jax_overlap.bench.results import FORWARD, Row, TraceKey
+from jax_overlap.bench.session import Lowerings, Options, Programs
+from jax_overlap.bench.shapes import Shape, UsageError
+from jax_overlap.bench.stopwatch import Burst, Stopwatch, calls_per_burst
+
+LINK = "gpus"
+
+_AXIS = "bench"
+_WORKSPACE_SLACK = 1 << 20
+
+
+def ranks_cases(shapes: Sequence[Shape], engine: str, options: Options) -> list[RanksCase]:
+    """Sets up a group for each rank count that divides the GPUs. All GPUs work in every case."""
+    _require_separate_cards()
+    devices = jax.devices()
+    stopwatch = Stopwatch(devices)
+    cases = []
+    for shape in shapes:
+        mesh = group = None
+        if len(devices) % shape.ranks == 0:
+            mesh = Mesh(np.array(devices).reshape(-1, shape.ranks), ("replica", _AXIS))
+            largest = max(2 * reference.workspace_elements(s) for s in shapes)
+            group = jax_overlap.initialize(
+                mesh, _AXIS, workspace_bytes=largest + _WORKSPACE_SLACK, timeout_s=options.timeout_s
+            )
+        cases.append(RanksCase(shape, engine, mesh, group, stopwatch))
+    return cases
+
+
+def _require_separate_cards() -> None:
+    own = [_extension.load().device_facts(machine.ordinal(d)) for d in jax.local_devices()]
+    words = np.array([list(facts.uuid.encode()) for facts in own], np.uint8)
+    cards = multihost_utils.process_allgather(words).reshape(-1, words.shape[1])
+    if len(np.unique(cards, axis=0)) < len(cards):
+        raise UsageError(
+            "these processes share a GPU and take turns on it, so their times would mean "
+            "nothing; run the benchmark in one process, which uses the mirror rig"
+        )
+
+
+@dataclasses.dataclass
+class RanksCase:
+    """Every array holds one block per GPU along its first dimension."""
+
+    shape: Shape
+    engine: str
+    mesh: Mesh | None
+    group: Any
+    stopwatch: Stopwatch
+    traces: dict[TraceKey, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    def rows(self) -> list[Row]:
+        card = jax.devices()[0].device_kind
+        return [
+            Row.of(self.shape, engine=self.engine, link=LINK, variant=FORWARD, card=card, rig=LINK)
+        ]
+
+    def lowerings(self) -> Lowerings:
+        if self.mesh is None:
+            return {}
+        calls = calls_per_burst(self.shape)
+        sharding = jax.NamedSharding(self.mesh, P(self.mesh.axis_names))
+        seed = jax.ShapeDtypeStruct((), jnp.int32)
+        x, whole_x, w, payload = (
+            jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding)
+            for each in jax.eval_shape(self._spread(self._draw, P()), seed)
+        )
+
+        def burst(function: Callable[..., jax.Array], *args: Any) -> Callable[[], Any]:
+            mapped = self._spread(lambda *lists: list(map(function, *lists)))
+            return lambda: mapped.lower(*([arg] * calls for arg in args))
+
+        return {
+            "dot": burst(jnp.dot, whole_x, w),
+            "link": burst(self._collective, payload),
+            "sequence": burst(functools.partial(self._op, "xla"), x, w),
+            "measured": burst(functools.partial(self._op, self.engine), x, w),
+            "draw": lambda: self._spread(self._draw, P()).lower(seed),
+        }
+
+    def measure(self, programs: Programs, options: Options) -> list[Row]:
+        (row,) = self.rows()
+        if self.mesh is None:
+            return [
+                row.failed(
+                    f"ranks={row.ranks} does not divide the {jax.device_count()} GPUs; change it "
+                    "with --shapes, or pass --link to use the mirror rig"
+                )
+            ]
+        calls = calls_per_burst(self.shape)
+        ws = []
+        for seed in range(calls):
+            x, whole_x, w, payload = jax.block_until_ready(programs["draw"](np.int32(seed)))
+            ws.append(w)
+        operands = {
+            "dot": ([whole_x] * calls, ws),
+            "link": ([payload] * calls,),
+            "sequence": ([x] * calls, ws),
+            "measured": ([x] * calls, ws),
+        }
+        bursts = {
+            name: Burst(calls, functools.partial(programs[name], *args))
+            for name, args in operands.items()
+        }
+
+        got = jax.block_until_ready(programs["measured"](*operands["measured"]))
+        self.group.check()
+        expected = programs["sequence"](*operands["sequence"])
+        if wrong := sum(map(int, map(self._count_wrong, got, expected))):
+            return [row.failed(f"{wrong} elements differ from the xla engine's")]
+        del got, expected
+
+        timings = self.stopwatch.interleave(bursts, options.rounds, options.pause_ms / 1e3)
+        self.group.check()
+        memory = programs["measured"].memory_analysis()
+        row = dataclasses.replace(
+            row,
+            bytes_moved=row.link_bytes,
+            output_bytes=memory.output_size_in_bytes // calls,
+            scratch_bytes=memory.temp_size_in_bytes,
+            calls_per_burst=calls,
+        )
+        return [row.timed(**timings)]
+
+    @functools.cached_property
+    def _count_wrong(self) -> Callable[[jax.Array, jax.Array], jax.Array]:
+        # NCCL rounds after each of its additions.
+        return jax.jit(lambda a, b: reference.compare(a, b, 2 * self.shape.ranks).by_column.sum())
+
+    def _spread(self, function: Callable[..., Any], in_specs: P | None = None) -> Any:
+        blocks = P(("replica", _AXIS))
+        in_specs = blocks if in_specs is None else in_specs
+        return jax.jit(jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=blocks))
+
+    def _draw(self, seed: jax.Array) -> tuple[jax.Array, ...]:
+        """x, the whole x of the plain dot, the weight, and the operand of the collective alone."""
+        shape = self.shape
+        key = jax.random.fold_in(jax.random.key(seed), lax.axis_index(("replica", _AXIS)))
+        x_key, w_key, payload_key = jax.random.split(key, 3)
+        whole_x = reference.noise(x_key, (shape.m, shape.k))
+        w = reference.noise(w_key, (shape.k, shape.n), shape.k**-0.5)
+        if shape.collective == "all_gather":
+            x = whole_x[: shape.m // shape.ranks]
+            return x, whole_x, w, x
+        return whole_x, whole_x, w, reference.noise(payload_key, (shape.m, shape.n))
+
+    def _collective(self, payload: jax.Array) -> jax.Array:
+        if self.shape.collective == "all_gather":
+            return lax.all_gather(payload, _AXIS, tiled=True)
+        if self.shape.collective == "reduce_scatter":
+            return lax.psum_scatter(payload, _AXIS, tiled=True)
+        return lax.psum(payload, _AXIS)
+
+    def _op(self, engine: Any, x: jax.Array, w: jax.Array) -> Any:
+        collective: Any = self.shape.collective
+        return jax_overlap.collective_matmul(
+            x, w, axis_name=_AXIS, collective=collective, engine=engine
+        )

@@ -1,0 +1,158 @@
+"""Random operands for the mirror rig, and what a call must make of them.
+
+The mirror is rank 0. Its peers' workspaces hold noise, which is read here by the layout of
+kernels/workspace.h or of ffi/pipelined/layout.h. Every product and every peer's value is of unit
+variance.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_overlap.bench.shapes import Shape
+
+DTYPE = jnp.bfloat16
+
+_STRIP_COLUMNS = 64
+_VECTOR_ELEMENTS = 8
+# Two units in bfloat16's last place: one for the product's order of summation, one for the sum.
+_TOLERANCE = 2.0**-6
+
+
+class Operands(NamedTuple):
+    x: jax.Array
+    """As the kernel takes it."""
+    whole_x: jax.Array
+    """[m, k], as `jnp.dot` takes it."""
+    weights: dict[bool, jax.Array]
+    """By whether it is transposed."""
+    peers: jax.Array
+    """[ranks - 1, elements]: the workspaces of ranks 1 and up."""
+
+
+class Form(NamedTuple):
+    """How an engine treats a call."""
+
+    fused: bool
+    one_hop: bool
+
+    @property
+    def pushes(self) -> bool:
+        """Its partial product goes to the peers' inboxes, which on the mirror are its own."""
+        return self.fused and self.one_hop
+
+
+class Mismatch(NamedTuple):
+    """The wrong elements of a matrix, counted along each side."""
+
+    by_row: jax.Array
+    by_column: jax.Array
+    nans: jax.Array
+
+
+def workspace_elements(shape: Shape) -> int:
+    if shape.collective == "all_gather":
+        return shape.m // shape.ranks * shape.k
+    return shape.m * -(-shape.n // _STRIP_COLUMNS) * _STRIP_COLUMNS
+
+
+def noise(key: jax.Array, shape: tuple[int, ...], scale: float = 1.0) -> jax.Array:
+    return (jax.random.normal(key, shape, jnp.float32) * scale).astype(DTYPE)
+
+
+def draw(shape: Shape, layouts: Sequence[bool], seed: jax.Array) -> Operands:
+    x_key, w_key, peers_key = jax.random.split(jax.random.key(seed), 3)
+    w = noise(w_key, (shape.k, shape.n), shape.k**-0.5)
+    peers = noise(peers_key, (shape.ranks - 1, workspace_elements(shape)))
+    if shape.collective == "all_gather":
+        x = noise(x_key, (shape.m // shape.ranks, shape.k))
+        whole_x = jnp.concatenate([x, peers.reshape(-1, shape.k)])
+    else:
+        x = whole_x = noise(x_key, (shape.m, shape.k))
+    return Operands(x[None], whole_x, {t: w.T if t else w for t in {False, *layouts}}, peers)
+
+
+def compare(got: jax.Array, expected: jax.Array, scale: jax.Array | float | None) -> Mismatch:
+    """`scale` is the size of the terms whose rounding `expected` inherits. None is equality."""
+    got, expected = got.astype(jnp.float32), expected.astype(jnp.float32)
+    bound = 0.0 if scale is None else _TOLERANCE * (scale + jnp.abs(expected))
+    wrong = ~(jnp.abs(got - expected) <= bound)
+    return Mismatch(wrong.sum(1), wrong.sum(0), jnp.isnan(got).sum())
+
+
+def check(
+    shape: Shape,
+    form: Form,
+    results: Sequence[jax.Array],
+    workspace: jax.Array,
+    product: jax.Array,
+    whole_x: jax.Array,
+    peers: jax.Array,
+) -> dict[str, Mismatch]:
+    """Compares a call's results, and what it left for its peers, with `jnp.dot`'s `product`."""
+    y = results[0][0]
+    share = -(-shape.m // shape.ranks)
+    if shape.collective == "all_gather":
+        found = {
+            "result": compare(y, product, 1.0),
+            "staged shard": compare(workspace.reshape(share, shape.k), whole_x[:share], None),
+        }
+        if len(results) > 1:
+            found["gathered x"] = compare(results[1][0], whole_x, None)
+        return found
+
+    product = product.astype(jnp.float32)
+    if form.pushes:
+        return {"result": compare(y, shape.ranks * product, shape.ranks)}
+
+    read = _unstrip if form.fused else _rows
+    partials = [read(shape, peer) for peer in peers]
+    if form.one_hop:
+        return {"result": compare(y, sum(partials, start=product), 1 + jnp.abs(product))}
+    total = sum((partial[:share] for partial in partials), start=product[:share])
+    scale = 1 + jnp.abs(product)
+    left = read(shape, workspace)
+    if shape.collective == "reduce_scatter":
+        # No peer reads this rank's own rows, so they need not reach the workspace.
+        offered = jnp.concatenate([product[:share], left[share:]])
+        return {
+            "result": compare(y, total, scale[:share]),
+            "partial product": compare(offered, product, 1.0),
+        }
+    sums = [p[rank * share : (rank + 1) * share] for rank, p in enumerate(partials, start=1)]
+    return {
+        "result": compare(y, jnp.concatenate([total, *sums]), scale),
+        "workspace": compare(left, jnp.concatenate([total, product[share:]]), scale),
+    }
+
+
+def describe(found: Mapping[str, Mismatch]) -> str:
+    """Where the comparisons failed, or nothing."""
+    complaints = []
+    for what, mismatch in jax.device_get(dict(found)).items():
+        rows, columns = np.flatnonzero(mismatch.by_row), np.flatnonzero(mismatch.by_column)
+        if len(rows):
+            complaints.append(
+                f"wrong {what}: {mismatch.by_row.sum()} elements ({mismatch.nans} NaN) in "
+                f"{len(rows)} rows of {rows[0]}..{rows[-1]}, "
+                f"{len(columns)} columns of {columns[0]}..{columns[-1]}"
+            )
+    return "; ".join(complaints)
+
+
+def _rows(shape: Shape, workspace: jax.Array) -> jax.Array:
+    return workspace[: shape.m * shape.n].reshape(shape.m, shape.n).astype(jnp.float32)
+
+
+def _unstrip(shape: Shape, workspace: jax.Array) -> jax.Array:
+    """The [m, n] float32 matrix that a workspace holds in swizzled strips."""
+    row, column = jnp.indices((shape.m, shape.n), sparse=True)
+    strip, within = jnp.divmod(column, _STRIP_COLUMNS)
+    swizzled = within ^ (row % 8 * _VECTOR_ELEMENTS)
+    strips = workspace.reshape(-1, shape.m, _STRIP_COLUMNS)
+    return strips[strip, row, swizzled].astype(jnp.float32)

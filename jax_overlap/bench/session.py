@@ -1,0 +1,106 @@
+"""A run of the benchmark: compile everything, then measure shape by shape."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from jax_overlap.bench.results import Row, TraceKey, write_rows, write_traces
+from jax_overlap.bench.shapes import Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    rounds: int = 9
+    pause_ms: float = 4.0
+    timeout_s: float = 0.5
+    jobs: int = min(os.cpu_count() or 1, 16)
+    trace: bool = False
+    json: Path | None = None
+    traces: Path | None = None
+
+
+Lowerings = Mapping[Hashable, Callable[[], jax.stages.Lowered]]
+
+
+class Programs:
+    """A shape's compiled programs. One that failed to compile raises when it is asked for."""
+
+    def __init__(self, lowerings: Lowerings, pool: concurrent.futures.Executor) -> None:
+        self._futures = {key: pool.submit(_compile, lower) for key, lower in lowerings.items()}
+
+    def __getitem__(self, key: Hashable) -> Any:
+        return self._futures[key].result()
+
+
+def _compile(lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
+    return lower().compile()
+
+
+class Case(Protocol):
+    """One shape on one rig."""
+
+    shape: Shape
+    traces: dict[TraceKey, np.ndarray]
+
+    def rows(self) -> list[Row]:
+        """The rows that `measure` gives, without their figures."""
+
+    def lowerings(self) -> Lowerings: ...
+
+    def measure(self, programs: Programs, options: Options) -> list[Row]: ...
+
+
+def use_compilation_cache(folder: Path) -> None:
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def run(cases: Sequence[Case], options: Options) -> tuple[list[Row], dict[TraceKey, np.ndarray]]:
+    """A shape that fails gives rows that say why, and the run goes on."""
+    started = time.monotonic()
+    leads = jax.process_index() == 0
+
+    def say(message: str) -> None:
+        if leads:
+            print(f"[{time.monotonic() - started:3.0f} s] {message}", file=sys.stderr, flush=True)
+
+    lowerings = [case.lowerings() for case in cases]
+    say(f"compiling {sum(map(len, lowerings))} programs, {options.jobs} at a time")
+    # Leaving the pool waits for it: XLA's autotuner must be off the GPU before timing starts.
+    with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
+        try:
+            programs = [Programs(each, pool) for each in lowerings]
+            pool.shutdown()
+        except KeyboardInterrupt:
+            pool.shutdown(cancel_futures=True)
+            raise
+
+    rows: list[Row] = []
+    traces: dict[TraceKey, np.ndarray] = {}
+    for index, (case, compiled) in enumerate(zip(cases, programs, strict=True), start=1):
+        say(f"{index}/{len(cases)} {case.shape.name}")
+        rows += _measured(case, compiled, options)
+        traces |= case.traces
+        if leads and options.json:
+            write_rows(options.json, rows)
+        if leads and options.traces and case.traces:
+            write_traces(options.traces, traces)
+    say("done")
+    return rows, traces
+
+
+def _measured(case: Case, programs: Programs, options: Options) -> Iterator[Row]:
+    try:
+        yield from case.measure(programs, options)
+    except Exception as error:
+        yield from (row if row.error else row.failed(error) for row in case.rows())

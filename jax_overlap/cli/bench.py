@@ -1,0 +1,143 @@
+"""Time the collective matmuls beside jnp.dot and the link alone."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import importlib.util
+import sys
+from pathlib import Path
+
+import jax
+
+from jax_overlap import _engines
+from jax_overlap.bench import arguments, session
+from jax_overlap.bench.mirror_case import Variant, mirror_cases
+from jax_overlap.bench.ranks_case import ranks_cases
+from jax_overlap.bench.results import BACKWARD, FORWARD, Row, Traces, read_rows, read_traces
+from jax_overlap.bench.shapes import UsageError, matches, read_shapes, select
+
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_common(parser)
+    add = parser.add_argument
+    add(
+        "--engine",
+        type=arguments.split,
+        action="extend",
+        default=[],
+        metavar="ENGINES",
+        help=f"what to time, of {', '.join(_engines.NAMES)} (default: fused)",
+    )
+    add(
+        "--backward",
+        action="store_true",
+        help="also time each shape with a transposed weight and its gathered x kept",
+    )
+    add("--plot", type=Path, metavar="FILE", help="draw the rows (.png, .svg or .pdf)")
+    add("--timeline", type=Path, metavar="FILE", help="draw the tiles and transfers of one call")
+    add("--from-json", type=Path, metavar="FILE", help="print or plot saved rows, with no GPU")
+    add("--from-traces", type=Path, metavar="FILE", help="draw saved traces, with no GPU")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Returns 1 when a row failed, and 2 when the request cannot be served."""
+    try:
+        _require_drawable(args.plot, args.timeline)
+        rows, traces = _saved(args) if args.from_json or args.from_traces else _measured(args)
+    except UsageError as error:
+        print(f"jax-overlap bench: {error}", file=sys.stderr)
+        return 2
+    if args.from_json or args.from_traces or jax.process_index() == 0:
+        _present(args, rows, traces)
+    return int(any(row.error for row in rows))
+
+
+def _require_drawable(*paths: Path | None) -> None:
+    arguments.require_writable(*paths)
+    for path in filter(None, paths):
+        if path.suffix.lower() not in _PICTURES:
+            raise UsageError(f"cannot draw {path}; end its name in {', '.join(_PICTURES)}")
+        if importlib.util.find_spec("matplotlib") is None:
+            raise UsageError(f"drawing {path} needs matplotlib; pip install 'jax-overlap[plot]'")
+
+
+def _saved(args: argparse.Namespace) -> tuple[list[Row], Traces]:
+    if args.plot and not args.from_json:
+        raise UsageError("--plot has no rows to draw from traces; add --from-json FILE")
+    if bool(args.timeline) != bool(args.from_traces):
+        raise UsageError("a saved timeline takes both --from-traces FILE and --timeline FILE")
+    if args.json or args.traces:
+        raise UsageError("--json and --traces save a new run; leave them out to draw a saved one")
+    links = arguments.links(args)
+
+    def wanted(name: str, link: str, category: str = "") -> bool:
+        named = any(matches(pattern, name, category) for pattern in args.only or ["*"])
+        return named and (link in links or not args.link)
+
+    rows = read_rows(args.from_json) if args.from_json else []
+    rows = [row for row in rows if wanted(row.name, row.link, row.category)]
+    traces = read_traces(args.from_traces) if args.from_traces else {}
+    traces = {key: events for key, events in traces.items() if wanted(key.name, key.link)}
+    for path, found in ((args.from_json, rows), (args.from_traces, traces)):
+        if path and not found:
+            raise UsageError(f"{path} holds nothing for these shapes and links; widen the choice")
+    return rows, traces
+
+
+def _measured(args: argparse.Namespace) -> tuple[list[Row], Traces]:
+    shapes = select(read_shapes(args.shapes), args.only)
+    links = arguments.links(args)
+    options = arguments.options(args)
+    options = dataclasses.replace(options, trace=options.trace or args.timeline is not None)
+    engines = list(dict.fromkeys(args.engine or ["fused"]))
+    if unknown := [engine for engine in engines if engine not in _engines.NAMES]:
+        raise UsageError(f"--engine is {unknown[0]!r}; choose from {', '.join(_engines.NAMES)}")
+    real_ranks, options = arguments.choose_rig(args, options)
+    if real_ranks:
+        if args.backward or options.trace:
+            raise UsageError(
+                "--backward, --timeline and --traces run on the mirror rig; add --link card"
+            )
+        cases = [case for engine in engines for case in ranks_cases(shapes, engine, options)]
+        return session.run(cases, options)
+
+    if "xla" in engines:
+        raise UsageError(
+            "--engine xla needs real ranks: several GPUs and no --link. On the mirror rig, the "
+            "sequence column is the time without overlap"
+        )
+    forms = {FORWARD: False} | ({BACKWARD: True} if args.backward else {})
+    variants = [
+        Variant(label, backward, engine=engine)
+        for engine in engines
+        for label, backward in forms.items()
+    ]
+    with mirror_cases(dict.fromkeys(shapes, variants), links, options) as mirrored:
+        return session.run(mirrored, options)
+
+
+def _present(args: argparse.Namespace, rows: list[Row], traces: Traces) -> None:
+    from jax_overlap.bench.report import print_report
+
+    print_report(rows)
+    if args.plot and any(row.over_floor for row in rows):
+        from jax_overlap.bench.plot import draw_rows
+
+        draw_rows(rows, args.plot)
+    elif args.plot:
+        print(f"{args.plot} was not drawn: no row has a time over its floor.", file=sys.stderr)
+    if args.timeline and traces:
+        from jax_overlap.bench.timeline import MOST_TRACES, draw_traces
+
+        draw_traces(traces, args.timeline)
+        if len(traces) > MOST_TRACES:
+            print(
+                f"{args.timeline} shows the first {MOST_TRACES} of {len(traces)} calls; choose "
+                "others with --only and --link.",
+                file=sys.stderr,
+            )
+    elif args.timeline:
+        print(f"{args.timeline} was not drawn: no call was traced.", file=sys.stderr)
