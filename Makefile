@@ -1,0 +1,85 @@
+# docs/testing.md describes these targets and their variables.
+
+PYTHON ?= python3
+VENV ?= .venv
+JAX ?= jax
+PYTEST_ARGS ?=
+PREBUILT ?=
+GPU_SECONDS ?= 300
+
+NATIVE_SOURCES := $(sort pyproject.toml CMakeLists.txt $(shell find cmake ffi kernels tests/gpu/native \
+	-type f \( -name '*.cmake' -o -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \)))
+WITH_RIG := --config-settings=cmake.define.JAX_OVERLAP_STREAMS_RIG=ON
+INSTALLED := $(VENV)/.installed
+STAGE := build/test-gpu
+
+.PHONY: demo test lint test-gpu test-gpu-long prebuilt test-install test-reference clean
+
+demo: $(INSTALLED)
+	@driver=$$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null) || exit 0; \
+	if [ "$${driver%%.*}" -ge 580 ]; then cuda=cuda13; else cuda=cuda12; fi; \
+	echo "Installing JAX's $$cuda plugin"; \
+	$(VENV)/bin/pip install --quiet \
+		"jax[$$cuda]==$$($(VENV)/bin/python -c 'import jax; print(jax.__version__)')"
+	$(VENV)/bin/jax-overlap launch -n 2 examples/quickstart.py
+
+test: $(INSTALLED)
+	$(VENV)/bin/pytest -n auto --maxprocesses 8 --durations 10 $(PYTEST_ARGS)
+
+lint: $(INSTALLED)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/mypy
+
+# The install is editable, so only a change to the native sources repeats it.
+$(INSTALLED): $(NATIVE_SOURCES) | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --editable '.[examples,lint,test]' '$(JAX)' $(WITH_RIG)
+	touch $@
+
+$(VENV)/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "$(PYTHON) is older than Python 3.11; pass PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+# The tests run in a folder that holds the built package and a copy of everything else, so that
+# neither pytest nor a worker can import the source folder in its place.
+test-gpu:
+	@gpus=$$($(PYTHON) -I jax_overlap/_launch/count_gpus.py) || exit; \
+	case $$gpus in 0*) echo "make test-gpu needs a GPU, and$${gpus#0}; use make test" >&2; exit 1;; esac
+	rm -rf $(STAGE) && mkdir -p $(STAGE)
+ifeq ($(PREBUILT),)
+	$(PYTHON) -m pip install --no-index --no-deps --no-build-isolation --target $(STAGE) $(WITH_RIG) .
+else
+	@sha256sum $(NATIVE_SOURCES) | diff $(PREBUILT)/sources.sha256 - || \
+		{ echo "$(PREBUILT) was built from other sources; run make prebuilt again" >&2; exit 1; }
+	cp -R $(PREBUILT)/. $(STAGE) && chmod +x $(STAGE)/bin/streams_rig
+	find $(STAGE)/jax_overlap -type f ! -name '*.so' -delete
+	tar -c --exclude='*.so' --exclude=__pycache__ jax_overlap | tar -x -C $(STAGE)
+endif
+	tar -c --exclude=__pycache__ $(wildcard benchmarks docs examples ffi kernels tests *.md *.toml) | \
+		tar -x -C $(STAGE)
+	cd $(STAGE) && PYTHONPATH=$$PWD$${PYTHONPATH:+:$$PYTHONPATH} \
+		JAX_OVERLAP_STREAMS_RIG=$$PWD/bin/streams_rig PYTHONUNBUFFERED=1 \
+		timeout --foreground --verbose --signal INT --kill-after 20 $(GPU_SECONDS) \
+		$(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON)) \
+		-m pytest -o testpaths=tests/gpu -m 'gpu and not long' --verbose --durations 0 $(PYTEST_ARGS)
+
+test-gpu-long:
+	$(MAKE) test-gpu PYTEST_ARGS='-m long $(PYTEST_ARGS)'
+
+# Builds on a machine without a GPU what `make test-gpu PREBUILT=build/prebuilt` runs on one.
+prebuilt:
+	rm -rf build/prebuilt && mkdir -p build/prebuilt
+	sha256sum $(NATIVE_SOURCES) > build/prebuilt/sources.pending
+	$(PYTHON) -m pip install --no-deps --no-compile --target build/prebuilt $(WITH_RIG) .
+	mv build/prebuilt/sources.pending build/prebuilt/sources.sha256
+
+test-install:
+	$(PYTHON) tests/check_install.py
+
+# Installing the extra through the project would compile it again.
+test-reference: $(INSTALLED)
+	$(VENV)/bin/pip install --quiet $$(sed -n 's/^reference = \["\(.*\)"\]$$/\1/p' pyproject.toml)
+	$(VENV)/bin/pytest -m reference -rP tests/reference $(PYTEST_ARGS)
+
+clean:
+	rm -rf build dist $(VENV)

@@ -1,0 +1,20 @@
+"""Runs the test process on 8 CPU devices. Tests that need a GPU start their own processes."""
+
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+# Set through the config, not the environment, which child processes would inherit.
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
+# Here and in child processes: a path that cannot exist, in place of the user's own tuning cache.
+os.environ["JAX_OVERLAP_TUNING_CACHE"] = str(Path(__file__) / "tuning.json")
+
+
+@pytest.fixture
+def strict_promotion():
+    """Implicit dtype or rank promotion is an error."""
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield

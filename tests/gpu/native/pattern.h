@@ -1,0 +1,73 @@
+// The rig's own kernels: they draw a call's operands, check its results and disturb the ranks.
+//
+// Operands are small integers that depend on the call's number and the rank, so results are exact
+// and data left by another call is wrong. Weights are sparse, which keeps the check cheap.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/problem.h"
+
+namespace jax_overlap::streams {
+
+// Results lie in memory that is all NaN between calls, with this much of it around each.
+inline constexpr int kMoatBytes = 1024;
+inline constexpr int kNanByte = 0xff;
+
+// One rank's view of one call. `parts` is zero for no call.
+struct Job {
+  Problem problem;
+  Operands operands;
+  int index;  // In its program.
+};
+
+// What a rank's checks found, in device memory.
+struct Verdict {
+  u64 epoch;  // Calls in the programs that have ended.
+  unsigned long long checked, wrong, nans, moat_hits;
+  // The first wrong element. Array kMaxParts is the gathered x.
+  int index, array, row, column;
+  float got, expected;
+};
+
+// How many elements each array of a call has.
+struct Sizes {
+  int inputs, outputs;
+  u64 x[kMaxParts], w[kMaxParts], out[kMaxParts], gathered;
+};
+
+JO_HOST_DEVICE Sizes sizes_of(const Problem& problem) {
+  const bool gathers = problem.collective == Collective::kAllGather;
+  const bool scatters = problem.collective == Collective::kReduceScatter;
+  const u64 rows = problem.outer * problem.rows, all_rows = rows * problem.ranks;
+  Sizes sizes{gathers ? 1 : problem.parts, gathers ? problem.parts : 1};
+  for (int i = 0; i < problem.parts; ++i) {
+    sizes.x[i] = (scatters ? all_rows : rows) * problem.k[i];
+    sizes.w[i] = problem.k[gathers ? 0 : i] * problem.n[gathers ? i : 0];
+    sizes.out[i] = (gathers ? all_rows : rows) * problem.n[i];
+  }
+  sizes.gathered = gathers ? all_rows * problem.k[0] : 0;
+  return sizes;
+}
+
+// A lazy load would wait behind a kernel that spins.
+void load_pattern_kernels();
+
+// Checks `ended` and returns its results to NaN, draws `next`, and idles for `pause_ns` plus a
+// random time of up to `skew_ns`.
+void between_calls(const Job& ended, const Job& next, int rank, u32 pause_ns, u32 skew_ns,
+                   Verdict* verdict, cudaStream_t stream);
+
+void end_program(int calls, Verdict* verdict, cudaStream_t stream);
+
+// In pinned host memory.
+struct Crowd {
+  u32 released;
+  u32 gave_up;
+  u32 arrived[1024];  // By block.
+};
+
+// Each block fills an SM until `released`, as another library's kernel that waits for ours would.
+void hold_multiprocessors(int blocks, Crowd* crowd, cudaStream_t stream);
+
+}  // namespace jax_overlap::streams

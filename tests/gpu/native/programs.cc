@@ -1,0 +1,89 @@
+#include "tests/gpu/native/programs.h"
+
+#include "kernels/plan.h"
+
+namespace jax_overlap::streams {
+
+Program on(Engines engines, Program program) {
+  std::mt19937 random(program.size());
+  for (CallSpec& call : program) {
+    call.pipelined =
+        engines == Engines::kAlternating ? random() % 2 : engines == Engines::kPipelined;
+    if (call.pipelined && random() % 3 == 0)
+      call.problem.dtype = DType(int(DType::kFloat32) + random() % 2);
+  }
+  return program;
+}
+
+CallSpec plain_call(Collective collective, int ranks, int rows, int n, int k) {
+  return {{collective, DType::kBFloat16, false, ranks, 1, rows, 1, {n}, {k}}};
+}
+
+Program edge_calls(int ranks) {
+  Program program;
+  for (int rows : {256, 512, 1, 8, 127, 129}) {
+    for (auto [n, k] : {std::pair{512, 512}, {8, 8}, {328, 200}, {1096, 840}}) {
+      for (Collective collective : kCollectives) {
+        CallSpec& call = program.emplace_back(plain_call(collective, ranks, rows, n, k));
+        call.biased = program.size() % 2 == 0;
+        call.problem.transposed = program.size() % 5 >= 3;
+        call.problem.dtype = DType(program.size() % 7 >= 4);
+      }
+    }
+  }
+  return program;
+}
+
+CallSpec random_call(std::mt19937& random, int ranks, int most_rows, int most_width) {
+  const auto between = [&](int low, int high) { return low + int(random() % (high - low + 1)); };
+  const auto one_in = [&](int odds) { return between(1, odds) == 1; };
+  const auto size = [&](int most, int unit, int tile) {
+    if (most >= tile && one_in(2)) unit = tile;
+    return unit * between(1, most / unit);
+  };
+  const Collective collective = kCollectives[between(0, 2)];
+  CallSpec call = plain_call(collective, ranks, 0, 0, 0);
+  Problem& problem = call.problem;
+  problem.dtype = DType(one_in(2));
+  problem.transposed = one_in(2);
+  call.biased = one_in(2);
+  if (collective != Collective::kAllReduce && one_in(3)) problem.outer = between(2, 3);
+  problem.rows = size(most_rows / int(problem.outer), 1, kBlockRows);
+  if (collective == Collective::kAllReduce && one_in(2)) problem.rows *= ranks;
+  problem.parts = one_in(3) ? between(2, kMaxParts) : 1;
+  for (int i = 0; i < problem.parts; ++i) {
+    const bool gathers = collective == Collective::kAllGather;
+    if (i == 0 || gathers) problem.n[i] = size(most_width, kVectorElements, kStripColumns);
+    if (i == 0 || !gathers) problem.k[i] = size(most_width, kVectorElements, kStepDepth);
+  }
+
+  if (collective == Collective::kAllReduce && one_in(2)) problem.rows = between(1, 20);
+
+  Tuning& tuning = call.tuning;
+  if (one_in(2)) tuning.tile_strips = between(1, kMaxTileStrips);
+  if (one_in(2)) tuning.pairing = between(-1, 1);
+  tuning.by_shard = between(-1, 1);
+  if (one_in(2)) tuning.splits = between(1, 4);
+  if (one_in(4)) tuning.movers = between(1, 8);
+  if (one_in(3)) tuning.hop_bytes = -1;
+  if (one_in(4)) tuning.group_rows = between(1, 8);
+  if (one_in(4)) tuning.piece_rows = 8 << between(0, 4);
+  if (one_in(4)) tuning.gather_lag = between(1, 16);
+  if (one_in(4)) {
+    tuning.tail_strips = between(1, kMaxTileStrips);
+    tuning.tail_columns = between(1, 3);
+  }
+  if (one_in(4)) {
+    call.slow_rank = between(0, ranks - 1);
+    call.delays = {nullptr, between(-1, 2), between(0, 7), u32(between(1, 20000))};
+  }
+  return call;
+}
+
+Program random_calls(std::mt19937& random, int calls, int ranks, int most_rows, int most_width) {
+  Program program;
+  while (calls-- > 0) program.push_back(random_call(random, ranks, most_rows, most_width));
+  return program;
+}
+
+}  // namespace jax_overlap::streams

@@ -1,0 +1,98 @@
+// The streams rig: the ranks of a group in one process, each on its own stream and share of the
+// SMs, so that they truly run at once. Every result is checked on the device.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ffi/endpoint.h"
+#include "ffi/rig/owned.h"
+#include "tests/gpu/native/pattern.h"
+
+namespace jax_overlap::streams {
+
+struct CallSpec {
+  Problem problem;
+  bool pipelined = false;
+  bool biased = false;
+  Tuning tuning{};
+  int slow_rank = -1;  // It enters `pause_ns` late, and runs with `delays`.
+  u32 pause_ns = 0;
+  Instruments delays{};
+};
+
+std::string describe(const CallSpec& call);
+
+using Program = std::vector<CallSpec>;
+using Stream = std::shared_ptr<CUstream_st>;
+using Graph = std::unique_ptr<CUgraphExec_st, cudaError_t (*)(cudaGraphExec_t)>;
+
+Stream make_stream();
+
+struct RanksOptions {
+  int ranks;
+  int clusters = 0;  // Zero shares the card evenly.
+  u64 first_sequence = 1;
+  u32 skew_ns = 0;
+  double timeout_s = 2;
+  std::vector<Stream> streams{};  // By rank. Groups that share a stream share a "device".
+};
+
+class Ranks {
+ public:
+  explicit Ranks(RanksOptions options);
+  ~Ranks();
+
+  int clusters() const { return options_.clusters; }
+  const Endpoint& endpoint(int rank) const { return *ranks_[rank].endpoint; }
+
+  // Enqueues on all ranks, call by call, so that no queue fills while a peer's is empty.
+  void enqueue(std::span<const CallSpec> program);
+  // For one rank, after prepare() on all.
+  void prepare(int rank, std::span<const CallSpec> program);
+  void enqueue_on(int rank, std::span<const CallSpec> program);
+  // A graph per rank.
+  std::vector<Graph> capture(std::span<const CallSpec> program);
+  void enqueue(const std::vector<Graph>& graphs);
+
+  void wait();
+  Verdict verdict(int rank);
+  // Waits, and says what went wrong, if anything did: faults, results, guards, unchecked calls.
+  std::string complaints(u64 calls);
+
+ private:
+  struct Rank {
+    std::shared_ptr<Endpoint> endpoint;
+    rig::Memory operands, results, scratch, verdict;
+  };
+
+  Job place(int rank, std::span<const CallSpec> program, int index) const;
+  PipelinedCall pipelined_call(int rank, const CallSpec& call, const Operands& operands) const;
+  void enqueue_step(int rank, std::span<const CallSpec> program, int index);
+  cudaStream_t stream(int rank) const { return options_.streams[rank].get(); }
+
+  RanksOptions options_;
+  std::vector<Rank> ranks_;
+};
+
+// Gives each array of `call` the memory that `operand` or `result` returns for its bytes.
+template <typename Take, typename TakeResult>
+Operands lay_out(const CallSpec& call, Take operand, TakeResult result) {
+  const u64 bytes = element_bytes(call.problem.dtype);
+  const Sizes sizes = sizes_of(call.problem);
+  Operands operands{};
+  for (int i = 0; i < call.problem.parts; ++i) {
+    if (i < sizes.inputs) operands.x[i] = operand(sizes.x[i] * bytes);
+    operands.w[i] = operand(sizes.w[i] * bytes);
+    if (i >= sizes.outputs) continue;
+    if (call.biased) operands.bias[i] = operand(call.problem.n[i] * bytes);
+    operands.out[i] = result(sizes.out[i] * bytes);
+  }
+  if (sizes.gathered > 0) operands.gathered = result(sizes.gathered * bytes);
+  return operands;
+}
+
+}  // namespace jax_overlap::streams

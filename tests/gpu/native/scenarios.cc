@@ -1,0 +1,323 @@
+// streams_rig ENGINES SCENARIO... runs each scenario, prints what it did, and exits 1 if one
+// failed.
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <fstream>
+#include <iostream>
+#include <map>
+#include <thread>
+
+#include "ffi/devices.h"
+#include "ffi/pipelined/layout.h"
+#include "kernels/fused.h"
+#include "kernels/limits.h"
+#include "kernels/plan.h"
+#include "tests/gpu/native/programs.h"
+
+namespace jax_overlap::streams {
+namespace {
+
+void require(bool holds, const std::string& otherwise) {
+  if (!holds) throw std::runtime_error(otherwise);
+}
+
+void require_clean(Ranks& ranks, u64 calls) {
+  const std::string complaints = ranks.complaints(calls);
+  require(complaints.empty(), complaints);
+}
+
+// Runs the calls back to back. If that fails, it runs them one by one to name the first culprits.
+u64 run_and_blame(const RanksOptions& options, const Program& program) {
+  constexpr int kMostCulprits = 4;
+  auto ranks = std::make_unique<Ranks>(options);
+  ranks->enqueue(program);
+  std::string report = ranks->complaints(program.size());
+  if (report.empty()) return program.size();
+  int culprits = 0;
+  for (std::size_t i = 0, calls = 0; i < program.size() && culprits < kMostCulprits; ++i) {
+    if (calls == 0) ranks.reset(), ranks = std::make_unique<Ranks>(options);
+    ranks->enqueue({&program[i], 1});
+    if (const std::string complaints = ranks->complaints(++calls); !complaints.empty()) {
+      report += "\n  call " + std::to_string(i) + ", " + describe(program[i]) + ": " + complaints;
+      calls = 0;
+      ++culprits;
+    }
+  }
+  throw std::runtime_error(report);
+}
+
+u64 edges(Engines engines) {
+  u64 calls = 0;
+  for (int ranks : {2, 3, 4, 8}) calls += run_and_blame({ranks}, on(engines, edge_calls(ranks)));
+  return calls;
+}
+
+u64 mixed(Engines engines) {
+  std::mt19937 random(1);
+  u64 calls = 0;
+  for (int ranks = 2; ranks <= kMaxRanks; ++ranks) {
+    Program program = random_calls(random, 200, ranks, 400, 600);
+    std::ranges::copy(random_calls(random, 20, ranks, 4096 / ranks, 2048), back_inserter(program));
+    calls += run_and_blame({.ranks = ranks, .skew_ns = 50000}, on(engines, program));
+  }
+  return calls;
+}
+
+// Holds back each rank's entry, each of its tiles and each of its transfers, in turn.
+u64 delays(Engines engines) {
+  constexpr u32 kDelayNs = 100000;
+  u64 calls = 0;
+  for (int ranks : {2, 4}) {
+    constexpr int kClusters = 4;
+    Program shapes;
+    for (Collective collective : kCollectives) {
+      for (int rows : {128, 72}) {
+        const int scale = collective == Collective::kAllReduce ? ranks : 1;
+        shapes.push_back(plain_call(collective, ranks, rows * scale, 192, 320));
+        shapes.back().tuning = {
+            .tile_strips = 1, .piece_rows = 64, .hop_bytes = -1, .by_shard = rows == 128 ? 1 : -1};
+      }
+    }
+    shapes.push_back(plain_call(Collective::kAllReduce, ranks, 24, 192, 320));
+    Program program;
+    for (CallSpec call : shapes) {
+      const Plan plan = make_plan(call.problem, call.tuning, kClusters);
+      const bool fused = engines == Engines::kFused;
+      const int tiles = fused ? plan.tile_pairs : ranks,
+                transfers = fused ? plan.transfers : 2 * ranks;
+      for (call.slow_rank = 0; call.slow_rank < ranks; ++call.slow_rank) {
+        for (int place = -1; place < tiles + transfers; ++place) {
+          call.pause_ns = place < 0 ? kDelayNs : 0;
+          call.delays = {nullptr, place < tiles ? place : -1, place - tiles, kDelayNs};
+          program.push_back(call);
+        }
+      }
+    }
+    calls += run_and_blame({ranks, kClusters}, on(engines, program));
+  }
+  return calls;
+}
+
+u64 resident_bytes() {
+  u64 total = 0, resident = 0;
+  std::ifstream("/proc/self/statm") >> total >> resident;
+  return resident * sysconf(_SC_PAGESIZE);
+}
+
+// Replays graphs of tiny calls in random order. The sequence number passes 2^32 on the way.
+u64 long_run(Engines engines, u64 calls) {
+  constexpr int kRanks = 4, kGraphs = 40, kCallsPerGraph = 25, kGraphsInFlight = 8;
+  constexpr u64 kHostSlackBytes = 8 << 20;
+  Ranks ranks({kRanks, 0, (u64{1} << 32) - calls / 2, /*skew_ns=*/30000});
+  std::mt19937 random(2);
+  std::vector<std::vector<Graph>> graphs;
+  for (int i = 0; i < kGraphs; ++i) {
+    Program program = random_calls(random, kCallsPerGraph - 1, kRanks, 12, 72);
+    program.push_back(random_call(random, kRanks, 140, 136));
+    // A graph would put a side stream's copies on queues that the ranks share.
+    for (CallSpec& call : program) call.tuning.by_shard = -1;
+    graphs.push_back(ranks.capture(on(engines, program)));
+  }
+  u64 device_free = 0, host_used = 0;
+  for (u64 i = 1; i <= calls / kCallsPerGraph; ++i) {
+    ranks.enqueue(graphs[i <= kGraphs ? i - 1 : random() % kGraphs]);
+    if (i % kGraphsInFlight == 0) ranks.wait();
+    if (i == 10 * kGraphs) device_free = free_bytes(0), host_used = resident_bytes();
+  }
+  require_clean(ranks, calls);
+  const auto device_growth = std::int64_t(device_free - free_bytes(0));
+  const auto host_growth = std::int64_t(resident_bytes() - host_used);
+  std::cout << "memory growth in bytes: device " << device_growth << ", host " << host_growth
+            << "\n";
+  require(device_growth <= 0 && host_growth <= std::int64_t(kHostSlackBytes), "memory grew");
+  return calls;
+}
+
+// A 2x2 mesh with groups along both axes, used in turn, with one slow device.
+u64 two_axes(Engines engines) {
+  constexpr int kRounds = 200, kClusters = 8;
+  const Stream devices[] = {make_stream(), make_stream(), make_stream(), make_stream()};
+  std::vector<std::unique_ptr<Ranks>> groups;
+  for (auto [a, b] : {std::pair{0, 1}, {2, 3}, {0, 2}, {1, 3}}) {
+    groups.push_back(std::make_unique<Ranks>(
+        RanksOptions{.ranks = 2, .clusters = kClusters, .streams = {devices[a], devices[b]}}));
+  }
+  std::mt19937 random(3);
+  const Program program = on(engines, random_calls(random, kRounds, 2, 200, 200));
+  for (const auto& group : groups) group->prepare(0, program), group->prepare(1, program);
+  for (int round = 0; round < kRounds; ++round) {
+    CallSpec call = program[round];
+    for (std::size_t group = 0; group < groups.size(); ++group) {
+      call.slow_rank = group % 2 == 0 ? 0 : -1;
+      call.pause_ns = 100000;
+      groups[group]->enqueue({&call, 1});
+    }
+  }
+  for (const auto& group : groups) require_clean(*group, kRounds);
+  return kRounds * groups.size();
+}
+
+// Another kernel holds most SMs until our calls have ended.
+u64 crowded(Engines engines) {
+  constexpr int kFreeClusters = 3;
+  Ranks ranks({2, /*clusters=*/1});
+  std::mt19937 random(4);
+  const Program program = on(engines, random_calls(random, 60, 2, 400, 400));
+  ranks.prepare(0, program), ranks.prepare(1, program);
+  const Stream stream = make_stream();
+  const rig::Memory memory = rig::allocate(sizeof(Crowd), /*on_host=*/true);
+  Crowd& crowd = *new (memory.get()) Crowd{};
+  const int blocks = (fused_clusters(0) - kFreeClusters) * kClusterBlocks;
+  hold_multiprocessors(blocks, &crowd, stream.get());
+  const auto deadline = deadline_after(5);
+  for (int block = 0; block < blocks; ++block) {
+    while (std::atomic_ref(crowd.arrived[block]).load() == 0) {
+      require(Clock::now() < deadline, "the other kernel did not start");
+    }
+  }
+  ranks.enqueue(program);
+  ranks.wait();
+  std::atomic_ref(crowd.released).store(1);
+  check_cuda(cudaStreamSynchronize(stream.get()), "ending the other kernel");
+  require(crowd.gave_up == 0, "our calls did not end while the other kernel ran");
+  require_clean(ranks, program.size());
+  return program.size();
+}
+
+// A fault leaves only NaN, in that call and in the next, and names the rank that caused it.
+u64 faults(Engines engines) {
+  constexpr int kRanks = 3, kCulprit = 2;
+  u64 calls = 0;
+  for (Collective collective : kCollectives) {
+    for (int rows : {8, 512}) {
+      for (FaultKind kind : {FaultKind::kAbsent, FaultKind::kMismatch}) {
+        Ranks ranks({.ranks = kRanks, .timeout_s = 0.05});
+        const Program program =
+            on(engines, Program(2, plain_call(collective, kRanks, rows, 1024, 64)));
+        const Program other =
+            on(engines, Program(2, plain_call(collective, kRanks, rows, 1024, 72)));
+        for (int rank = 0; rank < kRanks; ++rank)
+          ranks.prepare(rank, rank == kCulprit ? other : program);
+        for (int rank = 0; rank < kCulprit; ++rank) ranks.enqueue_on(rank, program);
+        if (kind == FaultKind::kMismatch) ranks.enqueue_on(kCulprit, other);
+        ranks.wait();
+        const Sizes sizes = sizes_of(program[0].problem);
+        for (int rank = 0; rank < kCulprit; ++rank) {
+          const std::string where = describe(program[0]) + ", rank " + std::to_string(rank);
+          const auto fault = ranks.endpoint(rank).fault();
+          require(fault && fault->kind == kind && fault->call == 1 &&
+                      (fault->peer == kCulprit || fault->rank == kCulprit),
+                  "wrong fault in " + where + ": " + ranks.complaints(2));
+          require(ranks.verdict(rank).nans == 2 * (sizes.out[0] + sizes.gathered),
+                  "numbers came out of " + where);
+        }
+        calls += program.size();
+      }
+    }
+  }
+  return calls;
+}
+
+// For compute-sanitizer, which runs one kernel at a time: a single rank whose flags come back to
+// it. Each array is an allocation of its own, so a stray access leaves it. Zeros go in, and must
+// replace every NaN of the results.
+u64 mirror(Engines engines) {
+  constexpr int kRanks = 4;
+  std::mt19937 random(5);
+  Program program = random_calls(random, 12, kRanks, 300, 400);
+  for (Collective collective : kCollectives) {
+    program.push_back(plain_call(collective, kRanks, 256, 1096, 328));
+    program.back().tuning.tile_strips = kMaxTileStrips;
+  }
+  for (const CallSpec& call : on(engines, program)) {
+    std::cout << describe(call) << std::endl;
+    std::vector<rig::Memory> memory;
+    std::vector<std::pair<std::byte*, u64>> results;
+    const auto take = [&](u64 bytes) {
+      void* array = memory.emplace_back(rig::allocate(bytes, /*on_host=*/false)).get();
+      check_cuda(cudaMemset(array, 0, bytes), "clearing an array");
+      return static_cast<std::byte*>(array);
+    };
+    const auto take_result = [&](u64 bytes) {
+      check_cuda(cudaMemset(results.emplace_back(take(bytes), bytes).first, kNanByte, bytes),
+                 "spoiling a result");
+      return results.back().first;
+    };
+    const ShardLayout layout(call.problem, call.tuning);
+    const u64 bytes = call.pipelined ? layout.workspace_bytes : workspace_needed(call.problem);
+    const auto endpoint = Endpoint::create({.key = "mirror",
+                                            .ranks = kRanks,
+                                            .workspace_bytes = bytes,
+                                            .timeout_s = 2,
+                                            .clusters = 3});
+    for (int rank = 1; rank < kRanks; ++rank) {
+      endpoint->connect(rank, endpoint->mailbox(), take(bytes));
+    }
+    endpoint->activate();
+    Operands operands = lay_out(call, take, take_result);
+    operands.position = reinterpret_cast<int*>(take(sizeof(int)));
+    if (call.pipelined) {
+      endpoint->launch({call.problem, operands, call.tuning, {}, take(layout.scratch_bytes)}, 0,
+                       nullptr);
+    } else {
+      endpoint->launch(call.problem, operands, call.tuning, {}, 0, nullptr);
+    }
+    check_cuda(cudaDeviceSynchronize(), "running " + describe(call));
+    endpoint->check();
+    for (auto [array, bytes] : results) {
+      std::vector<char> found(bytes);
+      check_cuda(cudaMemcpy(found.data(), array, bytes, cudaMemcpyDefault), "reading a result");
+      require(found == std::vector<char>(bytes), "a result is not zero");
+    }
+    require(endpoint->guards_intact(), "writes beside the peer memory in " + describe(call));
+    endpoint->close();
+  }
+  return program.size();
+}
+
+const std::map<std::string, u64 (*)(Engines)> kScenarios = {
+    {"edges", edges},       {"mixed", mixed},
+    {"delays", delays},     {"long", [](Engines engines) { return long_run(engines, 100'000); }},
+    {"two-axes", two_axes}, {"soak", [](Engines engines) { return long_run(engines, 1'000'000); }},
+    {"crowded", crowded},   {"faults", faults},
+    {"mirror", mirror}};
+
+const std::map<std::string, Engines> kEngines = {{"fused", Engines::kFused},
+                                                 {"pipelined", Engines::kPipelined},
+                                                 {"alternating", Engines::kAlternating}};
+
+bool passes(const std::string& name, Engines engines) {
+  const auto start = Clock::now();
+  try {
+    const u64 calls = kScenarios.at(name)(engines);
+    const std::chrono::duration<double> taken = Clock::now() - start;
+    std::cout << name << " passed: " << calls << " calls in " << taken.count() << " s" << std::endl;
+    return true;
+  } catch (const std::exception& error) {
+    std::cout << name << " FAILED: " << error.what() << std::endl;
+    return false;
+  }
+}
+
+}  // namespace
+}  // namespace jax_overlap::streams
+
+int main(int count, char** words) {
+  using namespace jax_overlap::streams;
+  const std::vector<std::string> names(words + std::min(count, 2), words + count);
+  const auto known = [](const std::string& name) { return kScenarios.contains(name); };
+  if (names.empty() || !kEngines.contains(words[1]) || !std::ranges::all_of(names, known)) {
+    std::cerr << "usage: streams_rig fused|pipelined|alternating SCENARIO..., each one of";
+    for (const auto& scenario : kScenarios) std::cerr << " " << scenario.first;
+    std::cerr << "\n";
+    return 2;
+  }
+  // Streams that share a hardware queue would run one after the other.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+  bool passed = true;
+  for (const std::string& name : names) passed &= passes(name, kEngines.at(words[1]));
+  return passed ? 0 : 1;
+}

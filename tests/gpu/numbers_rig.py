@@ -1,0 +1,146 @@
+"""What a case of the number tests works with: a mesh, a fresh group, and checks that record."""
+
+import contextlib
+import math
+import os
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType
+
+import jax_overlap
+from jax_overlap import _compat, _extension
+from op_support import (
+    COLLECTIVES,
+    count_calls,
+    cuda_text,
+    described_calls,
+    make_mesh,
+    small_integers,
+    stand_in_group,
+)
+
+# Long enough for the ranks' compilations to drift apart, short enough to survive a deadlock.
+TIMEOUT_S = float(os.environ.get("NUMBERS_TIMEOUT_S", "6"))
+_MEETING_MS = 60_000
+_MOST_FAILURES = 40
+
+
+class Rig:
+    """Checks record a failure and return, so that all ranks keep making the same calls."""
+
+    def __init__(self):
+        self.ranks, self.rank = jax.process_count(), jax.process_index()
+        self.mesh = make_mesh(AxisType.Auto, tp=self.ranks)
+        self.on_cpu = jax.default_backend() == "cpu"
+        self.dry = self.on_cpu and "CUDA_DOUBLE" not in os.environ
+
+    def begin(self, name, engine):
+        self.name, self.engine, self.figures, self.failures = name, engine, {}, []
+        self.rng = np.random.default_rng(zlib.crc32(name.encode()))
+
+    def meet(self, label):
+        _compat.key_value_client().wait_at_barrier(f"numbers/{self.name}/{label}", _MEETING_MS)
+
+    @contextlib.contextmanager
+    def group(self, workspace_bytes):
+        """A group of its own keeps one case's fault from the next."""
+        self.meet("open")
+        if self.dry:
+            with stand_in_group(self.mesh, workspace_bytes=workspace_bytes):
+                yield
+            return
+        with jax_overlap.initialize(
+            self.mesh, "tp", workspace_bytes=workspace_bytes, timeout_s=TIMEOUT_S
+        ) as group:
+            group._poison()
+            self.meet("poisoned")
+            yield
+            intact = [endpoint.guards_intact() for endpoint in group._endpoints]
+            self.expect(intact == [True], f"the guard bytes around the workspace: {intact}")
+
+    def integers(self, shape):
+        return small_integers(self.rng, shape)
+
+    def sparse(self, shape, density):
+        return self.integers(shape) * (self.rng.random(shape, np.float32) < density)
+
+    def normal(self, shape):
+        values = self.rng.standard_normal(shape, np.float32)
+        return values.astype(jnp.bfloat16).astype(np.float32)
+
+    def expect(self, condition, message):
+        if not condition and len(self.failures) < _MOST_FAILURES:
+            self.failures.append(message)
+
+    def compile(self, fn, *args, calls, options=None):
+        """Compiles `fn`, which must hold `calls` of our custom calls."""
+        lowered = jax.jit(fn).lower(*args)
+        # Or XLA:CPU keeps in float32 the partial products that a GPU rounds and sends.
+        rounding = {"xla_allow_excess_precision": False} if self.on_cpu else {}
+        compiled = lowered.compile(rounding | (options or {}))
+        found = count_calls(self.text(compiled, fn, *args))
+        self.expect(found == calls, f"the program holds {found} of our calls, not {calls}")
+        self.count("calls_compiled", found)
+        if calls and self.engine == "pipelined":
+            forms = set(pipelined_forms(cuda_text(fn, *args) if self.dry else lowered.as_text()))
+            self.expect(forms, "the program holds no call of the pipelined engine")
+            self.figures["forms"] = sorted({*self.figures.get("forms", ()), *forms})
+        return compiled
+
+    def expect_forms(self, *forms):
+        """The pipelined engine's calls so far took each of `forms`; see `pipelined_forms`."""
+        found = " ".join(self.figures.get("forms", ()))
+        missing = [form for form in forms if form not in found]
+        self.expect(self.engine != "pipelined" or not missing, f"no call took {missing}")
+
+    def text(self, compiled, fn, *args):
+        return cuda_text(fn, *args) if self.dry else compiled.as_text()
+
+    def count(self, figure, amount):
+        self.figures[figure] = self.figures.get(figure, 0) + amount
+
+    def expect_exact(self, label, found, expected):
+        """Compares this rank's part of each array with the same part of a global reference."""
+        for path, ours, theirs in local_parts(found, expected):
+            assert 0 < np.abs(theirs).max() <= 256, f"{label}{path}: the data cannot prove anything"
+            wrong = np.argwhere(ours != theirs)
+            self.count("values_checked", ours.size)
+            if len(wrong):
+                first = tuple(wrong[0].tolist())
+                self.expect(
+                    False,
+                    f"{label}{path}: {len(wrong)} of {ours.shape} wrong ({np.isnan(ours).sum()} "
+                    f"NaN, {(ours[ours != theirs] == 0).sum()} zero), from {wrong.min(0).tolist()} "
+                    f"to {wrong.max(0).tolist()}; {first} is {ours[first]}, not {theirs[first]}",
+                )
+
+
+def pipelined_forms(text):
+    """The form of each pipelined call in StableHLO, such as "all_gather/by_shard"."""
+    for engine, problem, tuning in described_calls(text):
+        if engine != "pipelined":
+            continue
+        layout = _extension.load().ShardLayout(problem, tuning)
+        form = "by_shard" if layout.by_shard else "one_hop" if layout.one_hop else "whole"
+        yield f"{COLLECTIVES[problem[0]]}/{form}"
+
+
+def local_parts(found, expected):
+    """Per array: its path in the tree, this rank's part of it, and that part of `expected`."""
+    pairs = zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True)
+    for (path, array), reference in pairs:
+        assert array.shape == reference.shape, (array.shape, reference.shape)
+        (shard,) = array.addressable_shards
+        ours = np.asarray(shard.data).astype(np.float32)
+        yield jax.tree_util.keystr(path), ours, reference[shard.index]
+
+
+def relative_errors(found, expected):
+    """Per array: its path, and the root mean square of its error over that of its values."""
+    return {
+        path: math.sqrt(np.square(ours - theirs).sum() / np.square(theirs).sum())
+        for path, ours, theirs in local_parts(found, expected)
+    }

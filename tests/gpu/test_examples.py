@@ -1,0 +1,82 @@
+"""The examples on our engines: one launch trains, and one generates."""
+
+import functools
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from example_support import (
+    check_half_precision,
+    check_losses,
+    check_multihost,
+    check_same_tokens,
+    launch_worker,
+    write_random_checkpoint,
+)
+from launching import launch
+
+pytestmark = pytest.mark.usefixtures("show_figures")
+
+
+@pytest.fixture
+def show_figures(capsys):
+    yield
+    printed = capsys.readouterr().out
+    with capsys.disabled():
+        print(f"\n{printed}", end="")
+
+
+@pytest.fixture(scope="module")
+def launches(tmp_path_factory):
+    """Both at once: generation spends most of its time on the host, importing and compiling."""
+    folder = write_random_checkpoint(tmp_path_factory.mktemp("llama"))
+    with ThreadPoolExecutor() as pool:
+        start = functools.partial(pool.submit, launch_worker, gpu=True, timeout_s=100, check=False)
+        return (
+            start("training_worker.py", 4, 200),
+            start("generate_worker.py", 3, folder, "float32", "bfloat16", "float16"),
+        )
+
+
+@pytest.fixture
+def training(launches):
+    return launches[0].result()
+
+
+@pytest.fixture
+def generation(launches):
+    return launches[1].result()
+
+
+def test_200_steps_on_a_2x2_mesh_stay_within_1_percent_of_the_stock_layers(training):
+    print(dict(training.results("seconds")[0]))
+    ours, stock = training.results("ours"), training.results("stock")[0]
+    assert all(ours) and stock, training.output
+    assert ours[0][0]["engines"] == ["fused"] * 4 and len(ours[0][0]["losses"]) == 200
+    check_losses(ours[0][0]["losses"], stock[0])
+
+
+def test_multihost_with_4_processes(training):
+    printed = training.results("several_hosts")
+    assert all(printed), training.output
+    check_multihost(printed[0][0], 4, "fused")
+
+
+def test_generate_gives_the_tokens_of_transformers(generation):
+    check_same_tokens(generation)
+    first = generation.results("float32")[0][0]
+    engines = [engine for collective, engine in first["prefill"] + first["decode"] if collective]
+    assert engines == ["pipelined"] * 6, first
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_generate_decodes_on_the_fused_all_reduce(generation, dtype):
+    check_half_precision(generation, dtype)
+
+
+@pytest.mark.long
+def test_the_quickstart_runs_on_the_fused_engine_with_the_launchers_own_settings():
+    printed = launch(Path(__file__).parents[2] / "examples/quickstart.py", 2, gpu=True).stdout[0]
+    assert re.findall(r"over 'tp' \(size 2\).*?: (\w+) \(", printed) == ["fused"] * 4

@@ -1,0 +1,116 @@
+"""Set-up and faults on a GPU. tests/peers/cases.py has the cases, which CI runs on the double."""
+
+import concurrent.futures
+import functools
+import json
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from launching import worker_environment
+from peers.batch import Batch, named_tests
+
+_DEADLINE_S = 75.0
+
+_FOUR = [
+    "s13_cold_start_and_new_shape",
+    "s1_four_devices",
+    "s5_handle_does_not_open",
+    "s6_probe_does_not_arrive",
+    "s10_two_axes_in_turn",
+    "s11_beside_a_psum",
+    "s14_rank_closes_early",
+    "s15_shapes_differ",
+]
+_TWO = [
+    "s9_memory_stays_flat",
+    "s9_program_outlives_its_group",
+    "s12_two_threads",
+    "s14_rank_skips_a_call",
+    "s15_mesh_is_permuted",
+    "s16_too_little_memory",
+]
+# Each pair of settings has a launch of its own. The other launches have the default allocator.
+_SETTINGS = [
+    ("bfc", "LHS"),
+    ("cuda_async", "SERIALIZE"),
+    ("platform", "CONCURRENT"),
+    ("vmm", "CONCURRENT_REGIONS"),
+    *[("address", "CONCURRENT")] * (jax.__version_info__ >= (0, 11)),
+]
+
+
+def _batch(processes, cases, **env):
+    return Batch(processes, cases, _DEADLINE_S, gpu=True, env={"OPENBLAS_NUM_THREADS": 1, **env})
+
+
+def _doctor():
+    command = [sys.executable, "-m", "jax_overlap", "doctor", "--json", "--timeout", "30"]
+    return subprocess.run(command, env=worker_environment(), capture_output=True, text=True)
+
+
+def _under_settings(allocator, mode):
+    return _batch(
+        2,
+        ["s16_allocator", "s12_independent_calls"],
+        XLA_PYTHON_CLIENT_ALLOCATOR=allocator,
+        XLA_FLAGS=f"--xla_gpu_command_buffer_scheduling_mode={mode}",
+    )
+
+
+# The launches of a wave run at the same time, as most of their time is start-up. The one that
+# measures the card's free memory runs alone.
+_WAVES = [
+    {
+        "4x1": lambda: _batch(4, [*_FOUR, "s14_rank_is_killed"]),
+        **{pair[0]: functools.partial(_under_settings, *pair) for pair in _SETTINGS},
+    },
+    {"2x1": lambda: _batch(2, [*_TWO, "s14_exit_with_work_pending"])},
+    {"8x1": lambda: _batch(8, ["s1_eight_devices"]), "doctor": _doctor},
+]
+
+
+@functools.cache
+def _run_wave(index):
+    with concurrent.futures.ThreadPoolExecutor(len(_WAVES[index])) as pool:
+        started = {name: pool.submit(start) for name, start in _WAVES[index].items()}
+    return {name: launch.result() for name, launch in started.items()}
+
+
+@pytest.fixture
+def batch():
+    return lambda name: _run_wave(next(i for i, wave in enumerate(_WAVES) if name in wave))[name]
+
+
+globals().update(named_tests("4x1", _FOUR))
+globals().update(named_tests("2x1", _TWO))
+globals().update(named_tests("8x1", ["s1_eight_devices"]))
+
+
+@pytest.mark.parametrize(("allocator", "mode"), _SETTINGS)
+def test_s12_independent_calls_in_each_scheduling_mode(batch, allocator, mode):
+    for figures in batch(allocator).passed("s12_independent_calls"):
+        assert figures["graphs"] == (mode in ("LHS", "SERIALIZE"))
+
+
+def test_s14_a_killed_rank_is_named(batch):
+    batch("4x1").assert_killed_rank_was_named()
+
+
+def test_s14_exit_with_work_pending_is_clean(batch):
+    batch("2x1").assert_clean_exit_with_work_pending()
+
+
+@pytest.mark.parametrize("allocator", [allocator for allocator, _ in _SETTINGS])
+def test_s16_each_allocator(batch, allocator):
+    batch(allocator).passed("s16_allocator")
+
+
+def test_doctor_finds_a_healthy_machine(batch):
+    done = batch("doctor")
+    print(done.stdout, done.stderr)
+    report = json.loads(done.stdout)
+    assert done.returncode == 0 and report["engines"] == ["fused", "pipelined", "xla"]
+    assert report["links"] and all(link["bytes_per_s"] > 0 for link in report["links"])

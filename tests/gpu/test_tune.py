@@ -1,0 +1,27 @@
+"""`jax-overlap tune` from end to end, on the mirror rig (P2)."""
+
+import json
+import subprocess
+import sys
+
+from jax_overlap._tuning import cache
+from launching import worker_environment
+from op_support import XLA_FLAGS
+
+
+def test_p2_tune_times_both_engines_and_stores_the_winner(tmp_path):
+    shapes, path = tmp_path / "shapes.csv", tmp_path / "new" / "tuning.json"
+    shapes.write_text("name,collective,ranks,m,n,k\nup,all_gather,4,1024,16384,16384\n")
+    command = [sys.executable, "-m", "jax_overlap", "tune", "--shapes", shapes, "--link", "card"]
+    command += ["--rounds", "5", "--timeout-s", "5", "--tuning-cache", path]
+    environment = worker_environment({"XLA_FLAGS": XLA_FLAGS})
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+    print(done.stdout, done.stderr)
+    assert done.returncode == 0
+
+    (entry,) = cache.read(path)
+    assert (entry.link, entry.shape.m, entry.shape.ranks) == ("mirror:card", 1024, 4)
+    times = json.loads(path.read_text())["entries"][0]["measured"]["microseconds"]
+    print(times)
+    assert {"fused", "fused tile_strips=2", "pipelined", "pipelined by_shard=-1"} <= set(times)
+    assert 0 < times[str(entry.winner)] <= times["fused"]

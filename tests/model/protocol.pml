@@ -1,0 +1,357 @@
+/* The protocol of kernels/protocol.h, as the steward and mover warps use it.
+ *
+ * Each rank runs CALLS kernels in order, and every sequence of the four kinds of call is explored.
+ * A kernel has CLUSTERS clusters, each with a worker for its tiles and one for its transfers.
+ * Memory is sequentially consistent. A cell of data holds a stamp that names its call and content,
+ * and every read asserts the stamp, so a read that comes too early or too late fails.
+ *
+ * A wait, the access that it guards, the flags that follow and the next claim form one step. What
+ * is awaited stays true for the rest of the call, so the step can come as early or as late as the
+ * access could. Ranks differ only by rotation, so faults need to start on only one.
+ *
+ *   RANKS        2 or 3
+ *   CLUSTERS     per rank
+ *   CALLS        three reuse each slot that goes by parity
+ *   PIECES       of each rank's rows
+ *   MISMATCHES   1: in any one call, rank 0 may make another kind of call, or use another shape
+ *   TIMEOUTS     1: any one wait of rank 0 may reach its deadline; the others have none
+ *   WITHOUT      a safeguard to leave out, or NOTHING
+ */
+
+#define NOTHING 0
+#define STORER_SIGNATURE_WAIT 1
+#define MOVER_SIGNATURE_WAIT 2
+#define ONE_HOP_SIGNATURE_WAIT 3
+#define STAGED_WAIT 4
+#define ARRIVAL_WAIT 5
+#define PARTIAL_WAIT 6
+#define INBOX_WAIT 7
+#define SUMMED_WAIT 8
+#define SECOND_SIGNATURE_SLOT 9
+#define SECOND_INBOX 10
+#define SIGNATURE_COMPARISON 11
+#define ABORT 12
+#define QUEUE_ORDER 13
+#define FIRST_MOVER 14
+#define INDEPENDENT_EXIT 15
+#define LACKS(safeguard) (WITHOUT == safeguard)
+
+/* Kinds of call. */
+#define GATHER 1
+#define SCATTER 2
+#define TWO_STEP 3
+#define ONE_HOP 4
+
+/* Contents of a cell. */
+#define SHARD 1
+#define PARTIAL 2
+#define SUM 3
+
+/* What a worker does next. */
+#define IDLE 0
+#define ANNOUNCE 1
+#define STORER_AWAITS 2
+#define TILE 3
+#define MOVER_AWAITS 4
+#define TRANSFER 5
+#define LEAVE 6
+
+#define CELLS (RANKS * PIECES)
+
+typedef Writer {                /* One writer's part of a mailbox. */
+  byte signature[2];
+  byte flag[2 * PIECES];        /* Staged or partial pieces, then summed ones. */
+  byte inbox_flag[2 * PIECES];  /* By parity. */
+  byte inbox[2 * PIECES];
+}
+
+typedef Worker {
+  byte phase;
+  byte ticket;
+}
+
+typedef Rank {
+  Writer from[RANKS];
+  byte workspace[CELLS];
+  bit aborted;
+
+  byte sequence = 1;
+  bit fault;
+  byte entered, exited, next_tile, next_transfer;
+  bit arrived[CELLS];
+  Worker worker[2 * CLUSTERS];
+
+  byte kind;
+  bit odd_shape;
+  bit crowded;    /* Another kernel leaves room for one cluster at a time. */
+  byte finished;  /* Tiles and transfers done with the right data. */
+}
+
+Rank ranks[RANKS];
+byte kind_of_call[CALLS + 1];
+byte mismatched_call;
+bit timed_out;
+hidden byte i, j, k, slowest;
+
+#define rank (_pid % RANKS)
+#define index (_pid / RANKS)
+#define me ranks[rank]
+#define self me.worker[index]
+#define partner me.worker[index ^ 1]
+#define PEER(distance) ((rank + (distance)) % RANKS)
+#define ALL_PEERS(holds) (holds(PEER(1)) && holds(PEER(RANKS - 1)))
+#define ANY_PEER(holds) (holds(PEER(1)) || holds(PEER(RANKS - 1)))
+#define ALL_RANKS(holds) (holds(rank) && ALL_PEERS(holds))
+#define TO_PEERS(field, value) \
+  ranks[PEER(1)].from[rank].field = value; ranks[PEER(RANKS - 1)].from[rank].field = value
+#define TO_ALL(field, value) me.from[rank].field = value; TO_PEERS(field, value)
+
+#define STAMP(content) (me.sequence * 8 + content)
+#define SLOT (LACKS(SECOND_SIGNATURE_SLOT) -> 0 : me.sequence % 2)
+#define INBOX(piece) ((LACKS(SECOND_INBOX) -> 0 : me.sequence % 2) * PIECES + piece)
+
+/* ---- Signatures ---- */
+
+#define SIGNATURE STAMP(me.kind - 1 + 4 * me.odd_shape)
+#define ENTERED(peer) (me.from[peer].signature[SLOT] / 8 == me.sequence)
+#define MATCHES(peer) \
+  (LACKS(SIGNATURE_COMPARISON) -> ENTERED(peer) : me.from[peer].signature[SLOT] == SIGNATURE)
+#define DIFFERS(peer) (ENTERED(peer) && !MATCHES(peer))
+
+#define STORER_WAITS ((me.kind == SCATTER || me.kind == TWO_STEP) && !LACKS(STORER_SIGNATURE_WAIT))
+#define MOVER_WAITS \
+  (me.kind == ONE_HOP -> !LACKS(ONE_HOP_SIGNATURE_WAIT) : !LACKS(MOVER_SIGNATURE_WAIT))
+
+/* ---- Queues ---- */
+
+/* A gather's tiles start with its own rows. A reduction's take one piece of each owner in turn. */
+#define TILES (me.kind == ONE_HOP -> PIECES : CELLS)
+#define TILE_OWNER PEER(self.ticket + 1)
+#define TILE_PIECE (self.ticket / RANKS)
+
+/* A gather stages, then pulls. A two-step all-reduce alternates sums and spreads. */
+#define TRANSFERS (me.kind == GATHER -> CELLS : (me.kind == TWO_STEP -> 2 * PIECES : PIECES))
+#define ALTERNATES (me.kind == TWO_STEP && !LACKS(QUEUE_ORDER))
+#define PIECE (ALTERNATES -> self.ticket / 2 : self.ticket % PIECES)
+#define SOURCE PEER(self.ticket / PIECES)
+#define IS_STAGE (me.kind == GATHER && self.ticket < PIECES)
+#define IS_PULL (me.kind == GATHER && self.ticket >= PIECES)
+#define IS_SPREAD (me.kind == TWO_STEP && (ALTERNATES -> self.ticket % 2 : self.ticket < PIECES))
+#define IS_SUM (me.kind == SCATTER || (me.kind == TWO_STEP && !IS_SPREAD))
+
+inline stop() {
+  self.phase = LEAVE;
+  self.ticket = 0
+}
+
+inline claim_transfer() {
+  if
+  :: me.next_transfer < TRANSFERS ->
+       self.phase = TRANSFER;
+       self.ticket = me.next_transfer;
+       me.next_transfer++
+  :: else -> stop()
+  fi
+}
+
+/* Once the tiles have run out, their worker moves data too. */
+inline claim_tile() {
+  if
+  :: me.next_tile < TILES ->
+       self.phase = TILE;
+       self.ticket = me.next_tile;
+       me.next_tile++
+  :: else ->
+       self.phase = MOVER_AWAITS;
+       self.ticket = 0
+  fi
+}
+
+/* ---- Data ---- */
+
+#define ARRIVED (self.ticket < PIECES || me.arrived[self.ticket])
+#define STAGED (me.from[SOURCE].flag[PIECE] >= me.sequence || LACKS(STAGED_WAIT))
+#define STORED(writer) (me.from[writer].flag[PIECE] >= me.sequence || LACKS(PARTIAL_WAIT))
+#define SUMMED(writer) (me.from[writer].flag[PIECES + PIECE] >= me.sequence || LACKS(SUMMED_WAIT))
+#define PUSHED(writer) \
+  (me.from[writer].inbox_flag[INBOX(PIECE)] >= me.sequence || LACKS(INBOX_WAIT))
+
+#define HOLDS_PARTIAL(writer) (ranks[writer].workspace[rank * PIECES + PIECE] == STAMP(PARTIAL))
+#define HOLDS_SUM(writer) (ranks[writer].workspace[writer * PIECES + PIECE] == STAMP(SUM))
+#define HOLDS_PUSH(writer) (me.from[writer].inbox[INBOX(PIECE)] == STAMP(PARTIAL))
+
+#define TILE_READY (me.kind != GATHER || ARRIVED || LACKS(ARRIVAL_WAIT))
+
+inline tile() {
+  if
+  :: me.kind == GATHER -> assert(ARRIVED)
+  :: me.kind == ONE_HOP ->
+       TO_ALL(inbox[INBOX(self.ticket)], STAMP(PARTIAL));
+       TO_ALL(inbox_flag[INBOX(self.ticket)], me.sequence)
+  :: else ->
+       me.workspace[TILE_OWNER * PIECES + TILE_PIECE] = STAMP(PARTIAL);
+       ranks[TILE_OWNER].from[rank].flag[TILE_PIECE] = me.sequence
+  fi
+}
+
+#define TRANSFER_READY \
+  (IS_STAGE || (IS_PULL && STAGED) || (IS_SUM && ALL_RANKS(STORED)) || \
+   (IS_SPREAD && ALL_PEERS(SUMMED)) || (me.kind == ONE_HOP && ALL_RANKS(PUSHED)))
+
+inline transfer() {
+  if
+  :: IS_STAGE ->
+       me.workspace[PIECE] = STAMP(SHARD);
+       TO_PEERS(flag[PIECE], me.sequence)
+  :: IS_PULL ->
+       assert(ranks[SOURCE].workspace[PIECE] == STAMP(SHARD));
+       me.arrived[self.ticket] = 1
+  :: IS_SUM ->
+       assert(ALL_RANKS(HOLDS_PARTIAL));
+       if
+       :: me.kind == TWO_STEP ->
+            me.workspace[rank * PIECES + PIECE] = STAMP(SUM);
+            TO_PEERS(flag[PIECES + PIECE], me.sequence)
+       :: else
+       fi
+  :: IS_SPREAD -> assert(ALL_PEERS(HOLDS_SUM))
+  :: me.kind == ONE_HOP -> assert(ALL_RANKS(HOLDS_PUSH))
+  fi
+}
+
+/* ---- Entering and leaving ---- */
+
+inline choose_kind() {
+  if
+  :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = GATHER
+  :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = SCATTER
+  :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = TWO_STEP
+  :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = ONE_HOP
+  :: else
+  fi;
+  me.kind = kind_of_call[me.sequence];
+  if
+  :: MISMATCHES && rank == 0 && mismatched_call == 0 ->
+       mismatched_call = me.sequence;
+       if
+       :: me.odd_shape = 1
+       :: me.kind = me.kind % 4 + 1
+       :: me.kind = (me.kind + 1) % 4 + 1
+       :: me.kind = (me.kind + 2) % 4 + 1
+       fi
+  :: true
+  fi
+}
+
+/* Clusters are alike, so they start in order. The first posts the signature. The plan may leave
+ * the others' movers idle. */
+inline enter() {
+  if
+  :: index == 0 -> choose_kind()
+  :: else
+  fi;
+  me.entered++;
+  if
+  :: me.entered < CLUSTERS -> me.crowded = 1
+  :: true
+  fi;
+  if
+  :: me.fault -> self.phase = LEAVE; partner.phase = LEAVE
+  :: else ->
+       self.phase = (index == 0 -> ANNOUNCE : STORER_AWAITS);
+       if
+       :: !LACKS(FIRST_MOVER) -> partner.phase = MOVER_AWAITS
+       :: index > 0 || LACKS(FIRST_MOVER) -> partner.phase = LEAVE
+       fi
+  fi
+}
+
+/* Not part of the protocol. No comparison tells a value of a call that every rank has left from
+ * zero, so zeroing them merges states that differ only in their past. */
+#define FORGET(cell, unit) cell = (cell / unit < slowest -> 0 : cell)
+
+inline forget_the_past() {
+  slowest = CALLS + 1;
+  for (i : 0 .. RANKS - 1) {
+    slowest = (ranks[i].sequence < slowest -> ranks[i].sequence : slowest)
+  }
+  kind_of_call[slowest - 1] = 0;
+  for (i : 0 .. RANKS - 1) {
+    for (k : 0 .. CELLS - 1) { FORGET(ranks[i].workspace[k], 8) }
+    for (j : 0 .. RANKS - 1) {
+      for (k : 0 .. 2 * PIECES - 1) {
+        FORGET(ranks[i].from[j].signature[k % 2], 8);
+        FORGET(ranks[i].from[j].flag[k], 1);
+        FORGET(ranks[i].from[j].inbox_flag[k], 1);
+        FORGET(ranks[i].from[j].inbox[k], 8)
+      }
+    }
+  }
+}
+
+inline end_call() {
+  if
+  :: me.fault || me.aborted ->
+       /* The call returns NaN, which only a fault that was put in may cause. */
+       assert(timed_out || mismatched_call != 0);
+       me.fault = 1;
+       for (i : 0 .. RANKS - 1) { ranks[i].aborted = 1 }
+  :: else ->
+       /* The call returns numbers. */
+       assert(me.finished == TILES + TRANSFERS);
+       assert(mismatched_call == 0 || me.sequence < mismatched_call)
+  fi;
+  for (i : 0 .. CELLS - 1) { me.arrived[i] = 0 }
+  me.entered = 0; me.exited = 0; me.next_tile = 0; me.next_transfer = 0;
+  me.finished = 0; me.kind = 0; me.odd_shape = 0;
+  me.sequence++;
+  forget_the_past()
+}
+
+#define LEADS (index % 2 == 0)
+#define AWAITS_PEERS (self.phase == STORER_AWAITS || self.phase == MOVER_AWAITS)
+#define WORKS (AWAITS_PEERS || self.phase == TILE || self.phase == TRANSFER)
+
+active [RANKS * 2 * CLUSTERS] proctype work() {
+  do
+  :: atomic {
+       LEADS && self.phase == IDLE && me.entered == index / 2 && !me.crowded &&
+       me.sequence <= CALLS -> enter()
+     }
+  :: d_step {
+       self.phase == ANNOUNCE ->
+       TO_PEERS(signature[SLOT], SIGNATURE);
+       self.phase = STORER_AWAITS
+     }
+  :: d_step {
+       self.phase == STORER_AWAITS && (!STORER_WAITS || ALL_PEERS(MATCHES)) -> claim_tile()
+     }
+  :: d_step {
+       self.phase == MOVER_AWAITS && (!MOVER_WAITS || ALL_PEERS(MATCHES)) -> claim_transfer()
+     }
+  :: d_step { self.phase == TILE && TILE_READY -> tile(); me.finished++; claim_tile() }
+  :: d_step {
+       self.phase == TRANSFER && TRANSFER_READY -> transfer(); me.finished++; claim_transfer()
+     }
+
+  /* Faults. After one, a worker may stop at any point, or go on. */
+  :: d_step { AWAITS_PEERS && ANY_PEER(DIFFERS) -> me.fault = 1; stop() }
+  :: d_step { WORKS && TIMEOUTS && rank == 0 && !timed_out -> timed_out = 1; me.fault = 1; stop() }
+  :: d_step { WORKS && (me.fault || (me.aborted && !LACKS(ABORT))) -> me.fault = 1; stop() }
+  :: d_step { self.phase == ANNOUNCE && me.fault -> stop() }
+
+  :: d_step {
+       LEADS && self.phase == LEAVE && partner.phase == LEAVE &&
+       (!LACKS(INDEPENDENT_EXIT) || me.entered == CLUSTERS) ->
+       self.phase = IDLE;
+       partner.phase = IDLE;
+       me.crowded = 0;
+       me.exited++;
+       if
+       :: me.exited == CLUSTERS -> end_call()
+       :: else
+       fi
+     }
+  :: me.sequence > CALLS && timeout -> break
+  od
+}

@@ -1,0 +1,82 @@
+"""Cases of `jax-overlap tune` and its cache among two processes, on the CUDA double."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import jax_overlap
+from jax_overlap import cli
+from jax_overlap._state import Winner
+from jax_overlap._tuning import cache
+from jax_overlap.bench import native
+from jax_overlap.bench.results import Timing
+from op_support import with_gradients
+from peers.double_cases import changed
+from peers.pipelined_cases import matmuls_of
+
+_VERSION_1 = (Path(__file__).parents[1] / "tuning_cache_v1.json").read_text()
+
+
+@contextlib.contextmanager
+def own_cache(text=""):
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        path = Path(folder, "tuning.json")
+        path.write_text(text)
+        patch.setenv(cache.VARIABLE, str(path))
+        yield path, patch
+
+
+def engines_of(rig, mesh, collective="all_gather"):
+    """What `auto` takes for a call and for its backward pass."""
+    layer = rig.layer(mesh, collective)
+    arrays = layer.place(mesh, layer.arrays(mesh, rig.integers))
+    return [c.engine for c in jax_overlap.explain(with_gradients(layer.function(mesh)), *arrays)]
+
+
+def p2_ranks_with_different_caches_agree(rig):
+    mesh = rig.mesh()
+    with own_cache(_VERSION_1.replace("pipelined", "xla") if rig.is_last else _VERSION_1):
+        with rig.group(mesh) as group:
+            assert "tuned shapes: 1" in repr(group)
+            assert engines_of(rig, mesh) == ["pipelined", "fused"]
+            assert matmuls_of(rig, rig.program(mesh, engine="auto")) == 2  # By shard.
+        with changed(rig, link="pcie"), rig.group(mesh):
+            assert engines_of(rig, mesh, "all_reduce") == ["xla"]
+            assert engines_of(rig, mesh) == ["fused", "fused"]  # Not the mirror's choice for pcie.
+    with own_cache(_VERSION_1 if rig.is_last else _VERSION_1[:200]):
+        warns = contextlib.nullcontext() if rig.is_last else pytest.warns(match="cut short")
+        with warns, rig.group(mesh):
+            assert engines_of(rig, mesh) == ["fused", "fused"]
+
+
+class _Stopwatch:
+    """Makes up times, by which another rival wins each contest."""
+
+    def __init__(self, devices):
+        self.favourites = [Winner.of("pipelined", by_shard=1), Winner("xla")]
+
+    def interleave(self, bursts, rounds, pause_s):
+        favourite = self.favourites.pop(0)
+        assert favourite in bursts
+        return {key: Timing((50.0 if key == favourite else 100.0,) * rounds) for key in bursts}
+
+
+def p2_tune_on_real_ranks_guides_auto(rig):
+    with own_cache() as (path, patch):
+        patch.setattr(jax_overlap, "distributed_init", lambda: None)
+        patch.setattr(native, "require_gpu", lambda: None)
+        patch.setattr("jax_overlap.bench.ranks_case.Stopwatch", _Stopwatch)
+        # XLA:CPU runs independent calls in any order.
+        patch.setattr("jax_overlap.bench.stopwatch._MOST_CALLS", 1)
+        shapes = path.with_name("shapes.csv")
+        shapes.write_text(
+            "name,collective,ranks,m,n,k\nup,all_gather,2,16,64,64\nthree,all_reduce,3,8,8,8\n"
+        )
+        assert cli.main(["tune", "--shapes", str(shapes), "--backward"]) == 1
+        stored = [(e.card, e.link, str(e.winner)) for e in cache.read(path)]
+        winners = ("pipelined by_shard=1", "xla") * (rig.process == 0)
+        assert stored == [("Test double", "nvlink", winner) for winner in winners], stored
+        with rig.group(rig.mesh()):
+            assert engines_of(rig, rig.mesh()) == ["pipelined", "xla"]

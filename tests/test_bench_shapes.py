@@ -1,0 +1,59 @@
+"""A shapes file reads the same however it was saved, and a bad row is named."""
+
+import pytest
+
+from jax_overlap.bench.shapes import Shape, UsageError, read_shapes
+
+HEADER = "name,collective,ranks,m,n,k\n"
+CLEAN = HEADER + "up,all_gather,8,6000,4096,12288\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content):
+        path = tmp_path / "shapes.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_shapes(path)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        "My shapes,,,,,\n,,,,,\n" + CLEAN + ",,,,,\n",
+        f"```csv\n{CLEAN}```\n",
+        "K, N, M, Ranks, Collective, Name, note\n12288, 4096, 6000, 8, All-Gather, up, slow\n",
+        HEADER + 'up,all_gather,8,"6,000","4,096","12,288"\n',
+        HEADER.replace(",", ";") + "up;all_gather;8;6.000;4.096;12.288\n",
+        HEADER + "up,all_gather,8.0,6000.00,4 096,1.2288E+04\n",
+    ],
+)
+def test_each_way_of_saving_reads_the_same(read, content):
+    assert read(content) == [Shape("up", "all_gather", 8, 6000, 4096, 12288)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "a,gather,8,8,8,8\n", r"line 3 \(a\): collective is 'gather'"),
+        (CLEAN + "a,all_gather,8,12,8,8\n", r"line 3 \(a\): all_gather needs m \(12\)"),
+        (CLEAN + "a,all_reduce,1,8,8,8\n", "needs at least 2"),
+        (CLEAN + "a,all_reduce,2,8,,8\n", "no value for n"),
+        (CLEAN + "a,all_reduce,2,8.000,8,8\n", "reads two ways"),
+        (CLEAN + "a,all_reduce,2,8,1.2E+04,8\n", "may be rounded"),
+        (CLEAN + "a,all_reduce,2,8,4,096,8\n", "7 cells under a header of 6"),
+        (CLEAN + "up,all_reduce,2,8,8,8\n", "an earlier row has this name"),
+        ("name,collective,m,n,k\n", "has no column ranks"),
+        (HEADER, "no row below its header"),
+        (b"PK\x03\x04", "is a workbook"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_remedy(read, content, message):
+    with pytest.raises(UsageError, match=message):
+        read(content)

@@ -1,0 +1,279 @@
+"""`jax-overlap launch` as a user runs it: real processes, joined over loopback."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import jax
+import psutil
+import pytest
+
+import jax_overlap
+from launching import launch, worker_environment
+
+DEADLINE_S = 120
+LAUNCH = [sys.executable, "-m", "jax_overlap", "launch"]
+
+JOIN = """
+import os, signal, sys, time
+import jax, jax_overlap
+from jax.experimental import multihost_utils
+jax_overlap.distributed_init()
+rank = jax.process_index()
+"""
+
+# Each rank starts a child, and both ignore every signal that can be ignored.
+STUBBORN = """
+import os, signal, subprocess, time
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    signal.signal(number, signal.SIG_IGN)
+child = subprocess.Popen(["sleep", "300"])
+print(os.getpid(), child.pid)
+time.sleep(300)
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(*parts):
+        path = tmp_path / "worker.py"
+        path.write_text("".join(map(textwrap.dedent, parts)))
+        return str(path)
+
+    return write
+
+
+def command(*arguments, cwd=None):
+    return subprocess.run(
+        [*LAUNCH, *arguments],
+        env=worker_environment(),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE_S,
+    )
+
+
+@contextlib.contextmanager
+def running(*arguments):
+    with subprocess.Popen(
+        [*LAUNCH, *arguments],
+        env=worker_environment(),
+        stdout=subprocess.PIPE,
+        bufsize=0,
+        # A shell starts background jobs with SIGINT ignored, and the launcher would honour that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as launcher:
+        try:
+            yield launcher
+        finally:
+            launcher.kill()
+
+
+def read_until(launcher, enough):
+    text = b""
+    while not enough(text):
+        assert select.select([launcher.stdout], [], [], DEADLINE_S)[0], f"silent after {text}"
+        data = os.read(launcher.stdout.fileno(), 4096)
+        assert data, f"the output ended after {text}"
+        text += data
+    return text
+
+
+def assert_gone(pids):
+    def alive(pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        return False
+
+    deadline = time.monotonic() + 20
+    while any(map(alive, pids)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not list(filter(alive, pids))
+
+
+def test_two_processes_of_two_devices_form_one_mesh(script):
+    worker = script(
+        JOIN,
+        """
+        jax_overlap.distributed_init()
+        mesh = jax.make_mesh((4,), ("i",))
+        total = jax.jit(jax.shard_map(
+            lambda: jax.lax.psum(10 ** jax.lax.axis_index("i"), "i"),
+            mesh=mesh, in_specs=(), out_specs=jax.P(),
+        ))()
+        print("sum", int(total), "on", jax.local_device_count(), "with", sys.argv[1:])
+        """,
+    )
+    done = command("-n", "2", "-d", "2", "--cpu", "--label", worker, "-n", "7", "--cpu")
+    assert done.returncode == 0, done.stderr
+    assert "2 processes with 2 CPU devices each" in done.stderr
+    for rank in range(2):
+        assert f"[{rank}] sum 1111 on 2 with ['-n', '7', '--cpu']\n" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("failure", "status", "said"),
+    [
+        ("raise ValueError('no such batch')", 1, "ValueError: no such batch"),
+        ("sys.exit(7)", 7, "rank 1 failed with status 7"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", 137, "rank 1 died of SIGKILL"),
+    ],
+)
+def test_one_failure_ends_the_ranks_that_wait_for_it(script, failure, status, said):
+    worker = script(
+        JOIN,
+        f"""
+        print("pid", os.getpid())
+        multihost_utils.sync_global_devices("all have printed")
+        if rank == 1:
+            {failure}
+        time.sleep(300)
+        """,
+    )
+    done = command("-n", "2", "--cpu", "--grace", "0.5", worker)
+    assert done.returncode == status
+    assert said in done.stderr
+    pids = [int(line[4:]) for line in done.stdout.splitlines() if line.startswith("pid ")]
+    assert len(pids) == 2
+    assert_gone(pids)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_the_launcher(script, number):
+    with running("-n", "2", "--cpu", "--grace", "0.5", script(STUBBORN)) as launcher:
+        pids = [int(pid) for pid in read_until(launcher, lambda t: t.count(b"\n") == 2).split()]
+        pids += [child.pid for child in psutil.Process(launcher.pid).children()]
+        launcher.send_signal(number)
+        status = launcher.wait(DEADLINE_S)
+    assert status == (-number if number == signal.SIGKILL else 128 + number)
+    assert_gone(pids)
+
+
+def test_ctrl_c_lets_a_script_clean_up(script):
+    worker = script("""
+        import time
+        try:
+            print("started")
+            time.sleep(300)
+        finally:
+            print("cleaned up")
+    """)
+    with running("-n", "1", "--cpu", "--grace", "60", worker) as launcher:
+        read_until(launcher, lambda text: b"started" in text)
+        launcher.send_signal(signal.SIGINT)
+        assert launcher.communicate(timeout=DEADLINE_S)[0] == b"cleaned up\n"
+
+
+def test_a_child_left_by_a_successful_rank_is_ended(script):
+    done = command(
+        "-n",
+        "1",
+        "--cpu",
+        script("import subprocess; print(subprocess.Popen(['sleep', '300']).pid)"),
+    )
+    assert done.returncode == 0
+    assert_gone([int(done.stdout)])
+
+
+def test_the_deadline_shows_where_the_ranks_are(script):
+    worker = script("""
+        import time
+        def wait_for_a_peer():
+            time.sleep(300)
+        wait_for_a_peer()
+    """)
+    done = command("-n", "2", "--cpu", "--timeout", "3", worker)
+    assert done.returncode == 124
+    assert "ranks [0, 1] were still running after 3 s" in done.stderr
+    assert done.stderr.count("wait_for_a_peer") == 2
+
+
+def test_an_unfinished_line_passes_through(script):
+    worker = script("import time; print('working', end=''); time.sleep(300)")
+    with running("-n", "1", "--cpu", worker) as launcher:
+        assert read_until(launcher, lambda text: len(text) >= 7) == b"working"
+
+
+def test_lines_arrive_whole_and_none_is_lost(script):
+    worker = script("""
+        import os
+        for line in range(2000):
+            print(f"{os.environ['JAX_OVERLAP_RANK']} {line} {'x' * 100}\\n", end="")
+    """)
+    done = command("-n", "3", "--cpu", "--label", worker)
+    expected = [f"[{rank}] {rank} {line} {'x' * 100}" for rank in range(3) for line in range(2000)]
+    assert sorted(done.stdout.splitlines()) == sorted(expected)
+
+
+def test_a_module_runs_as_under_python_m(script, tmp_path):
+    script("import sys; print(__name__, sys.argv[1:], 'jax' in sys.modules)")
+    done = command("-n", "1", "--cpu", "-m", "worker", "--flag", cwd=tmp_path)
+    assert done.stdout == "__main__ ['--flag'] False\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["-n", "0", "train.py"], "at least 1"),
+        (["-n", "2", "--timeout", "soon", "train.py"], "number of seconds"),
+        (["-n", "2", "absent.py"], "there is no script 'absent.py'"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, said):
+    done = command(*arguments)
+    assert done.returncode == 2
+    assert said in done.stderr
+
+
+def test_the_launcher_starts_no_backend(script):
+    # Setting the number of CPU devices raises once a backend has started.
+    program = (
+        "import sys, jax, jax_overlap.cli\n"
+        "assert jax_overlap.cli.main(sys.argv[1:]) == 0\n"
+        "jax.config.update('jax_num_cpu_devices', 3)\n"
+        "print(len(jax.devices('cpu')))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program, "launch", "-n", "1", script("pass")],
+        env=worker_environment(),
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE_S,
+    )
+    assert done.stdout == "3\n", done.stderr
+
+
+def test_distributed_init_does_nothing_in_a_lone_process():
+    jax_overlap.distributed_init()
+    assert not jax.distributed.is_initialized()
+
+
+def test_the_test_helper_keeps_the_others_running_when_asked(script, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=8")
+    worker = script(
+        JOIN,
+        """
+        from launching import report
+        report("seen", [jax.local_device_count(), os.environ["COLOUR"], os.getenv("XLA_FLAGS")])
+        multihost_utils.sync_global_devices("all have started")
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(1 + rank)
+        report("survived", rank)
+        """,
+    )
+    run = launch(worker, 3, env={"COLOUR": "green"}, keep_going=True)
+    assert run.codes == (0, -signal.SIGKILL, 0), run.output
+    assert run.results("seen") == [[[1, "green", None]]] * 3
+    assert run.results("survived") == [[0], [], [2]]
+
+
+def test_the_test_helper_fails_with_the_output(script):
+    with pytest.raises(AssertionError, match=r"(?s)failed with status 1.*out of cheese"):
+        launch(script("raise RuntimeError('out of cheese')"), 2)
