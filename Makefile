@@ -63,8 +63,9 @@ endif
 		$(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON)) \
 		-m pytest -o testpaths=tests/gpu -m 'gpu and not long' --verbose --durations 0 $(PYTEST_ARGS)
 
+test-gpu-long: GPU_SECONDS = 500
 test-gpu-long:
-	$(MAKE) test-gpu PYTEST_ARGS='-m long $(PYTEST_ARGS)'
+	$(MAKE) test-gpu GPU_SECONDS=$(GPU_SECONDS) PYTEST_ARGS='-m long $(PYTEST_ARGS)'
 
 # Builds on a machine without a GPU what `make test-gpu PREBUILT=build/prebuilt` runs on one.
 prebuilt:

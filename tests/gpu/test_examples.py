@@ -3,11 +3,11 @@
 import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from example_support import (
+    EXAMPLES,
     check_half_precision,
     check_losses,
     check_multihost,
@@ -77,6 +77,11 @@ def test_generate_decodes_on_the_fused_all_reduce(generation, dtype):
 
 
 @pytest.mark.long
-def test_the_quickstart_runs_on_the_fused_engine_with_the_launchers_own_settings():
-    printed = launch(Path(__file__).parents[2] / "examples/quickstart.py", 2, gpu=True).stdout[0]
+@pytest.mark.parametrize(
+    "flags",
+    [None, "--xla_gpu_autotune_level=4 --xla_gpu_shard_autotuning=true"],
+    ids=["as-launched", "autotuned"],
+)
+def test_the_quickstart_runs_on_the_fused_engine(flags):
+    printed = launch(EXAMPLES / "quickstart.py", 2, gpu=True, env={"XLA_FLAGS": flags}).stdout[0]
     assert re.findall(r"over 'tp' \(size 2\).*?: (\w+) \(", printed) == ["fused"] * 4
