@@ -97,6 +97,19 @@ def assert_gone(pids):
     assert not list(filter(alive, pids))
 
 
+def test_cpu_ranks_may_reach_a_collective_from_different_lines(script):
+    body = """
+    mesh = jax.make_mesh((2,), ("x",))
+    summed = lambda one: jax.lax.psum(one + jax.lax.axis_index("x"), "x")
+    total = jax.jit(jax.shard_map(summed, mesh=mesh, in_specs=jax.P(), out_specs=jax.P()))
+    if rank == 0:
+        print("total", total(1))
+    else:
+        print("total", total(1))
+    """
+    assert all("total 3" in printed for printed in launch(script(JOIN, body), 2).stdout)
+
+
 def test_two_processes_of_two_devices_form_one_mesh(script):
     worker = script(
         JOIN,

@@ -47,6 +47,16 @@ def test_with_too_few_gpus_they_share_one_as_separate_hosts(machine):
         assert (env["NCCL_SOCKET_IFNAME"], env["NCCL_IB_DISABLE"]) == ("lo", "1")
 
 
+def test_only_several_cpu_processes_leave_call_stacks_out_and_the_users_setting_wins(machine):
+    name = "JAX_TRACEBACK_IN_LOCATIONS_LIMIT"
+    machine(gpus=0)
+    assert [env[name] for env in environments(2)] == ["0", "0"]
+    assert environments(2, base={name: "5"})[0][name] == "5"
+    assert name not in environments(1)[0]
+    machine(gpus=2)
+    assert name not in environments(2)[0]
+
+
 def test_only_a_shared_gpu_turns_autotuning_off_and_the_users_flags_win(machine):
     machine(gpus=2)
     own = "--xla_gpu_autotune_level=3"

@@ -50,6 +50,9 @@ class Placement:
         gpus = range(0)
         if self.kind == "cpu":
             result.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(self.devices_per_process))
+            if self.processes > 1:
+                # In JAX 0.12, CPU collectives hang if the programs record different call stacks.
+                result.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
         else:
             # All GPUs stay visible, since CUDA maps only the memory of devices that it can see.
             first = rank * self.devices_per_process if self.kind == "own" else 0
