@@ -102,11 +102,13 @@ def main() -> None:
             if not (ids := encode(tokenizer, prompt, chat=not args.raw)):
                 parser.exit(1, f"the prompt {prompt!r} holds no tokens; write a longer one\n")
             tokens = []
-            steps = decode(model, group, ids, args.tokens)
-            for token, _ in tqdm(steps, total=args.tokens, unit="token", disable=not leader):
-                tokens.append(token)
-                if token in stop_tokens and not args.no_stop:
-                    break
+            # If tqdm drove `decode`, the leader would trace it under a call stack of its own.
+            with tqdm(total=args.tokens, unit="token", disable=not leader) as progress:
+                for token, _ in decode(model, group, ids, args.tokens):
+                    tokens.append(token)
+                    progress.update()
+                    if token in stop_tokens and not args.no_stop:
+                        break
             text = tokenizer.decode(tokens, skip_special_tokens=True)
             if leader and args.json:
                 print(json.dumps({"prompt": ids, "tokens": tokens, "text": text}), flush=True)

@@ -23,7 +23,8 @@ def main():
     double = cuda_double.install(range(jax.process_count()), jax.process_index())
     with tempfile.TemporaryDirectory() as folder:
         jax.config.update("jax_dump_ir_to", folder)
-        jax.config.update("jax_include_debug_info_in_dumps", False)
+        # Undoes the launcher's setting, since the examples may run without the launcher.
+        jax.config.update("jax_traceback_in_locations_limit", -1)
         print(run_main(importlib.import_module(name), *arguments))
         modules = [path.read_text() for path in sorted(Path(folder).glob("*.mlir"))]
     report("records", double.records())

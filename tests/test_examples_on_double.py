@@ -33,8 +33,8 @@ def run_on_double(engine, processes, *arguments):
         assert records[counter] > 0 and not records["violations"], records
     (programs,), *others = run.results("programs")
     assert {call[0] for text in programs for call in described_calls(text)} == {engine}
-    # XLA's sharded autotuner waits for a day if the processes' programs differ. The GPU tests run
-    # without it, so they would not notice.
+    # XLA's sharded autotuner, which most GPU tests turn off, waits for a day if programs differ.
+    # JAX 0.12's CPU collectives hang even if only the recorded call stacks do.
     differing = [rank for rank, theirs in enumerate(others, 1) if theirs != [programs]]
     assert not differing, f"ranks {differing} compiled other programs than rank 0"
     return run.stdout[0]
