@@ -21,7 +21,7 @@ from jax_overlap.bench.ranks_case import RanksCase, ranks_cases
 from jax_overlap.bench.results import Row, TraceKey
 from jax_overlap.bench.session import Case, Lowerings, Options, Programs
 from jax_overlap.bench.shapes import Shape, UsageError
-from jax_overlap.bench.stopwatch import Burst, calls_per_burst
+from jax_overlap.bench.stopwatch import Burst
 
 # No real group's link class starts with this, so none ever takes the mirror's winners.
 MIRROR = "mirror:"
@@ -130,30 +130,16 @@ class _Rivals(RanksCase):
         return [dataclasses.replace(row, engine=r.engine, variant=str(r)) for r in self.rivals]
 
     def lowerings(self) -> Lowerings:
-        assert self.mesh is not None
-        draw, seed = self._spread(self._draw, jax.P()), jax.ShapeDtypeStruct((), np.int32)
-        sharding = jax.NamedSharding(self.mesh, jax.P(self.mesh.axis_names))
-        xs, _, ws, _ = (
-            [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding)]
-            * calls_per_burst(self.shape)
-            for a in jax.eval_shape(draw, seed)
-        )
-
-        def lower(rival: Winner) -> Any:
-            call = functools.partial(self._call, rival)
-            return self._spread(lambda xs, ws: list(map(call, xs, ws))).lower(xs, ws)
-
-        return {"draw": lambda: draw.lower(seed)} | {
-            rival: functools.partial(lower, rival) for rival in self.rivals
+        draw, (x, _, w, _) = self._drawing()
+        return {"draw": draw} | {
+            rival: self._burst_lowering(functools.partial(self._call, rival), x, w)
+            for rival in self.rivals
         }
 
     def measure(self, programs: Programs, options: Options) -> list[Row]:
-        calls, ws = calls_per_burst(self.shape), []
-        for seed in range(calls):
-            x, _, w, _ = jax.block_until_ready(programs["draw"](np.int32(seed)))
-            ws.append(w)
+        xs, _, ws, _ = self._operands(programs)
         bursts = {
-            rival: Burst(calls, functools.partial(programs[rival], [x] * calls, ws))
+            rival: Burst(len(ws), functools.partial(programs[rival], xs, ws))
             for rival in self.rivals
         }
         rows = dict(zip(self.rivals, self.rows(), strict=True))
@@ -161,8 +147,8 @@ class _Rivals(RanksCase):
         for rival in self.rivals:
             found: Any = jax.block_until_ready(bursts[rival].enqueue())
             self.group.check()
-            if wrong := sum(map(int, map(self._count_wrong, found, expected))):
-                rows[rival] = rows[rival].failed(f"{wrong} elements differ from the xla engine's")
+            if difference := self._difference(found, expected):
+                rows[rival] = rows[rival].failed(difference)
                 del bursts[rival]
         del found, expected
 

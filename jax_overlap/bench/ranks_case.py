@@ -35,12 +35,12 @@ def ranks_cases(shapes: Sequence[Shape], engine: str, options: Options) -> list[
     _require_separate_cards()
     devices = jax.devices()
     stopwatch = Stopwatch(devices)
+    largest = max(2 * reference.workspace_elements(shape) for shape in shapes)
     cases = []
     for shape in shapes:
         mesh = group = None
         if len(devices) % shape.ranks == 0:
             mesh = Mesh(np.array(devices).reshape(-1, shape.ranks), ("replica", _AXIS))
-            largest = max(2 * reference.workspace_elements(s) for s in shapes)
             group = jax_overlap.initialize(
                 mesh, _AXIS, workspace_bytes=largest + _WORKSPACE_SLACK, timeout_s=options.timeout_s
             )
@@ -79,24 +79,13 @@ class RanksCase:
     def lowerings(self) -> Lowerings:
         if self.mesh is None:
             return {}
-        calls = calls_per_burst(self.shape)
-        sharding = jax.NamedSharding(self.mesh, P(self.mesh.axis_names))
-        seed = jax.ShapeDtypeStruct((), jnp.int32)
-        x, whole_x, w, payload = (
-            jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding)
-            for each in jax.eval_shape(self._spread(self._draw, P()), seed)
-        )
-
-        def burst(function: Callable[..., jax.Array], *args: Any) -> Callable[[], Any]:
-            mapped = self._spread(lambda *lists: list(map(function, *lists)))
-            return lambda: mapped.lower(*([arg] * calls for arg in args))
-
+        draw, (x, whole_x, w, payload) = self._drawing()
         return {
-            "dot": burst(jnp.dot, whole_x, w),
-            "link": burst(self._collective, payload),
-            "sequence": burst(functools.partial(self._op, "xla"), x, w),
-            "measured": burst(functools.partial(self._op, self.engine), x, w),
-            "draw": lambda: self._spread(self._draw, P()).lower(seed),
+            "dot": self._burst_lowering(jnp.dot, whole_x, w),
+            "link": self._burst_lowering(self._collective, payload),
+            "sequence": self._burst_lowering(functools.partial(self._op, "xla"), x, w),
+            "measured": self._burst_lowering(functools.partial(self._op, self.engine), x, w),
+            "draw": draw,
         }
 
     def measure(self, programs: Programs, options: Options) -> list[Row]:
@@ -109,15 +98,12 @@ class RanksCase:
                 )
             ]
         calls = calls_per_burst(self.shape)
-        ws = []
-        for seed in range(calls):
-            x, whole_x, w, payload = jax.block_until_ready(programs["draw"](np.int32(seed)))
-            ws.append(w)
+        xs, whole_xs, ws, payloads = self._operands(programs)
         operands = {
-            "dot": ([whole_x] * calls, ws),
-            "link": ([payload] * calls,),
-            "sequence": ([x] * calls, ws),
-            "measured": ([x] * calls, ws),
+            "dot": (whole_xs, ws),
+            "link": (payloads,),
+            "sequence": (xs, ws),
+            "measured": (xs, ws),
         }
         bursts = {
             name: Burst(calls, functools.partial(programs[name], *args))
@@ -127,8 +113,8 @@ class RanksCase:
         got = jax.block_until_ready(programs["measured"](*operands["measured"]))
         self.group.check()
         expected = programs["sequence"](*operands["sequence"])
-        if wrong := sum(map(int, map(self._count_wrong, got, expected))):
-            return [row.failed(f"{wrong} elements differ from the xla engine's")]
+        if difference := self._difference(got, expected):
+            return [row.failed(difference)]
         del got, expected
 
         timings = self.stopwatch.interleave(bursts, options.rounds, options.pause_ms / 1e3)
@@ -142,6 +128,33 @@ class RanksCase:
             calls_per_burst=calls,
         )
         return [row.timed(**timings)]
+
+    def _drawing(self) -> tuple[Callable[[], Any], list[jax.ShapeDtypeStruct]]:
+        """The lowering of `_draw` on every GPU, and the types of its results."""
+        assert self.mesh is not None
+        draw, seed = self._spread(self._draw, P()), jax.ShapeDtypeStruct((), jnp.int32)
+        sharding = jax.NamedSharding(self.mesh, P(self.mesh.axis_names))
+        return lambda: draw.lower(seed), [
+            jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding)
+            for each in jax.eval_shape(draw, seed)
+        ]
+
+    def _burst_lowering(self, function: Callable[..., jax.Array], *args: Any) -> Callable[[], Any]:
+        mapped = self._spread(lambda *lists: list(map(function, *lists)))
+        return lambda: mapped.lower(*([arg] * calls_per_burst(self.shape) for arg in args))
+
+    def _operands(self, programs: Programs) -> tuple[list[jax.Array], ...]:
+        """Each result of `_draw`, once for every call of a burst. Only the weights differ."""
+        calls, ws = calls_per_burst(self.shape), []
+        for seed in range(calls):
+            x, whole_x, w, payload = jax.block_until_ready(programs["draw"](np.int32(seed)))
+            ws.append(w)
+        return [x] * calls, [whole_x] * calls, ws, [payload] * calls
+
+    def _difference(self, got: Sequence[jax.Array], expected: Sequence[jax.Array]) -> str:
+        """How a burst's results differ from the xla engine's, or nothing."""
+        wrong = sum(map(int, map(self._count_wrong, got, expected)))
+        return f"{wrong} elements differ from the xla engine's" if wrong else ""
 
     @functools.cached_property
     def _count_wrong(self) -> Callable[[jax.Array, jax.Array], jax.Array]:
