@@ -13,7 +13,6 @@ import dataclasses
 import json
 import os
 import re
-import signal
 from pathlib import Path
 
 import jax_overlap
@@ -90,19 +89,13 @@ def launch(
     environment = worker_environment(env)
     chosen = placement.choose(processes, devices_per_process, cpu=not gpu, environment=environment)
     assert not gpu or chosen.kind != "cpu", f"this test needs a GPU: {chosen.reason}"
-    written = {stream: [bytearray() for _ in range(processes)] for stream in (1, 2)}
-    outcome = supervisor.run(
+    outcome, stdout, stderr = supervisor.capture(
         [str(script), *map(str, arguments)],
         chosen,
-        lambda rank, stream, data: written[stream][rank].extend(data),
         environment=environment,
         timeout_s=timeout_s,
-        grace_s=0.2,
         keep_going=keep_going,
     )
-    if outcome.received:
-        signal.raise_signal(outcome.received)
-    stdout, stderr = (tuple(data.decode(errors="replace") for data in written[s]) for s in (1, 2))
     run = Run(chosen, outcome.failure, outcome.codes, stdout, stderr)
     timed_out = outcome.status == supervisor.TIMED_OUT
     if timed_out or (outcome.failure and check and not keep_going):

@@ -6,7 +6,6 @@ import dataclasses
 import json
 import os
 import re
-import signal
 from typing import Any
 
 from jax_overlap._launch import supervisor
@@ -27,19 +26,14 @@ class Result:
 
 
 def run(trial: str, placement: Placement, timeout_s: float, **variables: str) -> Result:
-    output = {stream: [bytearray() for _ in range(placement.processes)] for stream in (1, 2)}
-    outcome = supervisor.run(
+    outcome, stdout, stderr = supervisor.capture(
         [*COMMAND, trial],
         placement,
-        lambda rank, stream, data: output[stream][rank].extend(data),
         # The GPUs may be in use: take no more of them than a trial needs.
         environment={**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false", **variables},
         timeout_s=timeout_s,
-        grace_s=0.2,
     )
-    if outcome.received:
-        signal.raise_signal(outcome.received)
-    printed, errors = (b"\n".join(output[stream]).decode(errors="replace") for stream in (1, 2))
+    printed, errors = "\n".join(stdout), "\n".join(stderr)
     failure = outcome.failure
     if outcome.status == supervisor.TIMED_OUT:
         failure = f"it did not finish in {timeout_s:g} s"

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from jax_overlap._launch import joining
 from jax_overlap._launch.placement import Placement
@@ -70,6 +71,27 @@ def run(
             # JAX takes SIGTERM as notice of preemption and carries on, so SIGKILL follows.
             _wait(lambda: len(signals) > heard or not any(r.alive() for r in ranks), grace_s)
         return outcome
+
+
+def capture(
+    command: Sequence[str], placement: Placement, **options: Any
+) -> tuple[Outcome, tuple[str, ...], tuple[str, ...]]:
+    """`run` for a program's own children. It also returns each rank's output and errors.
+
+    A signal that ended the run is raised again in this process.
+    """
+    written = {stream: [bytearray() for _ in range(placement.processes)] for stream in (1, 2)}
+    outcome = run(
+        command,
+        placement,
+        lambda rank, stream, data: written[stream][rank].extend(data),
+        grace_s=0.2,
+        **options,
+    )
+    if outcome.received:
+        signal.raise_signal(outcome.received)
+    stdout, stderr = (tuple(data.decode(errors="replace") for data in written[s]) for s in (1, 2))
+    return outcome, stdout, stderr
 
 
 class _Rank:
