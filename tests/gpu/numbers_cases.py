@@ -311,8 +311,7 @@ def command_buffers(rig):
     for mode, commands in modes.items():
         options = {"xla_gpu_enable_command_buffer": commands, "xla_gpu_graph_min_graph_size": 1}
         batch, held = Batch(rig, checks, options), []
-        runs = 100 if rig.ranks == 2 or commands else 25
-        for i in range(runs):
+        for i in range(100):
             host, placed = batch.draw()
             results = batch.compiled(placed)
             batch.verify(host, results, f"graphs {mode}, run {i}: ")
