@@ -8,6 +8,7 @@
 
 #include "ffi/attributes.h"
 #include "ffi/endpoint.h"
+#include "ffi/handler_errors.h"
 #include "ffi/pipelined/layout.h"
 #include "ffi/registry.h"
 #include "ffi/runtime.h"
@@ -21,24 +22,9 @@ namespace {
 namespace ffi = xla::ffi;
 using Words = ffi::Span<const std::int64_t>;
 
-// No exception may cross into XLA.
-template <typename Body>
-ffi::Error reporting_errors(Body body) {
-  try {
-    body();
-    return ffi::Error::Success();
-  } catch (const std::invalid_argument& error) {
-    return ffi::Error::InvalidArgument(error.what());
-  } catch (const std::exception& error) {
-    return ffi::Error(ffi::ErrorCode::kFailedPrecondition, error.what());
-  }
-}
-
 // XLA makes the executing device's context current before it runs a handler.
 std::shared_ptr<Endpoint> endpoint_here(std::string_view key) {
-  int device = 0;
-  check_cuda(cudaGetDevice(&device), "asking for the current CUDA device");
-  return registry::find(device, key);
+  return registry::find(current_device(), key);
 }
 
 [[noreturn]] void reject(const std::string& what) {

@@ -17,8 +17,6 @@ constexpr int kGuardByte = 0xa5;
 constexpr u64 kPageBytes = 2 << 20;
 static_assert(kGuardBytes <= SideChannel::kBufferBytes, "a guard is read in one copy");
 
-std::byte* bytes_at(void* base, u64 offset) { return static_cast<std::byte*>(base) + offset; }
-
 std::byte* workspace_after(Mailbox* mailbox) {
   return bytes_at(mailbox, sizeof(Mailbox) + kGuardBytes);
 }

@@ -46,6 +46,12 @@ void check_cuda(cudaError_t status, std::string_view action) {
                            cudaGetErrorName(status) + ")");
 }
 
+int current_device() {
+  int device = 0;
+  check_cuda(cudaGetDevice(&device), "asking for the current CUDA device");
+  return device;
+}
+
 DeviceScope::DeviceScope(int device) {
   context_calls().get(&previous_context_);
   check_cuda(cudaSetDevice(device), "selecting CUDA device " + std::to_string(device));

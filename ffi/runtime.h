@@ -1,10 +1,11 @@
-// What all users of the CUDA runtime here share: errors with context, the current device, and
-// deadlines.
+// What all users of the CUDA runtime here share: errors with context, the current device,
+// addresses and deadlines.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include <chrono>
+#include <cstddef>
 #include <string_view>
 
 namespace jax_overlap {
@@ -15,6 +16,12 @@ Clock::time_point deadline_after(double seconds);
 
 // Throws std::runtime_error, saying that `action` failed and why, unless `status` is success.
 void check_cuda(cudaError_t status, std::string_view action);
+
+inline std::byte* bytes_at(const void* base, std::size_t offset = 0) {
+  return static_cast<std::byte*>(const_cast<void*>(base)) + offset;
+}
+
+int current_device();
 
 // Makes `device` current on this thread, then puts back the context that was there. Putting back
 // a device number instead would create a context on device 0 in a thread that had none.

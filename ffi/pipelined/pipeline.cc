@@ -10,10 +10,6 @@ namespace {
 constexpr int kOfferedFlag = 0, kSummedFlag = 1;
 constexpr int kAllRows = -1;
 
-std::byte* bytes_at(const void* array, u64 offset = 0) {
-  return static_cast<std::byte*>(const_cast<void*>(array)) + offset;
-}
-
 }  // namespace
 
 class Pipeline::Run {

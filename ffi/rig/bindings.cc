@@ -4,11 +4,12 @@
 #include <nanobind/stl/string.h>
 
 #include <cstdint>
-#include <exception>
 #include <utility>
 
+#include "ffi/handler_errors.h"
 #include "ffi/rig/mirror.h"
 #include "ffi/rig/stopwatch.h"
+#include "ffi/runtime.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_overlap {
@@ -21,25 +22,10 @@ using rig::Stopwatch;
 using Result = ffi::Result<ffi::AnyBuffer>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-// No exception may cross into XLA.
-template <typename Body>
-ffi::Error reporting_errors(Body body) {
-  try {
-    body();
-    return ffi::Error::Success();
-  } catch (const std::exception& error) {
-    return ffi::Error(ffi::ErrorCode::kFailedPrecondition, error.what());
-  }
-}
-
 // The operand and the result of a marker only place it in its program; neither is touched.
 template <void (Stopwatch::*kStep)(cudaStream_t)>
 ffi::Error mark(cudaStream_t stream, ffi::AnyBuffer, Result) {
-  return reporting_errors([&] {
-    int device = 0;
-    check_cuda(cudaGetDevice(&device), "asking for the current CUDA device");
-    (Stopwatch::on(device).*kStep)(stream);
-  });
+  return reporting_errors([&] { (Stopwatch::on(current_device()).*kStep)(stream); });
 }
 
 ffi::Error transfer(cudaStream_t stream, ffi::AnyBuffer, Result to, std::int64_t copies) {
