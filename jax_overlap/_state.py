@@ -69,6 +69,8 @@ class GroupInfo:
     """Block pairs per launch: the least that any rank's card holds."""
     tuned: frozenset[tuple[CallShape, Winner]] = dataclasses.field(default=frozenset(), repr=False)
     """The tuning cache's choices for these cards and this link, without their timings."""
+    shared: bool = False
+    """Some ranks of a group share a GPU."""
 
     @property
     def key(self) -> str:

@@ -80,6 +80,13 @@ def test_s1_processes_outside_the_mesh_do_not_count():
     assert topology.decide(layout, facts) == Plan(None, "nvlink", True, 66)
 
 
+@pytest.mark.parametrize(("uuid", "shared"), [("GPU-0", True), ("GPU-2", False)])
+def test_a_card_is_shared_only_within_a_group(uuid, shared):
+    layout, facts = cluster(dp=2, tp=2)
+    change_card(facts, 1, uuid=uuid)
+    assert topology.decide(layout, facts).shared == shared
+
+
 @pytest.mark.parametrize("boot_id", [lambda process: "same", str], ids=["alike", "different"])
 def test_s2_what_a_host_calls_itself_changes_no_plan(boot_id):
     layout, facts = cluster()

@@ -126,9 +126,8 @@ class PeerGroup:
         groups = len(self._layout.groups)
         lines = [f"{head}: {groups} group{'s' * (groups > 1)} of {info.ranks}"]
         if self._links:
-            lines[0] += (
-                f", over {info.link}, with {info.workspace_bytes / 2**20:g} MiB of workspace"
-            )
+            how = "sharing a GPU" if info.shared else f"over {info.link}"
+            lines[0] += f", {how}, with {info.workspace_bytes / 2**20:g} MiB of workspace"
         for name, engine in _engines.ENGINES.items():
             refusal = self._refusal(name)
             serves = f"serves, {'in' if info.graphs and engine.graphs else 'out'}side XLA's graphs"

@@ -152,6 +152,7 @@ class Setup:
             plan.graphs,
             plan.clusters,
             frozenset({entry.shape: entry.winner for entry in entries}.items()),
+            plan.shared,
         )
 
     def _error(self, culprit: int, what: str) -> PeerError:

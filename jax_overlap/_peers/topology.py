@@ -65,6 +65,7 @@ class Plan:
     clusters: int = 0
     unfit: Mapping[str, Refusal] = dataclasses.field(default_factory=dict)
     """Otherwise, the engines that cannot serve them."""
+    shared: bool = False
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Plan:
@@ -135,6 +136,7 @@ def decide(layout: Layout, facts: Sequence[Facts]) -> Plan:
         graphs,
         0 if unfit["fused"] else min(card.clusters for card in cards.values()),
         {engine: refusal for engine, refusal in unfit.items() if refusal},
+        any(len({cards[seat].uuid for seat in group}) < len(group) for group in layout.groups),
     )
 
 

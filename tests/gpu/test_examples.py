@@ -76,12 +76,15 @@ def test_generate_decodes_on_the_fused_all_reduce(generation, dtype):
     check_half_precision(generation, dtype)
 
 
-@pytest.mark.long
+AUTOTUNED = "--xla_gpu_autotune_level=4 --xla_gpu_shard_autotuning=true"
+
+
 @pytest.mark.parametrize(
     "flags",
-    [None, "--xla_gpu_autotune_level=4 --xla_gpu_shard_autotuning=true"],
+    [None, pytest.param(AUTOTUNED, marks=pytest.mark.long)],
     ids=["as-launched", "autotuned"],
 )
-def test_the_quickstart_runs_on_the_fused_engine(flags):
+def test_the_quickstart_runs_on_the_fused_engine(flags, gpu_count):
     printed = launch(EXAMPLES / "quickstart.py", 2, gpu=True, env={"XLA_FLAGS": flags}).stdout[0]
+    assert ("sharing a GPU" in printed) == (gpu_count == 1)
     assert re.findall(r"over 'tp' \(size 2\).*?: (\w+) \(", printed) == ["fused"] * 4

@@ -118,7 +118,7 @@ def s13_no_launch_before_every_thread_has_come(rig):
 def link_classes(rig):
     for link in ("nvlink", "pcie"):
         with changed(rig, link=link), rig.initialize(rig.mesh()) as group:
-            assert group._info.link == link, group
+            assert f"over {link}" in repr(group), group
     with changed(rig, link="none"):
         assert_falls_back(rig, rig.mesh(), "offers no peer access", "nvidia-smi topo")
 
