@@ -1,8 +1,8 @@
 """Checks and times overrides of the kernel's planner on the mirror rig, beside its own choice.
 
 A variant is a list of `jax_overlap._problem.Tuning` fields, and maybe the words `backward` and
-`pipelined`. Values
-joined by `/` multiply out. A prefix limits it to some shapes, by name, wildcard or class:
+`pipelined`. Values joined by `/` multiply out. A prefix limits it to some shapes, by name, wildcard
+or class:
 
     python benchmarks/sweep.py --link card,paced \\
         'gpt3-*-tp8: group_rows=4/8/16' 'latency: tile_strips=1/2,piece_rows=8/16'

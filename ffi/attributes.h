@@ -37,7 +37,8 @@ inline Problem decode_problem(std::span<const std::int64_t> words) {
 // Missing entries stay automatic.
 inline Tuning decode_tuning(std::span<const std::int64_t> words) {
   const auto at = [&](std::size_t i) { return i < words.size() ? int(words[i]) : 0; };
-  return {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), at(9), at(10), at(11)};
+  return {at(0), at(1), at(2), at(3),  at(4),  at(5), at(6),
+          at(7), at(8), at(9), at(10), at(11), at(12)};
 }
 
 }  // namespace jax_overlap

@@ -71,6 +71,8 @@ void bind_pipelined(nb::module_& module) {
            })
       .def_ro("one_hop", &ShardLayout::one_hop)
       .def_ro("by_shard", &ShardLayout::by_shard)
+      .def_ro("share", &ShardLayout::share)
+      .def_ro("piece_rows", &ShardLayout::piece_rows)
       .def_ro("workspace_bytes", &ShardLayout::workspace_bytes)
       .def_ro("scratch_bytes", &ShardLayout::scratch_bytes);
 }

@@ -50,6 +50,7 @@ class Tuning:
     movers: int = 0
     splits: int = 0
     by_shard: int = 0
+    shard_pieces: int = 0
 
     def encode(self) -> list[int]:
         return list(dataclasses.astuple(self))

@@ -58,6 +58,7 @@ struct Tuning {
   int movers;        // Warps that transfer while tiles are being multiplied.
   int splits;        // Ranges of K that a one-hop all-reduce multiplies and sends apart.
   int by_shard;      // The pipelined engine: a matmul per shard if positive, one if negative.
+  int shard_pieces;  // The pipelined engine: matmuls for the shard that nothing hides, up to 8.
 };
 
 // Hooks for tests and for the timeline. All zero in normal use.

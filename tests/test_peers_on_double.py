@@ -40,6 +40,7 @@ _FOUR = [
     "s16_too_little_memory",
     "link_classes",
     "engines_take_turns",
+    "shards_in_pieces",
     "pipelined_s10_two_axes_in_turn",
     "pipelined_s14_rank_closes_early",
     "pipelined_s15_shapes_differ",

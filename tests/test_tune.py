@@ -155,4 +155,5 @@ def test_the_candidates_on_ampere_start_with_the_untuned_choice():
     small, large = (contest.Job(Shape("", "all_gather", 4, m, 64, 64)) for m in (64, 4096))
     assert contest.candidates(small, group, with_xla=True) == [XLA, PIPELINED, SHARDED]
     whole = Winner.of("pipelined", by_shard=-1)
-    assert contest.candidates(large, group, with_xla=True) == [PIPELINED, whole, XLA]
+    cut = [Winner.of("pipelined", shard_pieces=pieces) for pieces in (2, 4)]
+    assert contest.candidates(large, group, with_xla=True) == [PIPELINED, whole, *cut, XLA]

@@ -14,6 +14,7 @@ constexpr std::int64_t kFewestShardRows = 256, kFewestBatchRows = 128;
 // Of a two-dimensional copy, and of a matmul's batches.
 constexpr u64 kLargestPitch = std::numeric_limits<std::int32_t>::max();
 constexpr std::int64_t kMostBatches = 65535;
+constexpr int kMostPieces = 8;
 
 }  // namespace
 
@@ -21,8 +22,8 @@ std::string check_pipelined_limits(const Problem& problem) {
   return check_sizes(problem, "the pipelined engine");
 }
 
-ShardLayout::ShardLayout(const Problem& problem, const Tuning& tuning) {
-  const bool gathers = problem.collective == Collective::kAllGather;
+ShardLayout::ShardLayout(const Problem& problem, const Tuning& tuning)
+    : ranks(problem.ranks), gathers(problem.collective == Collective::kAllGather) {
   const bool whole = problem.collective == Collective::kAllReduce;
   share = whole ? ceil_div<std::int64_t>(problem.rows, problem.ranks) : problem.rows;
   batch_rows = whole ? problem.rows : problem.rows * problem.ranks;
@@ -35,11 +36,29 @@ ShardLayout::ShardLayout(const Problem& problem, const Tuning& tuning) {
                         problem.outer <= kMostBatches &&
                         (problem.outer == 1 || batch_rows * row_bytes <= kLargestPitch);
   by_shard = possible && (tuning.by_shard != 0 ? tuning.by_shard > 0 : repays);
+  const int cuts = by_shard ? std::clamp(tuning.shard_pieces, 1, kMostPieces) : 1;
+  piece_rows = std::min(share, ceil_div(share, cuts * kFewestBatchRows) * kFewestBatchRows);
   const u64 pulled = by_shard && !gathers ? (problem.ranks - 1) * problem.outer * share : 0;
   scratch_bytes = kBlasWorkspaceBytes + pulled * row_bytes;
-  hash = hash_call(problem, {/*no fused plan has this*/ -1, one_hop, by_shard});
+  hash = hash_call(problem, {/*no fused plan has this*/ -1, one_hop, by_shard, int(piece_rows)});
 }
 
 std::int64_t ShardLayout::first_row(int owner) const { return std::min(owner * share, batch_rows); }
+
+std::int64_t ShardLayout::rows_of(const Piece& piece) const {
+  return std::clamp<std::int64_t>(rows_of(piece.owner) - piece.first, 0, piece.most_rows);
+}
+
+std::vector<Piece> ShardLayout::pieces(int rank) const {
+  std::vector<Piece> all;
+  for (int turn = 0; turn < ranks; ++turn) {
+    const int step = gathers ? turn : (turn + 1) % ranks;
+    const std::int64_t rows = step == 0 ? share : piece_rows << (gathers ? ranks - 1 - turn : turn);
+    for (int index = 0; index * rows < share; ++index) {
+      all.push_back({(rank + step) % ranks, step, index, index * rows, rows});
+    }
+  }
+  return all;
+}
 
 }  // namespace jax_overlap

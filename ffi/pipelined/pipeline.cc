@@ -7,8 +7,9 @@
 namespace jax_overlap {
 namespace {
 
-constexpr int kOfferedFlag = 0, kSummedFlag = 1;
-constexpr int kAllRows = -1;
+// A reduction offers each piece of a shard under a flag of its own, from kOfferedFlag up.
+constexpr int kSummedFlag = 0, kOfferedFlag = 1;
+constexpr Piece kAllRows{.owner = -1};
 
 }  // namespace
 
@@ -20,16 +21,16 @@ class Pipeline::Run {
         call_(call),
         problem_(call.problem),
         layout_(call.problem, call.tuning),
+        pieces_(layout_.by_shard ? layout_.pieces(seat.rank) : std::vector{kAllRows}),
         name_{seat.group, call.operands.position, call.problem.ranks, layout_.hash},
         main_(stream),
         side_(pipeline.side_.get()) {}
 
   void prepare() {
-    for (int owner = 0; owner < (layout_.by_shard ? problem_.ranks : 1); ++owner) {
-      for_each_gemm(layout_.by_shard ? owner : kAllRows,
-                    [&](const Gemm& gemm, const GemmOperands& operands) {
-                      pipeline_.blas_.prepare(gemm, operands, side_);
-                    });
+    for (const Piece& piece : pieces_) {
+      for_each_gemm(piece, [&](const Gemm& gemm, const GemmOperands& operands) {
+        pipeline_.blas_.prepare(gemm, operands, side_);
+      });
     }
   }
 
@@ -41,7 +42,7 @@ class Pipeline::Run {
   }
 
  private:
-  bool gathers() const { return problem_.collective == Collective::kAllGather; }
+  bool gathers() const { return layout_.gathers; }
   int ahead(int distance) const { return (seat_.rank + distance) % problem_.ranks; }
   u64 width_of(int owner) const { return layout_.rows_of(owner) * layout_.row_bytes; }
   std::byte* own_workspace() const { return seat_.workspaces[seat_.rank]; }
@@ -67,15 +68,16 @@ class Pipeline::Run {
     const auto from = [&](int owner) { return shard_at(seat_.workspaces[owner]); };
     if (!layout_.by_shard) {
       pull_on_sms(from, io.gathered);
-      return multiply(kAllRows, 0);
+      return multiply(kAllRows);
     }
     order(main_, side_);
-    for (int step = 0; step < problem_.ranks; ++step) {
-      if (step > 0) order(side_, main_);
-      if (const int next = ahead(step + 1); next != seat_.rank) {
-        copy_on_engine(from(next), rows_in(io.gathered, next), next, step + 1, side_);
+    for (std::size_t i = 0; i < pieces_.size(); ++i) {
+      if (i > 0) order(side_, main_);
+      if (i + 1 < pieces_.size()) {
+        const Piece& next = pieces_[i + 1];
+        copy_on_engine(from(next.owner), rows_in(io.gathered, next.owner), next, side_);
       }
-      multiply(ahead(step), step);
+      multiply(pieces_[i]);
     }
   }
 
@@ -91,7 +93,7 @@ class Pipeline::Run {
     if (layout_.by_shard) {
       multiply_and_pull(sum.from);
     } else {
-      multiply(kAllRows, 0);
+      multiply(kAllRows);
       exchange(kOfferedFlag);
       hold_back(call_.instruments.delayed_transfer == 0, main_);
     }
@@ -105,49 +107,54 @@ class Pipeline::Run {
     const auto from = [&](int owner) { return rows_in(seat_.workspaces[owner], owner); };
     if (!layout_.by_shard) return pull_on_sms(from, io.out[0]);
     for (int step = 1; step < problem_.ranks; ++step) {
-      const int owner = ahead(step);
-      copy_on_engine(from(owner), rows_in(io.out[0], owner), owner, problem_.ranks + step, main_);
+      const Piece shard{ahead(step), problem_.ranks + step, 0, 0, layout_.share};
+      copy_on_engine(from(shard.owner), rows_in(io.out[0], shard.owner), shard, main_);
     }
   }
 
   // Own rows come last, beside the last copy. `partials` are redirected to their local copies.
   void multiply_and_pull(Runs (&partials)[kMaxRanks]) {
     const u64 shard_bytes = problem_.outer * layout_.share * layout_.row_bytes;
-    for (int step = 1; step < problem_.ranks; ++step) {
-      const int reader = ahead(step), writer = ahead(problem_.ranks - step);
-      multiply(reader, step);
-      signal({.flag = kOfferedFlag, .readers = 1u << reader, .writers = 1u << writer}, main_);
+    for (const Piece& piece : pieces_) {
+      multiply(piece);
+      if (piece.step == 0) break;
+      const int writer = ahead(problem_.ranks - piece.step);
+      signal({.flag = kOfferedFlag + piece.index,
+              .readers = 1u << piece.owner,
+              .writers = 1u << writer},
+             main_);
       order(main_, side_);
-      const Runs copy =
-          shard_at(bytes_at(call_.scratch, kBlasWorkspaceBytes + (step - 1) * shard_bytes));
-      copy_on_engine(partials[writer], copy, seat_.rank, step, side_);
-      partials[writer] = copy;
+      Piece own = piece;
+      own.owner = seat_.rank;
+      partials[writer] =
+          shard_at(bytes_at(call_.scratch, kBlasWorkspaceBytes + (piece.step - 1) * shard_bytes));
+      copy_on_engine(rows_in(seat_.workspaces[writer], seat_.rank), partials[writer], own, side_);
     }
-    multiply(seat_.rank, 0);
     order(side_, main_);
   }
 
   // A gather has one matmul per weight. A reduction adds its parts' products in the workspace.
   template <typename Visit>
-  void for_each_gemm(int owner, Visit visit) const {
+  void for_each_gemm(const Piece& piece, Visit visit) const {
     const Operands& io = call_.operands;
-    const bool all = owner == kAllRows;
-    const u64 skipped = (all ? 0 : layout_.first_row(owner)) * element_bytes(problem_.dtype);
-    for (int part = 0; part < problem_.parts; ++part) {
+    const bool all = piece.owner == kAllRows.owner;
+    const std::int64_t rows = all ? problem_.outer * layout_.batch_rows : layout_.rows_of(piece);
+    const u64 skipped =
+        (all ? 0 : layout_.first_row(piece.owner) + piece.first) * element_bytes(problem_.dtype);
+    for (int part = 0; rows > 0 && part < problem_.parts; ++part) {
       const std::int64_t n = problem_.n[gathers() ? part : 0], k = problem_.k[gathers() ? 0 : part];
       const void* bias = gathers() ? io.bias[part] : nullptr;
       visit(Gemm{problem_.dtype, problem_.transposed, bias != nullptr, !gathers() && part > 0,
-                 all ? 1 : problem_.outer, layout_.batch_rows,
-                 all ? problem_.outer * layout_.batch_rows : layout_.rows_of(owner), n, k},
+                 all ? 1 : problem_.outer, layout_.batch_rows, rows, n, k},
             GemmOperands{bytes_at(gathers() ? io.gathered : io.x[part], skipped * k), io.w[part],
                          bias, bytes_at(gathers() ? io.out[part] : own_workspace(), skipped * n),
                          call_.scratch});
     }
   }
 
-  void multiply(int owner, int step) {
-    hold_back(call_.instruments.delayed_tile == step, main_);
-    for_each_gemm(owner, [&](const Gemm& gemm, const GemmOperands& operands) {
+  void multiply(const Piece& piece) {
+    hold_back(call_.instruments.delayed_tile == piece.step, main_);
+    for_each_gemm(piece, [&](const Gemm& gemm, const GemmOperands& operands) {
       pipeline_.blas_.enqueue(gemm, operands, main_);
     });
   }
@@ -194,9 +201,13 @@ class Pipeline::Run {
     copy_on_sms(pulls);
   }
 
-  void copy_on_engine(const Runs& from, const Runs& to, int owner, int step, cudaStream_t stream) {
-    hold_back(call_.instruments.delayed_transfer == step, stream);
-    const u64 width = width_of(owner);
+  // `from` and `to` are the piece's whole shard.
+  void copy_on_engine(Runs from, Runs to, const Piece& piece, cudaStream_t stream) {
+    hold_back(call_.instruments.delayed_transfer == piece.step, stream);
+    const u64 width = layout_.rows_of(piece) * layout_.row_bytes;
+    if (width == 0) return;
+    from.start += piece.first * layout_.row_bytes;
+    to.start += piece.first * layout_.row_bytes;
     check_cuda(problem_.outer == 1
                    ? cudaMemcpyAsync(to.start, from.start, width, cudaMemcpyDefault, stream)
                    : cudaMemcpy2DAsync(to.start, to.pitch, from.start, from.pitch, width,
@@ -223,6 +234,7 @@ class Pipeline::Run {
   const PipelinedCall& call_;
   const Problem& problem_;
   const ShardLayout layout_;
+  const std::vector<Piece> pieces_;
   const CallName name_;
   const cudaStream_t main_, side_;
 };

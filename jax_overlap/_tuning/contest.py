@@ -76,11 +76,12 @@ def _of_pipelined(problem: Problem, group: GroupInfo) -> Iterator[Winner]:
     """Each of the engine's forms once."""
     forms = set()
     overrides: list[dict[str, int]] = [{}, {"by_shard": 1}, {"by_shard": -1}, *_HOPS]
+    overrides += [{"shard_pieces": pieces} for pieces in (2, 4)]
     for knobs in overrides:
         candidate = Winner.of("pipelined", **knobs)
         tuning = _engines.tuning_of(candidate, group.link)
         layout = _extension.load().ShardLayout(problem.encode(), tuning.encode())
-        if (form := (layout.by_shard, layout.one_hop)) not in forms:
+        if (form := (layout.by_shard, layout.one_hop, layout.piece_rows)) not in forms:
             forms.add(form)
             yield candidate
 

@@ -10,6 +10,7 @@ import hashlib
 import itertools
 import warnings
 from collections.abc import Callable
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_overlap
 from gpu.numbers_rig import relative_errors
-from jax_overlap import _engines, _primitive, _state, collective_matmul
+from jax_overlap import _engines, _pipelined, _primitive, _state, collective_matmul
+from jax_overlap._problem import Tuning
 from op_support import COLLECTIVES, Layer, put, with_gradients, xla_collectives
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
@@ -203,6 +205,18 @@ def every_axis(rig):
     layers += [Layer(c, (3, 130), 1, (40,), ((72,),)) for c in COLLECTIVES[:2]]
     Batch(rig, [forward(rig, layer) for layer in layers]).run()
     rig.expect_forms("whole", "by_shard")
+
+
+@case()
+def shard_pieces(rig):
+    """Shards of 385 rows go in up to four pieces. An all-reduce's last owner lacks the fourth."""
+    layers = [matrix(collective, 385, 72, 40, bias=True) for collective in COLLECTIVES[:2]]
+    layers += [Layer(collective, (2, 385), 1, (40,), ((72,),)) for collective in COLLECTIVES[:2]]
+    layers.append(matrix("all_reduce", 385 * rig.ranks - 1, 40, 72, bias=True))
+    knobs = Tuning(hop_bytes=-1, shard_pieces=4)
+    with mock.patch.object(_pipelined, "default_tuning", return_value=knobs):
+        Batch(rig, [forward(rig, layer) for layer in layers]).run()
+    rig.expect_forms(*(f"{collective}/in_pieces" for collective in COLLECTIVES))
 
 
 def tangent(rig, layer):

@@ -125,6 +125,8 @@ def pipelined_forms(text):
             continue
         layout = _extension.load().ShardLayout(problem, tuning)
         form = "by_shard" if layout.by_shard else "one_hop" if layout.one_hop else "whole"
+        if layout.piece_rows < layout.share:
+            form = "in_pieces"
         yield f"{COLLECTIVES[problem[0]]}/{form}"
 
 

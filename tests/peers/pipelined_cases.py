@@ -1,11 +1,14 @@
 """Cases of the pipelined engine on the CUDA double: its numbers, and the machines that get it."""
 
 import itertools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_overlap import _pipelined
+from jax_overlap._problem import Tuning
 from op_support import COLLECTIVES, Layer, with_gradients
 from peers.cases import assert_falls_back
 from peers.double_cases import changed
@@ -62,6 +65,25 @@ def ampere_whole_and_by_shard(rig):
             else:
                 program = with_backward_pass(rig, mesh, layer, next(dtypes), engine="pipelined")
             assert matmuls_of(rig, program) == matmuls, layer
+        assert all(endpoint.guards_intact() for endpoint in g._endpoints)
+
+
+def shards_in_pieces(rig):
+    """On four ranks, shards of 385 rows go in 4, 2, 1 and 1 pieces."""
+    mesh, one = rig.mesh(), ((24,),)
+    knobs = Tuning(hop_bytes=-1, shard_pieces=4)
+    with (
+        mock.patch.object(_pipelined, "default_tuning", return_value=knobs),
+        rig.group(mesh, workspace_bytes=_WORKSPACE_BYTES) as g,
+    ):
+        for collective, leading in itertools.product(COLLECTIVES[:2], [(385,), (2, 385)]):
+            layer = Layer(collective, leading, len(leading) - 1, (8,), one)
+            program = with_backward_pass(rig, mesh, layer, jnp.bfloat16, engine="pipelined")
+            assert matmuls_of(rig, program) == 2 * 8, layer
+        # The last owner has 384 rows, so the rank that starts with it skips the fourth piece.
+        layer = Layer("all_reduce", (4 * 385 - 1,), 0, (8,), one)
+        program = rig.program_of(mesh, layer, engine="pipelined")
+        assert matmuls_of(rig, program) == (7 if rig.process == 2 else 8)
         assert all(endpoint.guards_intact() for endpoint in g._endpoints)
 
 

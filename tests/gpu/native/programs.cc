@@ -63,6 +63,7 @@ CallSpec random_call(std::mt19937& random, int ranks, int most_rows, int most_wi
   if (one_in(2)) tuning.tile_strips = between(1, kMaxTileStrips);
   if (one_in(2)) tuning.pairing = between(-1, 1);
   tuning.by_shard = between(-1, 1);
+  tuning.shard_pieces = between(0, 8);
   if (one_in(2)) tuning.splits = between(1, 4);
   if (one_in(4)) tuning.movers = between(1, 8);
   if (one_in(3)) tuning.hop_bytes = -1;

@@ -82,6 +82,14 @@ u64 delays(Engines engines) {
       }
     }
     shapes.push_back(plain_call(Collective::kAllReduce, ranks, 24, 192, 320));
+    if (engines != Engines::kFused) {
+      // Shards of 385 rows make four pieces. An all-reduce's last owner has none for the fourth.
+      for (Collective collective : kCollectives) {
+        const int rows = collective == Collective::kAllReduce ? 385 * ranks - 1 : 385;
+        shapes.push_back(plain_call(collective, ranks, rows, 192, 320));
+        shapes.back().tuning = {.hop_bytes = -1, .shard_pieces = 4};
+      }
+    }
     Program program;
     for (CallSpec call : shapes) {
       const Plan plan = make_plan(call.problem, call.tuning, kClusters);
