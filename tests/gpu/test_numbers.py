@@ -25,9 +25,6 @@ PARAMETERS = [
 # With one connection, all of a process's streams share one queue on the GPU.
 ENVIRONMENTS = {3: {"CUDA_DEVICE_MAX_CONNECTIONS": 1}}
 SECONDS_PER_CASE = 20
-LONGEST_LAUNCH_S = 400
-
-pytestmark = pytest.mark.timeout(LONGEST_LAUNCH_S + 30)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +42,7 @@ def test_numbers(ranks, case, reports, request, capsys):
             ranks,
             cases,
             gpu=True,
-            timeout_s=min(30 + SECONDS_PER_CASE * ranks // 2 * len(cases), LONGEST_LAUNCH_S),
+            timeout_s=min(30 + SECONDS_PER_CASE * len(cases), 240),
             env=ENVIRONMENTS.get(ranks),
         )
         with capsys.disabled():
