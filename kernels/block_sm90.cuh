@@ -63,7 +63,9 @@ struct alignas(1024) Shared {
   u32 link_latency_ns;
   u32 entry_order;
   int peers_entered;
-  u32 patience;  // Of waits on barriers. Zero once one has run out.
+  u32 piece_began_ns;  // When the second mover's piece was ready to be loaded.
+  int slow_pieces;     // Its last ones that were slow.
+  u32 patience;        // Of waits on barriers. Zero once one has run out.
   Departure departure;
 };
 

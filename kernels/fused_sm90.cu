@@ -25,6 +25,7 @@ JO_DEVICE void read_group(const Arguments& arguments) {
     block.link_ns_per_byte = link_ns_per_byte;
     block.link_latency_ns = link_latency_ns;
     block.peers_entered = 0;
+    block.slow_pieces = 0;
     block.patience = u32(local_timeout_ns(block.call) >> (ptx::kPatienceShift - 1)) + 2;
   }
   __syncwarp();

@@ -12,6 +12,8 @@ namespace jax_overlap {
 inline constexpr int kBatch = 16;
 // One load by a whole warp covers this many rows of a strip.
 inline constexpr int kRowsPerLoad = 32 * kVectorBytes / kStripRowBytes;
+// With every mover at work, a gather's piece takes about 11 us at 370 GB/s and 70 us over PCIe.
+inline constexpr u32 kSlowPieceNs = 32000;
 
 template <DType kDType>
 class Mover {
@@ -19,7 +21,8 @@ class Mover {
   JO_DEVICE explicit Mover(const Arguments& arguments)
       : arguments_(arguments), plan_(arguments.plan), call_(shared().call) {}
 
-  // Returns when the queue is empty, or on a fault. Nothing is flagged after a failed wait.
+  // Returns when the queue is empty, when it leaves the rest to others, or on a fault. Nothing is
+  // flagged after a failed wait.
   JO_DEVICE void run() {
     int ticket = claim();
     if (!await_peers()) return;
@@ -32,7 +35,7 @@ class Mover {
       if (!(gathers ? copy_rows(transfer) : reduce(transfer))) return;
       // The claim's round trip hides behind the fence's.
       __syncwarp();
-      ticket = is_last ? plan_.transfers : claim();
+      ticket = is_last || (gathers && crowds_link()) ? plan_.transfers : claim();
       announce(transfer);
       if (traces()) event(ticket_).done = clock_ns();
     }
@@ -48,6 +51,19 @@ class Mover {
     if (ticket + plan_.movers < plan_.transfers) return false;
     const u32 drawn = within_rank(arguments_.group->next_transfer).load(kRelaxed);
     return __any_sync(ptx::kAllLanes, drawn >= u32(plan_.transfers));
+  }
+
+  // The lane that claims for a block's second mover, which a slow link can do without.
+  JO_DEVICE static bool is_spare() { return threadIdx.x == 32 * (kFirstMoverWarp + 1); }
+
+  // Loads that queue for a slow link hold up the GEMM's own. One slow piece may be chance, such as
+  // another process's turn on the card, so it takes two in a row.
+  JO_DEVICE static bool crowds_link() {
+    if (!is_spare()) return false;
+    Shared& block = shared();
+    const bool slow = u32(clock_ns()) - block.piece_began_ns > kSlowPieceNs;
+    block.slow_pieces = slow ? block.slow_pieces + 1 : 0;
+    return block.slow_pieces == 2;
   }
 
   JO_DEVICE void announce(const Transfer& transfer) const {
@@ -66,6 +82,7 @@ class Mover {
     __syncwarp();
     if (!__all_sync(ptx::kAllLanes, arrived)) return false;
     if (traces()) event(ticket_).ready = clock_ns();
+    if (is_spare()) shared().piece_began_ns = u32(clock_ns());
     const Instruments& instruments = arguments_.instruments;
     if (instruments.delay_ns != 0 && ticket_ == instruments.delayed_transfer) {
       pause_until(clock_ns() + instruments.delay_ns);

@@ -75,6 +75,7 @@ Ranks::Ranks(RanksOptions options) : options_(std::move(options)) {
                                         .workspace_bytes = kWorkspaceBytes,
                                         .timeout_s = options_.timeout_s,
                                         .first_sequence = options_.first_sequence,
+                                        .link_ns_per_byte = options_.link_ns_per_byte,
                                         .clusters = options_.clusters}),
                       filled(kArenaBytes, 0), filled(kArenaBytes, kNanByte),
                       filled(kBlasWorkspaceBytes + kWorkspaceBytes, kNanByte),

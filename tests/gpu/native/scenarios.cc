@@ -195,6 +195,44 @@ u64 crowded(Engines engines) {
   return program.size();
 }
 
+// Runs and checks one gather. Returns the most pulls that rank 0 had under way halfway through its
+// peer's rows, which is before any math warp has run out of tiles.
+int pulls_under_way(int clusters, float link_ns_per_byte) {
+  Ranks ranks({.ranks = 2, .clusters = clusters, .link_ns_per_byte = link_ns_per_byte});
+  CallSpec call = plain_call(Collective::kAllGather, 2, 2048, 512, 2048);
+  call.tuning = {.tile_strips = 1, .group_rows = 4};
+  std::vector<TraceEvent> events(trace_events(call.problem, call.tuning, clusters));
+  const u64 bytes = events.size() * sizeof(TraceEvent);
+  const rig::Memory trace = rig::allocate(bytes, /*on_host=*/false);
+  call.slow_rank = 0;
+  call.delays.trace = static_cast<u64*>(trace.get());
+  ranks.enqueue({&call, 1});
+  require_clean(ranks, 1);
+  check_cuda(cudaMemcpy(events.data(), trace.get(), bytes, cudaMemcpyDefault), "reading a trace");
+
+  // The second half of the pulls copies the rank's own rows.
+  std::erase_if(events, [](const TraceEvent& event) { return event.kind != TraceKind::kPull; });
+  int most = 0;
+  for (const TraceEvent& pull : std::span(events).subspan(events.size() / 4, events.size() / 32)) {
+    const auto is_under_way = [&](const TraceEvent& other) {
+      return other.claimed <= pull.claimed && pull.claimed < other.done;
+    };
+    most = std::max(most, int(std::ranges::count_if(events, is_under_way)));
+  }
+  return most;
+}
+
+// Each block's second mover leaves a gather over a slow link, and only then.
+u64 slow_link(Engines engines) {
+  constexpr int kClusters = 4, kBlocks = kClusters * kClusterBlocks;
+  require(engines == Engines::kFused, "only the fused engine has movers");
+  const int fast = pulls_under_way(kClusters, 0), slow = pulls_under_way(kClusters, 0.5f);
+  std::cout << "pulls under way on " << kBlocks << " blocks: " << fast << " over a fast link, "
+            << slow << " over a slow one\n";
+  require(fast > kBlocks && slow == kBlocks, "the wrong movers were at work");
+  return 2;
+}
+
 // A fault leaves only NaN, in that call and in the next, and names the rank that caused it.
 u64 faults(Engines engines) {
   constexpr int kRanks = 3, kCulprit = 2;
@@ -291,7 +329,7 @@ const std::map<std::string, u64 (*)(Engines)> kScenarios = {
     {"delays", delays},     {"long", [](Engines engines) { return long_run(engines, 100'000); }},
     {"two-axes", two_axes}, {"soak", [](Engines engines) { return long_run(engines, 1'000'000); }},
     {"crowded", crowded},   {"faults", faults},
-    {"mirror", mirror}};
+    {"mirror", mirror},     {"slow-link", slow_link}};
 
 const std::map<std::string, Engines> kEngines = {{"fused", Engines::kFused},
                                                  {"pipelined", Engines::kPipelined},
