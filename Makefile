@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 JAX ?= jax
+FLAX ?= yes
 PYTEST_ARGS ?=
 PREBUILT ?=
 GPU_SECONDS ?= 300
@@ -12,6 +13,16 @@ NATIVE_SOURCES := $(sort pyproject.toml CMakeLists.txt $(shell find cmake ffi ke
 WITH_RIG := --config-settings=cmake.define.JAX_OVERLAP_STREAMS_RIG=ON
 INSTALLED := $(VENV)/.installed
 STAGE := build/test-gpu
+
+ifeq ($(FLAX),no)
+EXTRAS := test
+LEFT_OUT := --ignore-glob '*/test_layer_*' --ignore-glob '*/test_examples*' --ignore tests/reference \
+	$(foreach page,layers converting, \
+		--deselect 'tests/test_documented_code.py::test_the_code_of_a_page_runs[$(page).md]')
+else
+EXTRAS := examples,lint,test
+LEFT_OUT :=
+endif
 
 .PHONY: demo test lint test-gpu test-gpu-long prebuilt test-install test-reference clean
 
@@ -24,7 +35,7 @@ demo: $(INSTALLED)
 	$(VENV)/bin/jax-overlap launch -n 2 examples/quickstart.py
 
 test: $(INSTALLED)
-	$(VENV)/bin/pytest -n auto --maxprocesses 8 --durations 10 $(PYTEST_ARGS)
+	$(VENV)/bin/pytest -n auto --maxprocesses 8 --durations 10 $(LEFT_OUT) $(PYTEST_ARGS)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .
@@ -32,7 +43,7 @@ lint: $(INSTALLED)
 
 # The install is editable, so only a change to the native sources repeats it.
 $(INSTALLED): $(NATIVE_SOURCES) | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --editable '.[examples,lint,test]' '$(JAX)' $(WITH_RIG)
+	$(VENV)/bin/pip install --editable '.[$(EXTRAS)]' '$(JAX)' $(WITH_RIG)
 	touch $@
 
 $(VENV)/bin/pip:

@@ -29,6 +29,20 @@ def register_dce_rule(primitive: Primitive, rule: DceRule) -> None:
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
+def flax_import_error(module: str, error: ImportError) -> ImportError:
+    """What `module` raises when Flax is missing, or relies on something that this JAX lacks."""
+    install = "run `pip install 'jax-overlap[flax]'`"
+    if (error.name or "").partition(".")[0] in ("jax", "jaxlib"):
+        message = (
+            f"{module} needs Flax, and the installed Flax does not fit JAX {jax.__version__}: "
+            f"{error}; upgrade Flax, or {install} for a JAX that fits. On a GPU, name the CUDA "
+            "extra too, as in [flax,cuda13], so that JAX's plugin follows"
+        )
+    else:
+        message = f"{module} needs Flax, but {error}; {install}"
+    return type(error)(message, name=error.name)
+
+
 def key_value_client() -> Any:
     """The client of `jax.distributed`'s key-value store, or None when that is not running."""
     return distributed.global_state.client

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_overlap import _layer_layout as layout
+from jax_overlap._compat import flax_import_error
 from jax_overlap._layer_options import (
     AxisName,
     Entries,
@@ -25,11 +26,8 @@ from jax_overlap._projection import Arithmetic, Request, Weights, project
 try:
     import flax.linen as nn
     from flax.linen import dtypes
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"jax_overlap.linen needs Flax, but {error}; run `pip install 'jax-overlap[flax]'`",
-        name=error.name,
-    ) from error
+except ImportError as error:
+    raise flax_import_error(__name__, error) from error
 
 __all__ = ["Dense", "DenseGeneral", "apply_shared"]
 

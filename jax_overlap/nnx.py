@@ -10,17 +10,15 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jax_overlap import _layer_layout as layout
+from jax_overlap._compat import flax_import_error
 from jax_overlap._layer_options import AxisName, LayerOptions, as_tuple, spec_of
 from jax_overlap._projection import Arithmetic, Request, Weights, project
 
 try:
     from flax import nnx
     from flax.nnx.nn import dtypes
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"jax_overlap.nnx needs Flax, but {error}; run `pip install 'jax-overlap[flax]'`",
-        name=error.name,
-    ) from error
+except ImportError as error:
+    raise flax_import_error(__name__, error) from error
 
 __all__ = ["Linear", "LinearGeneral", "apply_shared"]
 

@@ -24,6 +24,8 @@ assert (package / "py.typed").exists()
 print(extension.missing() or "kernels are present")
 """
 
+IMPORT_LAYERS = "import jax_overlap.linen, jax_overlap.nnx"
+
 
 def run(*command, cwd, env):
     """Returns the command's output, and shows it only on failure."""
@@ -85,6 +87,10 @@ def check(way, folder):
         sys.exit(f"{way}: {kernels}")
     launch = (programs / "jax-overlap", "launch", "-n", "2", "--timeout", "300", "quickstart.py")
     print(f"== {way}: {kernels}\n{run(*launch, cwd=folder, env=env)}", flush=True)
+
+    if way == "wheel":
+        run(programs / "pip", "install", f"{source}[flax]", cwd=folder, env=env)
+        run(programs / "python", "-c", IMPORT_LAYERS, cwd=folder, env=env)
 
 
 def main():
