@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import time
 import warnings
 from collections.abc import Callable
 from unittest import mock
@@ -28,6 +29,9 @@ BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 PRECISIONS = (lax.Precision.DEFAULT, lax.Precision.HIGHEST)
 # An all-reduce with a larger result takes two hops, whatever the ranks and the link.
 ONE_HOP_BYTES = 512 << 10
+SKEWED_CALLS = 120
+# Longer than a turn of each of 8 processes on one GPU.
+LATE_S = 0.03
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,16 +40,18 @@ class Case:
     ranks: dict[str, tuple[int, ...]]
     """By engine."""
     workspace_bytes: int
+    first_sequence: int
 
 
 CASES = {}
 
 
-def case(*fused, pipelined=(2, 4, 8), workspace_bytes=32 << 20):
+def case(*fused, pipelined=(2, 4, 8), workspace_bytes=32 << 20, first_sequence=1):
     """The arguments are the rank counts at which each engine runs the case."""
 
     def register(run):
-        CASES[run.__name__] = Case(run, {"fused": fused, "pipelined": pipelined}, workspace_bytes)
+        ranks = {"fused": fused, "pipelined": pipelined}
+        CASES[run.__name__] = Case(run, ranks, workspace_bytes, first_sequence)
         return run
 
     return register
@@ -305,6 +311,54 @@ def alternating(rig):
     for i in range(3):
         batch.run(f"run {i}: ")
     rig.expect_forms("whole", "by_shard")
+
+
+def run_with_late_ranks(rig, steps):
+    """Each step is a batch, a rank and seconds: that rank idles so long, and the others go on."""
+    inputs = [batch.draw() for batch, _, _ in steps]
+    jax.block_until_ready([placed for _, placed in inputs])
+    results = []
+    for (batch, late, seconds), (_, placed) in zip(steps, inputs, strict=True):
+        if rig.rank == late:
+            jax.block_until_ready(results[-1:])
+            time.sleep(seconds)
+        results.append(batch.compiled(placed))
+    for i, ((batch, late, _), (host, _)) in enumerate(zip(steps, inputs, strict=True)):
+        batch.verify(host, results[i], f"step {i}, rank {late} late: ")
+        rig.count("calls_made", sum(check.calls for check in batch.checks))
+
+
+def run_under_skew(rig, checks):
+    """Makes `SKEWED_CALLS` calls in random order, with a random rank late at each step."""
+    batches = [Batch(rig, [check]) for check in checks]
+    draws = rig.rng.integers((len(batches), rig.ranks), size=(SKEWED_CALLS // checks[0].calls, 2))
+    steps = [(batches[index], late, rig.rng.random() * LATE_S) for index, late in draws]
+    run_with_late_ranks(rig, steps)
+
+
+@case(2, first_sequence=2**32 - SKEWED_CALLS // 2)
+def skew(rig):
+    """The sequence number passes 2^32 on the way. The streams rig has the long form."""
+    run_under_skew(rig, [forward(rig, layer) for layer in kinds(rig, bias=False)])
+    rig.expect_forms("whole", "by_shard", "one_hop")
+
+
+@case(first_sequence=2**32 - SKEWED_CALLS // 2)
+def skew_alternating(rig):
+    orders = list(itertools.permutations(_engines.ENGINES))
+    run_under_skew(rig, [taking_turns(rig, rows, order) for rows in (24, 259) for order in orders])
+    rig.expect_forms("whole", "by_shard")
+
+
+@case(2)
+def late_ranks(rig):
+    """Each rank is late for each kind of call, and for the engines taking turns."""
+    checks = [forward(rig, layer) for layer in kinds(rig, bias=False)]
+    if rig.engine == "pipelined":
+        checks.append(taking_turns(rig, 259, ("pipelined", "fused")))
+    batches = [Batch(rig, [check]) for check in checks]
+    run_with_late_ranks(rig, list(itertools.product(batches, range(rig.ranks), [LATE_S])))
+    rig.expect_forms("whole", "by_shard", "one_hop")
 
 
 @case(2, 4)

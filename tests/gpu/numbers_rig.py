@@ -1,9 +1,11 @@
 """What a case of the number tests works with: a mesh, a fresh group, and checks that record."""
 
 import contextlib
+import functools
 import math
 import os
 import zlib
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -45,16 +47,21 @@ class Rig:
         _compat.key_value_client().wait_at_barrier(f"numbers/{self.name}/{label}", _MEETING_MS)
 
     @contextlib.contextmanager
-    def group(self, workspace_bytes):
+    def group(self, workspace_bytes, first_sequence):
         """A group of its own keeps one case's fault from the next."""
         self.meet("open")
         if self.dry:
             with stand_in_group(self.mesh, workspace_bytes=workspace_bytes):
                 yield
             return
-        with jax_overlap.initialize(
-            self.mesh, "tp", workspace_bytes=workspace_bytes, timeout_s=TIMEOUT_S
-        ) as group:
+        native = _extension.load()
+        numbered = functools.partial(native.Endpoint, first_sequence=first_sequence)
+        with mock.patch.object(native, "Endpoint", side_effect=numbered) as create:
+            group = jax_overlap.initialize(
+                self.mesh, "tp", workspace_bytes=workspace_bytes, timeout_s=TIMEOUT_S
+            )
+        with group:
+            self.expect(create.called, f"the calls are not numbered from {first_sequence}")
             group._poison()
             self.meet("poisoned")
             yield

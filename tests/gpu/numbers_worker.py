@@ -36,7 +36,7 @@ def main():
         engine, case = name.split("-")
         rig.begin(name, engine)
         try:
-            with rig.group(CASES[case].workspace_bytes):
+            with rig.group(CASES[case].workspace_bytes, CASES[case].first_sequence):
                 CASES[case].run(rig)
         except Exception:
             rig.failures.append(traceback.format_exc(limit=-4)[-2000:])

@@ -37,11 +37,12 @@ def test_random_calls_and_tunings_on_2_to_8_ranks(calls_passed, engines):
 
 
 @pytest.mark.parametrize("engines", ["fused", long("pipelined"), long("alternating")])
-def test_n9_tiny_calls_under_skew_across_sequence_number_2_to_the_32(calls_passed, engines):
-    assert calls_passed(engines, "long") == 100_000
+@pytest.mark.parametrize("ranks", [long(2), 4, long(8)])
+def test_n9_tiny_calls_under_skew_across_sequence_number_2_to_the_32(calls_passed, engines, ranks):
+    assert calls_passed(engines, f"long-{ranks}") == 100_000
 
 
-@pytest.mark.parametrize("engines", ["fused", "pipelined"])
+@pytest.mark.parametrize("engines", ["fused", "pipelined", long("alternating")])
 def test_n10_each_rank_tile_and_transfer_is_delayed_in_turn(calls_passed, engines):
     assert calls_passed(engines, "delays") >= 400
 

@@ -70,7 +70,7 @@ u64 mixed(Engines engines) {
 u64 delays(Engines engines) {
   constexpr u32 kDelayNs = 100000;
   u64 calls = 0;
-  for (int ranks : {2, 4}) {
+  for (int ranks : {2, 4, 8}) {
     constexpr int kClusters = 4;
     Program shapes;
     for (Collective collective : kCollectives) {
@@ -116,10 +116,11 @@ u64 resident_bytes() {
 }
 
 // Replays graphs of tiny calls in random order. The sequence number passes 2^32 on the way.
-u64 long_run(Engines engines, u64 calls) {
-  constexpr int kRanks = 4, kGraphs = 40, kCallsPerGraph = 25, kGraphsInFlight = 8;
+template <int kRanks, u64 kCalls>
+u64 long_run(Engines engines) {
+  constexpr int kGraphs = 40, kCallsPerGraph = 25, kGraphsInFlight = 8;
   constexpr u64 kHostSlackBytes = 8 << 20;
-  Ranks ranks({kRanks, 0, (u64{1} << 32) - calls / 2, /*skew_ns=*/30000});
+  Ranks ranks({kRanks, 0, (u64{1} << 32) - kCalls / 2, /*skew_ns=*/30000});
   std::mt19937 random(2);
   std::vector<std::vector<Graph>> graphs;
   for (int i = 0; i < kGraphs; ++i) {
@@ -130,18 +131,18 @@ u64 long_run(Engines engines, u64 calls) {
     graphs.push_back(ranks.capture(on(engines, program)));
   }
   u64 device_free = 0, host_used = 0;
-  for (u64 i = 1; i <= calls / kCallsPerGraph; ++i) {
+  for (u64 i = 1; i <= kCalls / kCallsPerGraph; ++i) {
     ranks.enqueue(graphs[i <= kGraphs ? i - 1 : random() % kGraphs]);
     if (i % kGraphsInFlight == 0) ranks.wait();
     if (i == 10 * kGraphs) device_free = free_bytes(0), host_used = resident_bytes();
   }
-  require_clean(ranks, calls);
+  require_clean(ranks, kCalls);
   const auto device_growth = std::int64_t(device_free - free_bytes(0));
   const auto host_growth = std::int64_t(resident_bytes() - host_used);
   std::cout << "memory growth in bytes: device " << device_growth << ", host " << host_growth
             << "\n";
   require(device_growth <= 0 && host_growth <= std::int64_t(kHostSlackBytes), "memory grew");
-  return calls;
+  return kCalls;
 }
 
 // A 2x2 mesh with groups along both axes, used in turn, with one slow device.
@@ -324,12 +325,18 @@ u64 mirror(Engines engines) {
   return program.size();
 }
 
-const std::map<std::string, u64 (*)(Engines)> kScenarios = {
-    {"edges", edges},       {"mixed", mixed},
-    {"delays", delays},     {"long", [](Engines engines) { return long_run(engines, 100'000); }},
-    {"two-axes", two_axes}, {"soak", [](Engines engines) { return long_run(engines, 1'000'000); }},
-    {"crowded", crowded},   {"faults", faults},
-    {"mirror", mirror},     {"slow-link", slow_link}};
+const std::map<std::string, u64 (*)(Engines)> kScenarios = {{"edges", edges},
+                                                            {"mixed", mixed},
+                                                            {"delays", delays},
+                                                            {"long-2", long_run<2, 100'000>},
+                                                            {"long-4", long_run<4, 100'000>},
+                                                            {"long-8", long_run<8, 100'000>},
+                                                            {"two-axes", two_axes},
+                                                            {"soak", long_run<4, 1'000'000>},
+                                                            {"crowded", crowded},
+                                                            {"faults", faults},
+                                                            {"mirror", mirror},
+                                                            {"slow-link", slow_link}};
 
 const std::map<std::string, Engines> kEngines = {{"fused", Engines::kFused},
                                                  {"pipelined", Engines::kPipelined},
