@@ -263,6 +263,21 @@ def several_parts(rig):
     Batch(rig, checks).run()
 
 
+def run_steps(rig, steps):
+    """Each step is a batch, a rank or None, and seconds for that rank to idle. No other waits."""
+    inputs = [batch.draw() for batch, _, _ in steps]
+    jax.block_until_ready([placed for _, placed in inputs])
+    results = []
+    for (batch, late, seconds), (_, placed) in zip(steps, inputs, strict=True):
+        if rig.rank == late:
+            jax.block_until_ready(results[-1:])
+            time.sleep(seconds)
+        results.append(batch.compiled(placed))
+    for i, ((batch, late, _), (host, _)) in enumerate(zip(steps, inputs, strict=True)):
+        batch.verify(host, results[i], f"step {i} (late rank: {late}): ")
+        rig.count("calls_made", sum(check.calls for check in batch.checks))
+
+
 @case(2, 4)
 def changing_shapes(rig):
     """200 calls that change rows and collective each time, with no wait on the host between."""
@@ -275,11 +290,7 @@ def changing_shapes(rig):
         return Batch(rig, [forward(rig, matrix(collective, rows, 16, n))])
 
     programs = [program(COLLECTIVES[(i + i // 3) % 3], row_counts[i % 3]) for i in range(200)]
-    inputs = [batch.draw() for batch in programs]
-    jax.block_until_ready([placed for _, placed in inputs])
-    results = [batch.compiled(placed) for batch, (_, placed) in zip(programs, inputs, strict=True)]
-    for i, (batch, (host, _), found) in enumerate(zip(programs, inputs, results, strict=True)):
-        batch.verify(host, found, f"call {i}: ")
+    run_steps(rig, [(batch, None, 0) for batch in programs])
     rig.expect_forms("whole", "by_shard")
 
 
@@ -303,29 +314,19 @@ def taking_turns(rig, rows, engines):
     return Check(layer, fn, expected, remark=" then ".join(engines), calls=len(collectives))
 
 
+def alternations(rig):
+    """The engines in each order, on few rows and on enough to go shard by shard."""
+    orders = list(itertools.permutations(_engines.ENGINES))
+    return [taking_turns(rig, rows, order) for rows in (24, 259) for order in orders]
+
+
 @case(pipelined=(3,))
 def alternating(rig):
-    """Both engines in one program. `command_buffers` does so with the other rank counts."""
-    orders = list(itertools.permutations(_engines.ENGINES))
-    batch = Batch(rig, [taking_turns(rig, rows, order) for rows in (24, 259) for order in orders])
+    """Both engines in one program. `skew_alternating` does so with the other rank counts."""
+    batch = Batch(rig, alternations(rig))
     for i in range(3):
         batch.run(f"run {i}: ")
     rig.expect_forms("whole", "by_shard")
-
-
-def run_with_late_ranks(rig, steps):
-    """Each step is a batch, a rank and seconds: that rank idles so long, and the others go on."""
-    inputs = [batch.draw() for batch, _, _ in steps]
-    jax.block_until_ready([placed for _, placed in inputs])
-    results = []
-    for (batch, late, seconds), (_, placed) in zip(steps, inputs, strict=True):
-        if rig.rank == late:
-            jax.block_until_ready(results[-1:])
-            time.sleep(seconds)
-        results.append(batch.compiled(placed))
-    for i, ((batch, late, _), (host, _)) in enumerate(zip(steps, inputs, strict=True)):
-        batch.verify(host, results[i], f"step {i}, rank {late} late: ")
-        rig.count("calls_made", sum(check.calls for check in batch.checks))
 
 
 def run_under_skew(rig, checks):
@@ -333,7 +334,7 @@ def run_under_skew(rig, checks):
     batches = [Batch(rig, [check]) for check in checks]
     draws = rig.rng.integers((len(batches), rig.ranks), size=(SKEWED_CALLS // checks[0].calls, 2))
     steps = [(batches[index], late, rig.rng.random() * LATE_S) for index, late in draws]
-    run_with_late_ranks(rig, steps)
+    run_steps(rig, steps)
 
 
 @case(2, first_sequence=2**32 - SKEWED_CALLS // 2)
@@ -345,8 +346,7 @@ def skew(rig):
 
 @case(first_sequence=2**32 - SKEWED_CALLS // 2)
 def skew_alternating(rig):
-    orders = list(itertools.permutations(_engines.ENGINES))
-    run_under_skew(rig, [taking_turns(rig, rows, order) for rows in (24, 259) for order in orders])
+    run_under_skew(rig, alternations(rig))
     rig.expect_forms("whole", "by_shard")
 
 
@@ -357,7 +357,7 @@ def late_ranks(rig):
     if rig.engine == "pipelined":
         checks.append(taking_turns(rig, 259, ("pipelined", "fused")))
     batches = [Batch(rig, [check]) for check in checks]
-    run_with_late_ranks(rig, list(itertools.product(batches, range(rig.ranks), [LATE_S])))
+    run_steps(rig, list(itertools.product(batches, range(rig.ranks), [LATE_S])))
     rig.expect_forms("whole", "by_shard", "one_hop")
 
 
