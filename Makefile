@@ -16,9 +16,9 @@ STAGE := build/test-gpu
 
 ifeq ($(FLAX),no)
 EXTRAS := test
-LEFT_OUT := --ignore-glob '*/test_layer_*' --ignore-glob '*/test_examples*' --ignore tests/reference \
+LEFT_OUT := --ignore-glob '*/test_layer_*' --ignore-glob '*/test_examples*' --ignore tests/examples/test_reference.py \
 	$(foreach page,layers converting, \
-		--deselect 'tests/test_documented_code.py::test_the_code_of_a_page_runs[$(page).md]')
+		--deselect 'tests/project/test_documented_code.py::test_the_code_of_a_page_runs[$(page).md]')
 else
 EXTRAS := examples,lint,test
 LEFT_OUT :=
@@ -86,12 +86,12 @@ prebuilt:
 	mv build/prebuilt/sources.pending build/prebuilt/sources.sha256
 
 test-install:
-	$(PYTHON) tests/check_install.py
+	$(PYTHON) tests/project/check_install.py
 
 # Installing the extra through the project would compile it again.
 test-reference: $(INSTALLED)
 	$(VENV)/bin/pip install --quiet $$(sed -n 's/^reference = \["\(.*\)"\]$$/\1/p' pyproject.toml)
-	$(VENV)/bin/pytest -m reference -rP tests/reference $(PYTEST_ARGS)
+	$(VENV)/bin/pytest -m reference -rP tests/examples/test_reference.py $(PYTEST_ARGS)
 
 clean:
 	rm -rf build dist $(VENV)

@@ -1,6 +1,6 @@
 """Checks and times overrides of the kernel's planner on the mirror rig, beside its own choice.
 
-A variant is a list of `jax_overlap._problem.Tuning` fields, and maybe the words `backward` and
+A variant is a list of the engine's knobs with their values, and maybe the words `backward` and
 `pipelined`. Values joined by `/` multiply out. A prefix limits it to some shapes, by name, wildcard
 or class:
 
@@ -22,7 +22,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jax_overlap._problem import Tuning
+from jax_overlap._engines.problem import Tuning
 from jax_overlap.bench import arguments, native, report, session
 from jax_overlap.bench.mirror_case import Variant, mirror_cases
 from jax_overlap.bench.results import BACKWARD, FORWARD, Row

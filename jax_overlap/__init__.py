@@ -3,12 +3,12 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-from jax_overlap._checkpoint import checkpoint_policy as checkpoint_policy
-from jax_overlap._dot_general import dot_general as dot_general
-from jax_overlap._engines import FallbackWarning as FallbackWarning
-from jax_overlap._explain import explain as explain
+from jax_overlap._engines.choice import FallbackWarning as FallbackWarning
 from jax_overlap._launch.joining import distributed_init as distributed_init
-from jax_overlap._op import collective_matmul as collective_matmul
+from jax_overlap._layers.dot_general import dot_general as dot_general
+from jax_overlap._op.checkpoint import checkpoint_policy as checkpoint_policy
+from jax_overlap._op.explain import explain as explain
+from jax_overlap._op.op import collective_matmul as collective_matmul
 from jax_overlap._peers.errors import PeerError as PeerError
 from jax_overlap._peers.group import PeerGroup as PeerGroup
 from jax_overlap._peers.group import initialize as initialize

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_overlap import _layer_layout as layout
-from jax_overlap._compat import flax_import_error
-from jax_overlap._layer_options import (
+from jax_overlap._base.compat import flax_import_error
+from jax_overlap._layers import layout
+from jax_overlap._layers.options import (
     AxisName,
     Entries,
     LayerOptions,
@@ -21,7 +21,7 @@ from jax_overlap._layer_options import (
     only,
     spec_of,
 )
-from jax_overlap._projection import Arithmetic, Request, Weights, project
+from jax_overlap._layers.projection import Arithmetic, Request, Weights, project
 
 try:
     import flax.linen as nn

@@ -9,10 +9,10 @@ import jax
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from jax_overlap import _layer_layout as layout
-from jax_overlap._compat import flax_import_error
-from jax_overlap._layer_options import AxisName, LayerOptions, as_tuple, spec_of
-from jax_overlap._projection import Arithmetic, Request, Weights, project
+from jax_overlap._base.compat import flax_import_error
+from jax_overlap._layers import layout
+from jax_overlap._layers.options import AxisName, LayerOptions, as_tuple, spec_of
+from jax_overlap._layers.projection import Arithmetic, Request, Weights, project
 
 try:
     from flax import nnx

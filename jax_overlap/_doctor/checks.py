@@ -11,8 +11,9 @@ from typing import Any, Literal
 import jax
 import jaxlib
 
-from jax_overlap import _engines, _extension
+from jax_overlap._base import extension
 from jax_overlap._doctor import children
+from jax_overlap._engines import choice
 from jax_overlap._launch import placement
 from jax_overlap._launch.placement import Placement
 from jax_overlap._peers import machine, topology
@@ -50,13 +51,13 @@ def examine(timeout_s: float) -> Report:
     report = Report(versions=installed_versions())
     _check_versions(report)
     gpus = _count_gpus(report)
-    missing = _extension.missing()
+    missing = extension.missing()
     if missing:
         report.add("kernels", "fault" if gpus else "note", missing)
     else:
         report.add("kernels", "ok", "the native extension loads")
     if not gpus:
-        for name in _engines.ENGINES:
+        for name in choice.ENGINES:
             report.add(name, "note", "cannot serve without an NVIDIA GPU that JAX uses")
         report.add("xla", "ok", "serves on every platform")
         report.engines.append("xla")
@@ -142,7 +143,7 @@ def _check_cards(report: Report, timeout_s: float) -> None:
 
 def _check_engines(report: Report, processes: Placement, timeout_s: float) -> None:
     result = children.run("engines", processes, timeout_s)
-    for name in _engines.ENGINES:
+    for name in choice.ENGINES:
         refusals = [found for found in result.all("refusal") if found["engine"] == name]
         right = [found["right"] for found in result.all("call") if found["engine"] == name]
         if refusals:

@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_overlap
-from jax_overlap import _extension
+from jax_overlap._base import extension
 from jax_overlap._doctor.children import MARK
 from jax_overlap._peers import machine
 
@@ -30,7 +30,7 @@ _ROWS = 256  # Enough for the pipelined engine to use the copy engines.
 
 def cards() -> _Facts:
     """The driver, the cards, and real loads and stores between each two of them."""
-    native = _extension.load()
+    native = extension.load()
     yield "cuda", {"driver": native.driver_version(), "built_with": native.CUDA_VERSION}
     for index, card in enumerate(machine.visible_cards()):
         sizes = {"free_bytes": native.free_bytes(index), "total_bytes": card.total_bytes}

@@ -12,13 +12,14 @@ from typing import Self
 
 from jax.sharding import Mesh
 
-from jax_overlap import _engines, _state
+from jax_overlap._base import state
+from jax_overlap._base.state import GroupInfo, Refusal
+from jax_overlap._engines import choice
 from jax_overlap._peers import machine
 from jax_overlap._peers.errors import PeerError
 from jax_overlap._peers.layout import Layout
 from jax_overlap._peers.links import Links
 from jax_overlap._peers.setup import Setup
-from jax_overlap._state import GroupInfo, Refusal
 
 DEFAULT_WORKSPACE_BYTES = 16384 * 8192 * 2
 _LARGEST_WORKSPACE_BYTES = 1 << 48
@@ -82,7 +83,7 @@ class PeerGroup:
     @property
     def engines(self) -> tuple[str, ...]:
         """The engines that can serve this group, fastest first."""
-        return (*(name for name in _engines.ENGINES if not self._refusal(name)), "xla")
+        return (*(name for name in choice.ENGINES if not self._refusal(name)), "xla")
 
     def check(self) -> None:
         """Raises `PeerError` if a call has failed on one of this process's ranks.
@@ -128,7 +129,7 @@ class PeerGroup:
         if self._links:
             how = "sharing a GPU" if info.shared else f"over {info.link}"
             lines[0] += f", {how}, with {info.workspace_bytes / 2**20:g} MiB of workspace"
-        for name, engine in _engines.ENGINES.items():
+        for name, engine in choice.ENGINES.items():
             refusal = self._refusal(name)
             serves = f"serves, {'in' if info.graphs and engine.graphs else 'out'}side XLA's graphs"
             lines.append(f"  {name}: {f'cannot serve: {refusal.reason}' if refusal else serves}")
@@ -138,7 +139,7 @@ class PeerGroup:
         return "\n".join(lines)
 
     def _refusal(self, engine: str) -> Refusal | None:
-        shared = _state.find(self._info.mesh_shape, self._info.axes)
+        shared = state.find(self._info.mesh_shape, self._info.axes)
         if self.closed or shared is None:
             return Refusal("the group is closed")
         return self._info.refusal(engine) or shared.refusal(engine)
@@ -197,20 +198,20 @@ def _republish(layout: Layout) -> None:
     ]
     # Other platforms never run our kernels, whatever tracing was told.
     infos = [g._info for g in alike if g._layout.platform == "cuda"] or [g._info for g in alike]
-    if stale := _state.find(layout.mesh_shape, layout.axes):
-        _state.withdraw(stale)
+    if stale := state.find(layout.mesh_shape, layout.axes):
+        state.withdraw(stale)
     if infos:
-        _state.publish(_common(infos))
+        state.publish(_common(infos))
 
 
 def _common(infos: list[GroupInfo]) -> GroupInfo:
-    if refused := [info for info in infos if all(map(info.refusal, _engines.ENGINES))]:
+    if refused := [info for info in infos if all(map(info.refusal, choice.ENGINES))]:
         return refused[0]
     if len({info.key for info in infos}) > 1:
         refusal = Refusal(
             "two open meshes of this shape have different GPUs; give their axes other names", True
         )
-        return dataclasses.replace(infos[0], refusals=tuple((e, refusal) for e in _engines.ENGINES))
+        return dataclasses.replace(infos[0], refusals=tuple((e, refusal) for e in choice.ENGINES))
     slowest = next((info for info in infos if info.link == "pcie"), infos[0])
     refusals = dict(pair for info in reversed(infos) for pair in info.refusals)
     return dataclasses.replace(

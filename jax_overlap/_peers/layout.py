@@ -9,7 +9,7 @@ import math
 import numpy as np
 from jax.sharding import Mesh
 
-from jax_overlap._state import MeshShape
+from jax_overlap._base.state import MeshShape
 
 
 @dataclasses.dataclass(frozen=True)

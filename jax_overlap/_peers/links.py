@@ -13,12 +13,12 @@ from typing import Any
 
 import jax
 
-from jax_overlap import _extension
+from jax_overlap._base import extension
+from jax_overlap._base.state import GroupInfo
 from jax_overlap._peers import machine
 from jax_overlap._peers.layout import Layout, Seat
 from jax_overlap._peers.rendezvous import Rendezvous
 from jax_overlap._peers.topology import Failure
-from jax_overlap._state import GroupInfo
 
 # A native wait ignores Ctrl-C.
 _LONGEST_WAIT_S = 0.5
@@ -39,7 +39,7 @@ class Links:
         self.endpoints: dict[Seat, Any] = {}
 
     def allocate(self, info: GroupInfo) -> list[Failure]:
-        native = _extension.load() if self._ordinals else None
+        native = extension.load() if self._ordinals else None
         offers = {}
         for seat, ordinal in self._ordinals.items():
             group = self._layout.group_of(seat)

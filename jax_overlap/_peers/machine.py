@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from jax_overlap import _extension
+from jax_overlap._base import extension
 from jax_overlap._peers.topology import Card, Facts
 
 
@@ -60,7 +60,7 @@ def graphs_keep_order(flags: str) -> bool:
 @functools.cache
 def visible_cards() -> tuple[Any, ...]:
     """The native facts of every card that this process sees, by ordinal. It opens none of them."""
-    native = _extension.load()
+    native = extension.load()
     return tuple(native.device_facts(index) for index in range(native.device_count()))
 
 
@@ -80,9 +80,9 @@ def gather_facts(ordinals: Sequence[int]) -> Facts:
     """Also loads our kernels on those cards, so that no launch has to."""
     if not ordinals:
         return Facts(boot_id=boot_id())
-    if trouble := _extension.missing():
+    if trouble := extension.missing():
         return Facts(boot_id=boot_id(), trouble=trouble)
-    native = _extension.load()
+    native = extension.load()
     try:
         if not (trouble := driver_trouble(native.driver_version(), native.CUDA_VERSION)):
             cards = [_card(index) for index in ordinals]
@@ -94,7 +94,7 @@ def gather_facts(ordinals: Sequence[int]) -> Facts:
 
 
 def _card(index: int) -> Card:
-    native, visible = _extension.load(), visible_cards()
+    native, visible = extension.load(), visible_cards()
     own = visible[index]
     links = {c.uuid: native.peer_link(index, i) for i, c in enumerate(visible) if i != index}
     return Card(

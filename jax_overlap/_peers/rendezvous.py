@@ -16,7 +16,7 @@ from typing import Any
 
 import jax
 
-from jax_overlap import _compat
+from jax_overlap._base import compat
 
 # A blocking request ignores Ctrl-C.
 _LONGEST_REQUEST_S = 2.0
@@ -39,7 +39,7 @@ class Rendezvous:
     @property
     def _store(self) -> Any:
         # Never kept: JAX could not shut down a client that we hold.
-        if (client := _compat.key_value_client()) is None:
+        if (client := compat.key_value_client()) is None:
             raise jax.errors.JaxRuntimeError("jax.distributed is not running")
         return client
 

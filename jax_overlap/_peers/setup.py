@@ -11,13 +11,13 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jax_overlap import _compat, _engines, _extension
+from jax_overlap._base import compat, extension
+from jax_overlap._base.state import GroupInfo
+from jax_overlap._engines import cache, choice
 from jax_overlap._peers import links, machine, topology
 from jax_overlap._peers.errors import PeerError
 from jax_overlap._peers.layout import Layout
 from jax_overlap._peers.rendezvous import Absent, Rendezvous
-from jax_overlap._state import GroupInfo
-from jax_overlap._tuning import cache
 
 # Once all have come, a short timeout_s must still leave time to allocate and map.
 _LEAST_STEP_S = 5.0
@@ -30,7 +30,7 @@ class Setup:
     def __init__(self, mesh: Mesh, layout: Layout, workspace_bytes: int, timeout_s: float) -> None:
         self._layout, self._workspace_bytes, self._timeout_s = layout, workspace_bytes, timeout_s
         # TPU hosts find each other without jax.distributed, and have nothing to exchange.
-        joined = _compat.key_value_client() is not None
+        joined = compat.key_value_client() is not None
         place = (jax.process_index(), jax.process_count()) if joined else (0, 1)
         self._room = Rendezvous(next(_attempts), *place)
         seats = layout.seats_of(self._room.process) if layout.platform == "cuda" else []
@@ -41,10 +41,10 @@ class Setup:
         plan, entries = self._agree_on_plan()
         links.free_leftovers()
         info = self._info(plan, entries)
-        if all(map(info.refusal, _engines.ENGINES)):
+        if all(map(info.refusal, choice.ENGINES)):
             return info, None
         if self._ordinals:
-            _extension.register_handlers()
+            extension.register_handlers()
         ours = links.Links(self._layout, self._ordinals, self._room, self._timeout_s)
         steps: dict[str, Callable[[], list[topology.Failure]]] = {
             "allocating": lambda: ours.allocate(info),
@@ -141,7 +141,7 @@ class Setup:
 
     def _info(self, plan: topology.Plan, entries: Sequence[cache.Entry] = ()) -> GroupInfo:
         layout = self._layout
-        refusals = dict.fromkeys(_engines.ENGINES, plan.refusal) if plan.refusal else plan.unfit
+        refusals = dict.fromkeys(choice.ENGINES, plan.refusal) if plan.refusal else plan.unfit
         return GroupInfo(
             layout.mesh_shape,
             layout.axes,

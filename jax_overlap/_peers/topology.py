@@ -12,8 +12,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from jax_overlap._base.state import Link, Refusal
 from jax_overlap._peers.layout import Layout, Seat
-from jax_overlap._state import Link, Refusal
 
 MOST_RANKS = 8
 SILENT_LINK = "peer access is advertised but does not work"

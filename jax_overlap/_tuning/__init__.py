@@ -1,4 +1,1 @@
-"""`jax-overlap tune`: `contest` says what competes and who wins, `rigs` measures, `cache` keeps it.
-
-Set-up imports only `cache`.
-"""
+"""`jax-overlap tune`: `contest` says what competes and who wins, and `rigs` measures."""

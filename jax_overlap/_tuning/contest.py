@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jax_overlap import _engines, _extension
-from jax_overlap._problem import Problem
-from jax_overlap._state import GroupInfo, Winner
-from jax_overlap._tuning.cache import LARGEST_KNOB
+from jax_overlap._base import extension
+from jax_overlap._base.state import GroupInfo, Winner
+from jax_overlap._engines import choice
+from jax_overlap._engines.cache import LARGEST_KNOB
+from jax_overlap._engines.problem import Problem
 from jax_overlap.bench.results import Timing
 from jax_overlap.bench.shapes import Shape
 
@@ -47,11 +48,11 @@ def jobs_for(shapes: Sequence[Shape], backward: bool) -> list[Job]:
 def candidates(job: Job, group: GroupInfo, with_xla: bool) -> list[Winner]:
     """The untuned choice of `auto` comes first. Raises `ValueError` if only `xla` can serve."""
     group, problem = dataclasses.replace(group, tuned=frozenset()), job.problem
-    untuned = _engines.choose("auto", problem, group)
+    untuned = choice.choose("auto", problem, group)
     found = []
-    if _engines.can_serve("fused", problem, group):
+    if choice.can_serve("fused", problem, group):
         found += _of_fused(job.shape)
-    if _engines.can_serve("pipelined", problem, group):
+    if choice.can_serve("pipelined", problem, group):
         found += _of_pipelined(problem, group)
     if not found:
         raise ValueError(untuned.reason)
@@ -79,8 +80,8 @@ def _of_pipelined(problem: Problem, group: GroupInfo) -> Iterator[Winner]:
     overrides += [{"shard_pieces": pieces} for pieces in (2, 4)]
     for knobs in overrides:
         candidate = Winner.of("pipelined", **knobs)
-        tuning = _engines.tuning_of(candidate, group.link)
-        layout = _extension.load().ShardLayout(problem.encode(), tuning.encode())
+        tuning = choice.tuning_of(candidate, group.link)
+        layout = extension.load().ShardLayout(problem.encode(), tuning.encode())
         if (form := (layout.by_shard, layout.one_hop, layout.piece_rows)) not in forms:
             forms.add(form)
             yield candidate

@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_overlap import _engines, _primitive
+from jax_overlap._base.state import GroupInfo, Winner
+from jax_overlap._engines import choice
+from jax_overlap._op import primitive
 from jax_overlap._peers import machine
-from jax_overlap._state import GroupInfo, Winner
 from jax_overlap._tuning.contest import Job, candidates
 from jax_overlap.bench.mirror import LINKS
 from jax_overlap.bench.mirror_case import Variant, mirror_cases
@@ -83,7 +84,7 @@ def on_mirror(
         roomy = GroupInfo((), (), contest.shape.ranks, 1 << 62, (), "nvlink")
         contest.enter(roomy, with_xla=False)
         plan[contest.shape] = [
-            Variant(str(c), contest.job.transposed, _engines.tuning_of(c, roomy.link), c.engine)
+            Variant(str(c), contest.job.transposed, choice.tuning_of(c, roomy.link), c.engine)
             for c in contest.candidates
         ]
     with mirror_cases({s: v for s, v in plan.items() if v}, links, options) as cases:
@@ -168,9 +169,9 @@ class _Rivals(RanksCase):
         if rival.engine == "xla" and not problem.transposed:
             return self._op("xla", x, w)
         group = dataclasses.replace(self.group._info, tuned=frozenset({(problem.shape, rival)}))
-        spec = _primitive.Spec(
+        spec = primitive.Spec(
             problem.collective, group.axes, group, rival.engine, transposed=problem.transposed
         )
         # Any noise serves as a transposed weight, and a reshape costs no time.
         w = w.reshape(w.shape[::-1]) if problem.transposed else w
-        return _primitive.bind(spec, [x[None]], [w])[0][0]
+        return primitive.bind(spec, [x[None]], [w])[0][0]

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_overlap._base.state import GroupInfo
 from jax_overlap._peers import machine
-from jax_overlap._state import GroupInfo
 from jax_overlap.bench import native
 
 

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_overlap import _engines, _extension
-from jax_overlap._problem import Tuning
+from jax_overlap._base import extension
+from jax_overlap._engines import choice
+from jax_overlap._engines.problem import Tuning
 from jax_overlap.bench import reference
 from jax_overlap.bench.mirror import LINKS, Mirror, own_workspace, transfer
 from jax_overlap.bench.results import FORWARD, Row, Timing, TraceKey
@@ -60,11 +61,11 @@ def mirror_cases(
 
 
 def _refusal(shape: Shape) -> str:
-    return str(_extension.load().check_limits(shape.problem().encode()))
+    return str(extension.load().check_limits(shape.problem().encode()))
 
 
 def _workspace_needed(shape: Shape) -> int:
-    return int(_extension.load().workspace_needed(shape.problem().encode()))
+    return int(extension.load().workspace_needed(shape.problem().encode()))
 
 
 def _workspace_to_allocate(shape: Shape) -> int:
@@ -178,10 +179,10 @@ class MirrorCase:
 
     def _engine(self, variant: Variant) -> str:
         info = self._mirror.info(self.shape.ranks)
-        return _engines.choose(variant.engine, self.shape.problem(variant.backward), info).engine
+        return choice.choose(variant.engine, self.shape.problem(variant.backward), info).engine
 
     def _form(self, variant: Variant) -> reference.Form:
-        native = _extension.load()
+        native = extension.load()
         words = self.shape.problem(variant.backward).encode(), variant.tuning.encode()
         if self._engine(variant) == "fused":
             return reference.Form(fused=True, one_hop=bool(native.takes_one_hop(*words)))
@@ -201,7 +202,7 @@ class MirrorCase:
     ) -> list[jax.Array]:
         info = self._mirror.info(self.shape.ranks)
         problem = self.shape.problem(variant.backward)
-        call = _engines.ENGINES[self._engine(variant)].call
+        call = choice.ENGINES[self._engine(variant)].call
         return call(info, problem, position, [x], [w], tuning=variant.tuning, **trace)
 
     def _burst(

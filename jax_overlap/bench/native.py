@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
-from jax_overlap import _extension
+from jax_overlap._base import extension
 from jax_overlap.bench.shapes import UsageError
 
 
 def require_gpu() -> None:
-    if reason := _extension.missing():
+    if reason := extension.missing():
         raise UsageError(reason)
     if (platform := jax.default_backend()) != "gpu":
         raise UsageError(
@@ -23,8 +23,8 @@ def require_gpu() -> None:
 
 @functools.cache
 def load() -> Any:
-    _extension.register_handlers()
-    rig = _extension.load().rig
+    extension.register_handlers()
+    rig = extension.load().rig
     for name, handler in rig.handlers().items():
         jax.ffi.register_ffi_target(name, handler, platform="CUDA")
     return rig

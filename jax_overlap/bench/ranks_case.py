@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_overlap
-from jax_overlap import _extension
+from jax_overlap._base import extension
 from jax_overlap._peers import machine
 from jax_overlap.bench import reference
 from jax_overlap.bench.results import FORWARD, Row, TraceKey
@@ -49,7 +49,7 @@ def ranks_cases(shapes: Sequence[Shape], engine: str, options: Options) -> list[
 
 
 def _require_separate_cards() -> None:
-    own = [_extension.load().device_facts(machine.ordinal(d)) for d in jax.local_devices()]
+    own = [extension.load().device_facts(machine.ordinal(d)) for d in jax.local_devices()]
     words = np.array([list(facts.uuid.encode()) for facts in own], np.uint8)
     cards = multihost_utils.process_allgather(words).reshape(-1, words.shape[1])
     if len(np.unique(cards, axis=0)) < len(cards):

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 
-from jax_overlap._problem import COLLECTIVES, Problem
+from jax_overlap._engines.problem import COLLECTIVES, Problem
 
 BUILT_IN = Path(__file__).with_name("shapes.csv")
 ELEMENT_BYTES = 2

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-from jax_overlap import _engines
+from jax_overlap._engines import choice
 from jax_overlap.bench import arguments, session
 from jax_overlap.bench.mirror_case import Variant, mirror_cases
 from jax_overlap.bench.ranks_case import ranks_cases
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="ENGINES",
-        help=f"what to time, of {', '.join(_engines.NAMES)} (default: fused)",
+        help=f"what to time, of {', '.join(choice.NAMES)} (default: fused)",
     )
     add(
         "--backward",
@@ -93,8 +93,8 @@ def _measured(args: argparse.Namespace) -> tuple[list[Row], Traces]:
     options = arguments.options(args)
     options = dataclasses.replace(options, trace=options.trace or args.timeline is not None)
     engines = list(dict.fromkeys(args.engine or ["fused"]))
-    if unknown := [engine for engine in engines if engine not in _engines.NAMES]:
-        raise UsageError(f"--engine is {unknown[0]!r}; choose from {', '.join(_engines.NAMES)}")
+    if unknown := [engine for engine in engines if engine not in choice.NAMES]:
+        raise UsageError(f"--engine is {unknown[0]!r}; choose from {', '.join(choice.NAMES)}")
     real_ranks, options = arguments.choose_rig(args, options)
     if real_ranks:
         if args.backward or options.trace:

@@ -15,8 +15,9 @@ from pathlib import Path
 
 import jax
 
+from jax_overlap._engines import cache
 from jax_overlap._peers import machine
-from jax_overlap._tuning import cache, contest, rigs
+from jax_overlap._tuning import contest, rigs
 from jax_overlap.bench import arguments, session
 from jax_overlap.bench.results import Timing
 from jax_overlap.bench.shapes import UsageError, read_shapes, select

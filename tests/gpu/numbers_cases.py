@@ -21,8 +21,12 @@ from jax.sharding import PartitionSpec as P
 
 import jax_overlap
 from gpu.numbers_rig import relative_errors
-from jax_overlap import _engines, _pipelined, _primitive, _state, collective_matmul
-from jax_overlap._problem import Tuning
+from jax_overlap import collective_matmul
+from jax_overlap._base import state
+from jax_overlap._engines import choice
+from jax_overlap._engines import pipelined as _pipelined
+from jax_overlap._engines.problem import Tuning
+from jax_overlap._op import primitive
 from op_support import COLLECTIVES, Layer, put, with_gradients, xla_collectives
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
@@ -59,7 +63,7 @@ def case(*fused, pipelined=(2, 4, 8), workspace_bytes=32 << 20, first_sequence=1
 
 def cases_for(ranks):
     """Each as "engine-case", for every engine that works on peer memory."""
-    pairs = itertools.product(CASES, _engines.ENGINES)
+    pairs = itertools.product(CASES, choice.ENGINES)
     return [f"{engine}-{name}" for name, engine in pairs if ranks in CASES[name].ranks[engine]]
 
 
@@ -150,13 +154,13 @@ class Batch:
 
 def transposed(rig, layer, dtype, precision=None):
     """The kernel reads each weight as [N, K], which the public op does only in a backward pass."""
-    group = _state.find(rig.mesh.shape_tuple, ("tp",))
-    spec = _primitive.Spec(
+    group = state.find(rig.mesh.shape_tuple, ("tp",))
+    spec = primitive.Spec(
         layer.collective, ("tp",), group, rig.engine, transposed=True, precision=precision
     )
 
     def local(x, ws, biases):
-        ys = _primitive.bind(spec, [x[None]], [w.T for w in ws], biases or ())
+        ys = primitive.bind(spec, [x[None]], [w.T for w in ws], biases or ())
         return tuple(y[0] for y in ys[: len(ws)])
 
     in_specs, out_specs = layer.specs()
@@ -316,7 +320,7 @@ def taking_turns(rig, rows, engines):
 
 def alternations(rig):
     """The engines in each order, on few rows and on enough to go shard by shard."""
-    orders = list(itertools.permutations(_engines.ENGINES))
+    orders = list(itertools.permutations(choice.ENGINES))
     return [taking_turns(rig, rows, order) for rows in (24, 259) for order in orders]
 
 
@@ -373,7 +377,7 @@ def command_buffers(rig):
     else:
         engines = ("pipelined", "fused")
         checks = [taking_turns(rig, 24, engines), taking_turns(rig, 256, engines[::-1])]
-    rig.figures["graphs_allowed"] = _state.find(rig.mesh.shape_tuple, ("tp",)).graphs
+    rig.figures["graphs_allowed"] = state.find(rig.mesh.shape_tuple, ("tp",)).graphs
     rig.expect(rig.figures["graphs_allowed"], "this group keeps its calls out of CUDA graphs")
     modes = {"on": "FUSION,CUSTOM_CALL", "off": ""}
     for mode, commands in modes.items():
@@ -670,7 +674,7 @@ def token_counts(rig):
         fitting[rows].run()
 
     too_large = layers(2304 * rig.ranks)
-    _engines._warn_once.cache_clear()
+    choice._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         Batch(rig, [forward(rig, layer, engine="auto") for layer in too_large]).run()

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import AxisType
 
 import jax_overlap
-from jax_overlap import _compat, _extension
+from jax_overlap._base import compat, extension
 from op_support import (
     COLLECTIVES,
     count_calls,
@@ -44,7 +44,7 @@ class Rig:
         self.rng = np.random.default_rng(zlib.crc32(name.encode()))
 
     def meet(self, label):
-        _compat.key_value_client().wait_at_barrier(f"numbers/{self.name}/{label}", _MEETING_MS)
+        compat.key_value_client().wait_at_barrier(f"numbers/{self.name}/{label}", _MEETING_MS)
 
     @contextlib.contextmanager
     def group(self, workspace_bytes, first_sequence):
@@ -54,7 +54,7 @@ class Rig:
             with stand_in_group(self.mesh, workspace_bytes=workspace_bytes):
                 yield
             return
-        native = _extension.load()
+        native = extension.load()
         numbered = functools.partial(native.Endpoint, first_sequence=first_sequence)
         with mock.patch.object(native, "Endpoint", side_effect=numbered) as create:
             group = jax_overlap.initialize(
@@ -130,7 +130,7 @@ def pipelined_forms(text):
     for engine, problem, tuning in described_calls(text):
         if engine != "pipelined":
             continue
-        layout = _extension.load().ShardLayout(problem, tuning)
+        layout = extension.load().ShardLayout(problem, tuning)
         form = "by_shard" if layout.by_shard else "one_hop" if layout.one_hop else "whole"
         if layout.piece_rows < layout.share:
             form = "in_pieces"

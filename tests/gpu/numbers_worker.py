@@ -16,6 +16,7 @@ from pathlib import Path
 # Before NumPy loads: all ranks share the host's cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "2")
 sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 import cuda_double
 import jax_overlap

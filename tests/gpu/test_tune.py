@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from jax_overlap._tuning import cache
+from jax_overlap._engines import cache
 from launching import worker_environment
 from op_support import XLA_FLAGS
 

@@ -13,7 +13,9 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_overlap
-from jax_overlap import PeerError, _engines, _extension
+from jax_overlap import PeerError
+from jax_overlap._base import extension
+from jax_overlap._engines import choice
 from jax_overlap._peers import links, machine
 from op_support import count_calls, put
 from peers.rig import IMPATIENT_S, SLACK_S, Program, error_of
@@ -21,7 +23,7 @@ from peers.rig import IMPATIENT_S, SLACK_S, Program, error_of
 
 def assert_falls_back(rig, mesh, *phrases, engine="fused", rows=8, **options):
     """All ranks take xla, with one warning: `engine`'s refusal, which has `phrases`."""
-    _engines._warn_once.cache_clear()
+    choice._warn_once.cache_clear()
     with rig.initialize(mesh, **options) as group:
         assert group.engines == ("xla",), group
         layer = rig.layer(mesh, rows=rows)
@@ -101,7 +103,7 @@ def s9_memory_stays_flat(rig):
         with rig.initialize(mesh, workspace_bytes=workspace_bytes):
             program.assert_exact()
             rig.meet()
-            free.append(_extension.load().free_bytes(machine.ordinal(jax.local_devices()[0])))
+            free.append(extension.load().free_bytes(machine.ordinal(jax.local_devices()[0])))
             rig.meet()
     rig.figures["bytes_lost"] = free[4] - free[-1]
     assert free[4] - free[-1] < workspace_bytes // 2, free

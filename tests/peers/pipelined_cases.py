@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_overlap import _pipelined
-from jax_overlap._problem import Tuning
+from jax_overlap._engines import pipelined
+from jax_overlap._engines.problem import Tuning
 from op_support import COLLECTIVES, Layer, with_gradients
 from peers.cases import assert_falls_back
 from peers.double_cases import changed
@@ -73,7 +73,7 @@ def shards_in_pieces(rig):
     mesh, one = rig.mesh(), ((24,),)
     knobs = Tuning(hop_bytes=-1, shard_pieces=4)
     with (
-        mock.patch.object(_pipelined, "default_tuning", return_value=knobs),
+        mock.patch.object(pipelined, "default_tuning", return_value=knobs),
         rig.group(mesh, workspace_bytes=_WORKSPACE_BYTES) as g,
     ):
         for collective, leading in itertools.product(COLLECTIVES[:2], [(385,), (2, 385)]):

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 import jax_overlap
-from jax_overlap import _compat
+from jax_overlap._base import compat
 from op_support import Layer, count_calls, small_integers
 
 WORKSPACE_BYTES = 1 << 20
@@ -64,7 +64,7 @@ class Rig:
     def meet(self, processes=None):
         self._meetings += 1
         if self.processes > 1:
-            _compat.key_value_client().wait_at_barrier(
+            compat.key_value_client().wait_at_barrier(
                 f"peers/{self.name}/{self._meetings}", int(1000 * PATIENT_S), processes
             )
 

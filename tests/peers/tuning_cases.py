@@ -8,15 +8,15 @@ import pytest
 
 import jax_overlap
 from jax_overlap import cli
-from jax_overlap._state import Winner
-from jax_overlap._tuning import cache
+from jax_overlap._base.state import Winner
+from jax_overlap._engines import cache
 from jax_overlap.bench import native
 from jax_overlap.bench.results import Timing
 from op_support import with_gradients
 from peers.double_cases import changed
 from peers.pipelined_cases import matmuls_of
 
-_VERSION_1 = (Path(__file__).parents[1] / "tuning_cache_v1.json").read_text()
+_VERSION_1 = (Path(__file__).parents[1] / "support/tuning_cache_v1.json").read_text()
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""The engines that run a call, and the choice between them."""

@@ -1,0 +1,1 @@
+"""What the nnx and linen layers and the `dot_general` hook share."""

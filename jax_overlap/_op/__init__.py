@@ -1,0 +1,1 @@
+"""`collective_matmul`, from its arguments to the primitive that an engine lowers."""

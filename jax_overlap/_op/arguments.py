@@ -1,0 +1,241 @@
+"""Checks the arguments of `collective_matmul` and puts them in one form."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_overlap._op import varying
+
+COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One call whose arguments fit together. There is one entry of `biases` per weight."""
+
+    x: jax.Array
+    ws: tuple[jax.Array, ...]
+    biases: tuple[jax.Array | None, ...]
+    collective: str | None
+    axes: tuple[Any, ...]
+    ranks: int
+    axis: int
+    """The dimension of `x` that is gathered or scattered; 0 for the other collectives."""
+    contract: int
+    precision: Any
+    preferred_element_type: Any
+    save_gathered: bool
+
+    @property
+    def leading_shape(self) -> tuple[int, ...]:
+        """The dimensions of each result that come from `x`."""
+        shape = list(self.x.shape[: self.x.ndim - self.contract])
+        if self.collective == "all_gather":
+            shape[self.axis] *= self.ranks
+        elif self.collective == "reduce_scatter":
+            shape[self.axis] //= self.ranks
+        return tuple(shape)
+
+    def result_shape(self, w: jax.Array) -> tuple[int, ...]:
+        return self.leading_shape + w.shape[self.contract :]
+
+    def product_varying(self, w: jax.Array) -> frozenset[Any]:
+        """The mesh axes over which the local product with `w` varies when it meets the peers'."""
+        own = varying.manual(self.axes) if self.collective else frozenset()
+        return varying.of(self.x, w) | own
+
+    def result_varying(self, w: jax.Array) -> frozenset[Any]:
+        """The mesh axes over which the result for `w` varies, before its bias is added."""
+        summed = self.axes if self.collective == "all_reduce" else ()
+        return self.product_varying(w).difference(summed)
+
+
+def describe_axes(axes: tuple[Any, ...]) -> str:
+    """`axes` as a user writes `axis_name`."""
+    return repr(axes[0] if len(axes) == 1 else axes)
+
+
+def check(
+    x: Any,
+    w: Any,
+    bias: Any,
+    *,
+    axis_name: Any,
+    collective: str | None,
+    axis: int | None,
+    contract: int,
+    precision: Any,
+    preferred_element_type: Any,
+    save_gathered: bool,
+) -> Call:
+    if collective not in COLLECTIVES:
+        raise ValueError(f"collective={collective!r} is unknown; pass one of {COLLECTIVES}")
+    axes, ranks = _resolve_axes(axis_name)
+    x = _array("x", x)
+    ws, biases = _weights_and_biases(w, bias, collective)
+    contract = _integer("contract", contract)
+    names = [f"[{i}]" if isinstance(w, tuple | list) else "" for i in range(len(ws))]
+    for name, weight in zip(names, ws, strict=True):
+        _check_contraction(x, weight, "w" + name, contract)
+    call = Call(
+        x,
+        ws,
+        biases,
+        collective,
+        axes,
+        ranks,
+        _resolve_axis(x, axis, contract, collective),
+        contract,
+        precision,
+        preferred_element_type,
+        bool(save_gathered),
+    )
+    _check_sharding(call)
+    for name, weight, addend in zip(names, ws, biases, strict=True):
+        if addend is not None:
+            _check_bias(call, weight, addend, "bias" + name)
+    return call
+
+
+def _array(name: str, value: Any) -> jax.Array:
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, np.ndarray | np.generic | int | float | complex) or hasattr(
+        value, "__jax_array__"
+    ):
+        return jnp.asarray(value)
+    raise TypeError(f"{name} must be an array, not {type(value).__name__}; pass it to jnp.asarray")
+
+
+def _integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name}={value!r} is not an integer; pass a Python int") from None
+
+
+def _resolve_axes(axis_name: Any) -> tuple[tuple[Any, ...], int]:
+    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    if not axes or len(set(axes)) != len(axes):
+        raise ValueError(
+            f"axis_name={axis_name!r} must name at least one mesh axis, and each only once"
+        )
+    return axes, math.prod(_axis_size(name) for name in axes)
+
+
+def _axis_size(name: Any) -> int:
+    try:
+        return lax.axis_size(name)
+    except NameError:
+        mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.manual_axes:
+        raise ValueError(
+            f"collective_matmul over axis_name={name!r} was called outside jax.shard_map; call it "
+            "on local shards inside one, or use the layers of jax_overlap.nnx or "
+            "jax_overlap.linen, which take global arrays"
+        )
+    if name in mesh.axis_names:
+        raise ValueError(
+            f"axis_name={name!r} is not manual here: the enclosing shard_map maps only "
+            f"{mesh.manual_axes}; add it to that shard_map's axis_names"
+        )
+    raise ValueError(
+        f"axis_name={name!r} is not an axis of the mesh; pass one of {mesh.manual_axes}"
+    )
+
+
+def _weights_and_biases(
+    w: Any, bias: Any, collective: str | None
+) -> tuple[tuple[jax.Array, ...], tuple[jax.Array | None, ...]]:
+    if not isinstance(w, tuple | list):
+        if isinstance(bias, tuple | list):
+            raise ValueError("bias is a tuple but w is one array; pass one array as bias")
+        return (_array("w", w),), (None if bias is None else _array("bias", bias),)
+    if collective not in ("all_gather", None):
+        raise ValueError(
+            f"w is a tuple, which only 'all_gather' and None take, not {collective!r}; "
+            "make one call for each weight"
+        )
+    if not w:
+        raise ValueError("w is an empty tuple; pass at least one weight")
+    if bias is None:
+        bias = (None,) * len(w)
+    if not isinstance(bias, tuple | list) or len(bias) != len(w):
+        found = f"holds {len(bias)}" if isinstance(bias, tuple | list) else "is not a tuple"
+        raise ValueError(
+            f"w holds {len(w)} weights but bias {found}; "
+            "pass one entry for each weight, with None where it has no bias"
+        )
+    return (
+        tuple(_array(f"w[{i}]", weight) for i, weight in enumerate(w)),
+        tuple(None if b is None else _array(f"bias[{i}]", b) for i, b in enumerate(bias)),
+    )
+
+
+def _check_contraction(x: jax.Array, w: jax.Array, name: str, contract: int) -> None:
+    most = min(x.ndim, w.ndim)
+    if not 0 <= contract <= most:
+        raise ValueError(
+            f"contract={contract} does not fit x of shape {x.shape} and {name} of shape "
+            f"{w.shape}; pass the number of dimensions to contract, from 0 to {most}"
+        )
+    if x.shape[x.ndim - contract :] != w.shape[:contract]:
+        raise ValueError(
+            f"contract={contract} needs the last dimensions of x, {x.shape[x.ndim - contract :]}, "
+            f"to equal the first of {name}, {w.shape[:contract]}; x is {x.shape} and {name} is "
+            f"{w.shape} on this device, so check that in_specs shard those dimensions alike"
+        )
+
+
+def _resolve_axis(x: jax.Array, axis: int | None, contract: int, collective: str | None) -> int:
+    free = x.ndim - contract
+    moves_rows = collective in ("all_gather", "reduce_scatter")
+    if moves_rows and free == 0:
+        raise ValueError(
+            f"{collective} needs an uncontracted dimension of x, but contract={contract} takes "
+            f"all of its shape {x.shape}; add a leading dimension to x"
+        )
+    if axis is None:
+        return free - 1 if moves_rows else 0
+    axis = _integer("axis", axis)
+    if not -x.ndim <= axis < x.ndim or axis % x.ndim >= free:
+        raise ValueError(
+            f"axis={axis} is not an uncontracted dimension of x, which has shape {x.shape} with "
+            f"contract={contract}; pass one of {[None, *range(free)]}"
+        )
+    return axis % x.ndim if moves_rows else 0
+
+
+def _check_sharding(call: Call) -> None:
+    if call.collective == "reduce_scatter" and call.x.shape[call.axis] % call.ranks != 0:
+        raise ValueError(
+            f"reduce_scatter needs axis {call.axis} of x (size {call.x.shape[call.axis]}) to "
+            f"divide by {describe_axes(call.axes)} (size {call.ranks}); pad it or use all_reduce"
+        )
+    if call.collective == "all_gather":
+        absent = varying.manual(call.axes) - varying.of(call.x)
+        if repeated := tuple(a for a in call.axes if a in absent and lax.axis_size(a) > 1):
+            raise ValueError(
+                f"all_gather needs x to vary over {describe_axes(repeated)}, but it is the same "
+                f"on all those devices, so its rows would be repeated; shard axis {call.axis} of "
+                "x in in_specs, or pass collective=None"
+            )
+
+
+def _check_bias(call: Call, w: jax.Array, bias: jax.Array, name: str) -> None:
+    try:
+        jnp.broadcast_shapes(call.result_shape(w), bias.shape)
+    except (ValueError, TypeError):
+        raise ValueError(
+            f"{name} of shape {bias.shape} does not broadcast against this device's result, of "
+            f"shape {call.result_shape(w)}; pass shape {w.shape[call.contract :]}, sharded like "
+            "the weight's output dimensions"
+        ) from None

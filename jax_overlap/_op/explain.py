@@ -1,0 +1,122 @@
+"""Reports which engine runs each collective matmul of a function, and why."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.interpreters import ad, batching, mlir
+
+from jax_overlap._op import primitive
+from jax_overlap._op.arguments import describe_axes
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """One collective matmul. `m`, `n` and `k` give the whole matmul that each rank computes."""
+
+    collective: str | None
+    axes: tuple[str, ...]
+    ranks: int
+    m: int
+    n: tuple[int, ...]
+    """One entry for each result."""
+    k: int
+    dtype: str
+    engine: str
+    reason: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self.collective or 'local matmul'} over {describe_axes(self.axes)} "
+            f"(size {self.ranks}), {self.dtype} m={self.m} n={'+'.join(map(str, self.n)) or 0} "
+            f"k={self.k}: {self.engine} ({self.reason})"
+        )
+
+
+class Report(tuple[Explanation, ...]):
+    """The calls in program order. It prints one to a line."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self)) or "no collective matmuls"
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
+    """Traces `fn(*args, **kwargs)` and lists its collective matmuls. Nothing runs.
+
+    Arguments may be `jax.ShapeDtypeStruct`s. A call in the body of a loop is listed once.
+    """
+    return Report(_walk(jax.make_jaxpr(fn)(*args, **kwargs).jaxpr))
+
+
+_note = contextvars.ContextVar("note", default="")
+
+
+@contextlib.contextmanager
+def note(text: str) -> Iterator[None]:
+    """Puts `text` before the reason of each call that is traced in this context."""
+    token = _note.set(text)
+    try:
+        yield
+    finally:
+        _note.reset(token)
+
+
+def current_note() -> str:
+    return _note.get()
+
+
+def with_note(text: str, reason: str) -> str:
+    return f"{text}; {reason}" if text else reason
+
+
+def mark(result: jax.Array, explanation: Explanation) -> jax.Array:
+    """Records a call on the `xla` engine, which would otherwise look like any other matmul."""
+    return _mark_p.bind(result, explanation=explanation)
+
+
+# An identity. The record lives in the jaxpr because cached traces do not run our Python again.
+_mark_p = Primitive("collective_matmul_on_xla")
+_mark_p.def_impl(lambda y, explanation: y)
+_mark_p.def_abstract_eval(lambda y, explanation: y)
+mlir.register_lowering(_mark_p, lambda ctx, y, explanation: [y])
+batching.defvectorized(_mark_p)
+ad.primitive_jvps[_mark_p] = lambda ys, dys, explanation: (mark(ys[0], explanation), dys[0])
+ad.primitive_transposes[_mark_p] = lambda dy, y, explanation: [dy]
+
+
+def _walk(jaxpr: Jaxpr) -> Iterator[Explanation]:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is _mark_p:
+            yield eqn.params["explanation"]
+        elif eqn.primitive is primitive.collective_matmul_p:
+            yield _explain_primitive(eqn)
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _walk(inner)
+
+
+def _explain_primitive(eqn: JaxprEqn) -> Explanation:
+    spec: primitive.Spec = eqn.params["spec"]
+    avals: list[Any] = [v.aval for v in eqn.invars]
+    xs, ws, _ = primitive.split(avals, spec, eqn.params["parts"])
+    choice = primitive.choose(spec, xs, ws)
+    outer, rows, _ = xs[0].shape
+    n = tuple(w.shape[0 if spec.transposed else 1] for w in ws)
+    return Explanation(
+        spec.collective,
+        spec.axes,
+        spec.group.ranks,
+        outer * rows * (spec.group.ranks if spec.gathers else 1),
+        n if spec.gathers else n[:1],
+        sum(x.shape[2] for x in xs),
+        xs[0].dtype.name,
+        choice.engine,
+        with_note(spec.note, choice.reason),
+    )

@@ -1,0 +1,155 @@
+"""Derivatives of the primitive, written as further calls of it.
+
+    forward         tangent                             transpose
+    all_gather      call(dx, w) + gathered x @ dw       dx: a reduce_scatter over (dy_i, w_i) pairs
+    reduce_scatter  one call on (dx, w) and (x, dw)     an all_gather gives dx and the dy for dw
+    all_reduce      the same                            local matmuls
+
+A reduction's tangent is a single call, so that its transpose gathers dy once.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad
+
+from jax_overlap._base import compat
+from jax_overlap._op import checkpoint, varying
+from jax_overlap._op.primitive import Spec, bind, collective_matmul_p, dot, gather, scatter, split
+
+_MOST_PAIRS = 4  # kMaxParts in kernels/problem.h
+
+
+def _is_zero(value: Any) -> bool:
+    return type(value) is ad.Zero
+
+
+def _total(terms: Sequence[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.add, terms)
+
+
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Any], *, spec: Spec, parts: int
+) -> tuple[list[jax.Array], list[Any]]:
+    xs, ws, biases = split(primals, spec, parts)
+    dxs, dws, dbiases = split(tangents, spec, parts)
+    results = bind(spec, xs, ws, biases)
+    derived = dataclasses.replace(spec, note="a derivative")
+    if spec.gathers:
+        terms = _gather_terms(derived, xs[0], ws, dxs[0], dws, gathered=results[-1])
+    else:
+        terms = [_reduction_terms(derived, xs, ws, dxs, dws)]
+    for i, dbias in enumerate(dbiases):
+        if not _is_zero(dbias):
+            # By way of f32, so that the transpose sums the rows in f32.
+            spread = lax.broadcast(dbias.astype(jnp.float32), results[i].shape[:2])
+            terms[i].append(spread.astype(dbias.dtype))
+    return results, [
+        _total(t) if t else ad.Zero(jax.typeof(y).to_tangent_aval())
+        for y, t in zip(results, terms, strict=True)
+    ]
+
+
+def _gather_terms(
+    spec: Spec, x: jax.Array, ws: list[jax.Array], dx: Any, dws: list[Any], gathered: jax.Array
+) -> list[list[jax.Array]]:
+    """The terms of each result's tangent."""
+    terms: list[list[jax.Array]] = [[] for _ in range(len(ws) + 1)]
+    if not _is_zero(dx):
+        terms = [[term] for term in bind(spec, [dx], ws)]
+    moving = [i for i, dw in enumerate(dws) if not _is_zero(dw)]
+    if not moving:
+        return terms
+    if spec.save_gathered:
+        gathered = checkpoint.saveable(gathered)
+        products = [dot(spec, gathered, dws[i]) for i in moving]
+    else:
+        products = bind(spec, [x], [dws[i] for i in moving])[:-1]
+    for i, product in zip(moving, products, strict=True):
+        terms[i].append(product)
+    return terms
+
+
+def _reduction_terms(
+    spec: Spec, xs: list[jax.Array], ws: list[jax.Array], dxs: list[Any], dws: list[Any]
+) -> list[jax.Array]:
+    pairs = [(dx, w) for dx, w in zip(dxs, ws, strict=True) if not _is_zero(dx)]
+    pairs += [(x, dw) for x, dw in zip(xs, dws, strict=True) if not _is_zero(dw)]
+    calls = [pairs[i : i + _MOST_PAIRS] for i in range(0, len(pairs), _MOST_PAIRS)]
+    return [bind(spec, [x for x, _ in call], [w for _, w in call])[0] for call in calls]
+
+
+def _transpose(dys: Sequence[Any], *operands: Any, spec: Spec, parts: int) -> list[Any]:
+    if all(map(_is_zero, dys)):
+        return [None] * len(operands)
+    xs, ws, biases = split(operands, spec, parts)
+    rule = _transpose_gather if spec.gathers else _transpose_reduction
+    dxs, dws = rule(spec, dys, xs, ws)
+    dbiases = [
+        dy.sum((0, 1)) if ad.is_undefined_primal(bias) and not _is_zero(dy) else None
+        for bias, dy in zip(biases, dys, strict=False)
+    ]
+    return [*dxs, *dws, *dbiases]
+
+
+def _backward(spec: Spec, collective: str) -> Spec:
+    return dataclasses.replace(
+        spec, collective=collective, transposed=not spec.transposed, note="a derivative"
+    )
+
+
+def _weight_gradient(spec: Spec, x: jax.Array, dy: jax.Array) -> jax.Array:
+    left, right = (dy, x) if spec.transposed else (x, dy)
+    return lax.dot_general(left, right, (((0, 1), (0, 1)), ((), ())), spec.precision)
+
+
+def _transpose_gather(
+    spec: Spec, cotangents: Sequence[Any], xs: list[Any], ws: list[Any]
+) -> tuple[list[Any], list[Any]]:
+    (x,), (*dys, dgathered) = xs, cotangents
+    live = {i: dy for i, dy in enumerate(dys) if not _is_zero(dy)}
+    dws: list[Any] = [None] * len(ws)
+    if ad.is_undefined_primal(x):
+        terms = [] if _is_zero(dgathered) else [scatter(spec, dgathered)]
+        if live:
+            backward = _backward(spec, "reduce_scatter")
+            terms += bind(backward, list(live.values()), [ws[i] for i in live])
+        return [_total(terms)], dws
+    # The barrier keeps XLA from gathering during the forward pass and holding the result.
+    x, live = lax.optimization_barrier((x, live))
+    gathered = gather(spec, x)
+    for i, dy in live.items():
+        if ad.is_undefined_primal(ws[i]):
+            dws[i] = _weight_gradient(spec, gathered, dy)
+    return [None], dws
+
+
+def _transpose_reduction(
+    spec: Spec, cotangents: Sequence[Any], xs: list[Any], ws: list[Any]
+) -> tuple[list[Any], list[Any]]:
+    (dy,) = cotangents
+    linear = [i for i, x in enumerate(xs) if ad.is_undefined_primal(x)]
+    if spec.collective == "reduce_scatter":
+        *products, dy = bind(_backward(spec, "all_gather"), [dy], [ws[i] for i in linear])
+    else:
+        # Without check_vma each rank holds its own share of dy, as in the transpose of psum.
+        checked = compat.checks_vma()
+        dy = varying.cast(dy, frozenset(spec.axes)) if checked else lax.psum(dy, spec.axes)
+        products = [dot(_backward(spec, spec.collective), dy, ws[i]) for i in linear]
+    dxs = dict(zip(linear, products, strict=True))
+    return [dxs.get(i) for i in range(len(xs))], [
+        _weight_gradient(spec, x, dy) if ad.is_undefined_primal(w) else None
+        for x, w in zip(xs, ws, strict=True)
+    ]
+
+
+ad.primitive_jvps[collective_matmul_p] = _jvp
+ad.primitive_transposes[collective_matmul_p] = _transpose

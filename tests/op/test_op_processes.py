@@ -1,0 +1,23 @@
+"""The op across CPU processes: the quickstart, and a dry run of the GPU's number tests."""
+
+import re
+from pathlib import Path
+
+from launching import launch
+from numbers_report import run_worker
+
+QUICKSTART = Path(__file__).parents[2] / "examples" / "quickstart.py"
+
+
+def test_the_quickstart_prints_its_engine_and_its_errors():
+    printed = launch(QUICKSTART, 2).stdout[0]
+    assert re.findall(r"(\w+) over 'tp' \(size 2\).*: (\w+) \(", printed) == [
+        ("all_gather", "xla"),
+        ("reduce_scatter", "xla"),
+    ]
+    errors = [float(error) for error in re.findall(r"([\d.]+)%", printed)]
+    assert len(errors) == 4 and all(0 < error < 2 for error in errors)
+
+
+def test_the_accuracy_case_passes_on_the_lax_lowering():
+    run_worker(2, ["fused-accuracy"], gpu=False, timeout_s=240).check("fused-accuracy")

@@ -1,0 +1,144 @@
+"""The real set-up, handlers and endpoints in several processes, over the CUDA double."""
+
+import fcntl
+import os
+import pickle
+
+import pytest
+
+import cuda_double
+from jax_overlap._base import extension
+from peers.batch import Batch, named_tests
+
+pytestmark = [
+    pytest.mark.skipif(bool(extension.missing()), reason="this is a build without CUDA"),
+    pytest.mark.timeout(900),
+]
+
+_EIGHT = ["every_collective", "s1_eight_devices", "pipelined_ampere_whole_and_by_shard"]
+_FOUR = [
+    "cublas_does_not_fit",
+    "driver_is_too_old",
+    "s13_cold_start_and_new_shape",
+    "s1_four_devices",
+    "s2_one_host_with_many_names",
+    "s3_process_is_late",
+    "s3_process_is_slow_but_in_time",
+    "s3_process_stalls_midway",
+    "s3_process_differs",
+    "s5_handle_does_not_open",
+    "s6_probe_does_not_arrive",
+    "s6_link_is_silent",
+    "s7_axis_spans_hosts",
+    "s8_other_architecture",
+    "s10_two_axes_in_turn",
+    "s11_beside_a_psum",
+    "s14_rank_skips_a_call",
+    "s14_rank_closes_early",
+    "s15_shapes_differ",
+    "s15_mesh_is_permuted",
+    "s16_too_little_memory",
+    "link_classes",
+    "engines_take_turns",
+    "shards_in_pieces",
+    "pipelined_s10_two_axes_in_turn",
+    "pipelined_s14_rank_closes_early",
+    "pipelined_s15_shapes_differ",
+]
+_TWO = [
+    "s9_memory_stays_flat",
+    "s9_program_outlives_its_group",
+    "s12_independent_calls",
+    "s12_two_threads",
+    "s16_allocator",
+    "float32_follows_the_precision",
+    "p2_ranks_with_different_caches_agree",
+    "p2_tune_on_real_ranks_guides_auto",
+    "pipelined_s9_program_outlives_its_group",
+    "pipelined_s14_rank_skips_a_call",
+]
+_LONE = [
+    "s13_no_launch_before_every_thread_has_come",
+    "pipelined_s13_no_launch_before_every_thread_has_come",
+    "s15_mesh_is_permuted",
+    "pipelined_s15_mesh_is_permuted",
+    "link_classes",
+]
+
+# By name: processes, devices in each, and cases.
+_LAUNCHES = {
+    "1x8": (
+        1,
+        8,
+        [*_EIGHT, *_LONE, "meshes_of_one_shape", "nothing_is_left", "the_double_is_strict"],
+    ),
+    "2x4": (2, 4, [*_EIGHT, "meshes_of_one_shape", "nothing_is_left"]),
+    "8x1": (8, 1, [*_EIGHT, "requests_to_the_store", "nothing_is_left"]),
+    "4x1": (4, 1, [*_FOUR, "nothing_is_left", "s14_rank_is_killed"]),
+    "2x1": (2, 1, [*_TWO, "s14_exit_with_work_pending"]),
+}
+
+
+@pytest.fixture(scope="session")
+def batch(tmp_path_factory):
+    """Runs each launch once, also when pytest-xdist spreads its tests over several workers."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+
+    def run(name):
+        processes, devices, cases = _LAUNCHES[name]
+        saved = folder / f"peers-{name}.pickle"
+        with open(folder / "peers.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not saved.exists():
+                env = {"CUDA_DOUBLE": cuda_double.build(), "SEES": "own" if name == "8x1" else None}
+                done = Batch(processes, cases, devices_per_process=devices, env=env)
+                saved.write_bytes(pickle.dumps(done))
+        return pickle.loads(saved.read_bytes())
+
+    return run
+
+
+globals().update(named_tests("4x1", _FOUR))
+globals().update(named_tests("2x1", _TWO))
+globals().update(named_tests("1x8", [*_LONE, "meshes_of_one_shape", "the_double_is_strict"]))
+globals().update(named_tests("2x4", ["meshes_of_one_shape"]))
+
+
+@pytest.mark.parametrize("name", ["1x8", "2x4", "8x1"])
+def test_s1_eight_gpus_however_the_processes_hold_them(batch, name):
+    _, devices, _ = _LAUNCHES[name]
+    batch(name).passed("s1_eight_devices")
+    assert {f["graphs"] for f in batch(name).passed("every_collective")} == {devices == 1}
+    for process, found in enumerate(batch(name).passed("nothing_is_left")):
+        first = 0 if name == "8x1" else process * devices
+        assert found["contexts"] == list(range(first, first + devices))
+        assert found["launching_threads"] >= devices and found["launches"] > 0
+
+
+@pytest.mark.parametrize("name", ["1x8", "2x4", "8x1"])
+def test_the_pipelined_engine_is_exact_on_eight_ampere_cards(batch, name):
+    batch(name).passed("pipelined_ampere_whole_and_by_shard")
+
+
+@pytest.mark.parametrize("name", ["1x8", "2x4", "8x1", "4x1"])
+def test_s9_closed_and_failed_groups_leave_no_workspace_or_mapping(batch, name):
+    for found in batch(name).passed("nothing_is_left"):
+        assert (
+            found["mappings"] == found["blas_objects"] == 0 and found["allocated_bytes"] < 1 << 20
+        )
+
+
+def test_requests_grow_with_the_group(batch):
+    votes, most_per_vote = 5, 6
+    for found in batch("8x1").passed("requests_to_the_store"):
+        for ranks in (2, 8):
+            assert found[str(ranks)] <= votes * most_per_vote + ranks
+
+
+def test_s14_a_killed_rank_is_named(batch):
+    batch("4x1").assert_killed_rank_was_named()
+
+
+def test_s14_exit_with_work_pending_is_clean(batch):
+    batch("2x1").assert_clean_exit_with_work_pending()

@@ -1,0 +1,29 @@
+"""Runs the Python blocks of each guide, in order, as one program."""
+
+import re
+from pathlib import Path
+
+import jax
+import pytest
+
+from jax_overlap import PeerGroup
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.mark.parametrize("page", ["../README.md", "api.md", "layers.md", "converting.md"])
+def test_the_code_of_a_page_runs(page):
+    text = (DOCS / page).read_text()
+    blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
+    assert any("assert" in block[1] for block in blocks)
+    namespace = {"__name__": "__main__"}
+    try:
+        # Leaving this block undoes the page's own set_mesh.
+        with jax.set_mesh(None):
+            for block in blocks:
+                padding = "\n" * text.count("\n", 0, block.start(1))
+                exec(compile(padding + block[1], DOCS / page, "exec"), namespace)
+    finally:
+        for value in namespace.values():
+            if isinstance(value, PeerGroup):
+                value.close()

@@ -1,0 +1,206 @@
+"""A stand-in for the native rig and the kernel, so that the benchmark's Python runs on CPU.
+
+It follows kernels/workspace.h byte by byte in NumPy, sharing nothing with the benchmark's own
+reference. Its clock advances by known amounts, so tests can predict every figure.
+"""
+
+import types
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from jax.experimental import io_callback
+
+from jax_overlap._base import extension
+from jax_overlap._engines.problem import Tuning
+from jax_overlap.bench import native
+
+BF16 = ml_dtypes.bfloat16
+CALL_US = {"card": 110.0, "pcie": 230.0, "paced": 120.0}
+COPY_US = {"card": 20.0, "pcie": 200.0}
+DOT_US = 100.0
+
+
+def element_index(rows, columns):
+    """Where each element of a partial product lies: partial_offset(), in elements."""
+    row, column = np.indices((rows, columns))
+    strip, vector = column // 64, column % 64 // 8
+    offset = (strip * rows + row) * 128 + (vector ^ (row & 7)) * 16
+    return offset // 2 + column % 8
+
+
+def decode(words):
+    collective, _, transposed, ranks, _, rows, _, _, n, k = (int(word) for word in words)
+    return types.SimpleNamespace(
+        collective=collective, transposed=transposed, ranks=ranks, rows=rows, n=n, k=k
+    )
+
+
+def workspace_needed(words):
+    p = decode(words)
+    if p.collective == 0:
+        return p.rows * p.k * 2
+    return p.rows * (p.ranks if p.collective == 1 else 1) * -(-p.n // 64) * 128
+
+
+def takes_one_hop(words, knobs):
+    small = workspace_needed(words) <= 4096
+    return words[0] == 2 and small and Tuning(*map(int, knobs)).hop_bytes >= 0
+
+
+class Double:
+    """`tamper(double, results)` may spoil a call after it has run."""
+
+    def __init__(self, monkeypatch):
+        self.tamper = lambda double, results: None
+        self.host_ahead = lambda: True
+        self.fault_text = ""
+        self.clock_us = 0.0
+        self.link = None
+        self.peers = {}
+        self.opened = []
+        self.closed = False
+        self.weights_in_burst = []
+        rig = types.SimpleNamespace(
+            Mirror=self._allocate,
+            prepare_stopwatch=lambda device: None,
+            read_stopwatch=lambda device: (self.clock_us, self.host_ahead()),
+        )
+        module = types.SimpleNamespace(
+            rig=rig,
+            takes_one_hop=takes_one_hop,
+            device_facts=lambda device: types.SimpleNamespace(uuid=f"GPU-{device}"),
+            check_limits=lambda words: "" if words[-1] % 8 == 0 else "K must be a multiple of 8",
+            workspace_needed=workspace_needed,
+            trace_events=lambda *_: 9,
+        )
+        monkeypatch.setattr(extension, "load", lambda: module)
+        monkeypatch.setattr(extension, "register_handlers", lambda: None)
+        monkeypatch.setattr(native, "load", lambda: rig)
+        monkeypatch.setattr(native, "require_gpu", lambda: None)
+        monkeypatch.setattr(jax.ffi, "ffi_call", self._ffi_call)
+        monkeypatch.setattr("jax_overlap.bench.mirror_case._dots", self._dots)
+        monkeypatch.setattr("jax_overlap.bench.stopwatch._MOST_CALLS", 2)
+
+    # The native Mirror.
+
+    clusters = 2
+
+    def _allocate(self, device, peers, workspace_bytes, timeout_s):
+        self.most_peers, self.workspace = peers, np.zeros(workspace_bytes // 2, BF16)
+        return self
+
+    def open(self, key, ranks):
+        assert ranks - 1 <= self.most_peers
+        self.opened.append(key)
+        self.fault_text = ""
+
+    def use(self, on_host, ns_per_byte, latency_ns):
+        self.on_host = on_host
+        self.link = "pcie" if on_host else "paced" if ns_per_byte and latency_ns else "card"
+
+    def fill(self, pointer, peers, nbytes):
+        assert peers <= self.most_peers and nbytes <= self.workspace.nbytes
+        raw = np.ctypeslib.ctypes.string_at(pointer, peers * nbytes)
+        self.peers[self.on_host] = np.frombuffer(raw, BF16).reshape(peers, -1)
+        self.workspace[:] = np.nan
+
+    def fault(self):
+        return self.fault_text
+
+    def close(self):
+        self.closed = True
+
+    # The handlers. Ordered callbacks play the stream.
+
+    def _ffi_call(self, target, results):
+        handler = getattr(self, target.removeprefix("jax_overlap"))
+
+        def call(*operands, **attributes):
+            def run(*arrays):
+                return handler(results, *map(np.asarray, arrays), **attributes)
+
+            ordered = jax.sharding.get_abstract_mesh().empty
+            return io_callback(run, results, *operands, ordered=ordered)
+
+        return call
+
+    def _dots(self, xs, ws):
+        io_callback(lambda: self._advance(len(xs) * DOT_US), None, ordered=True)
+        return [jnp.dot(x, w) for x, w in zip(xs, ws, strict=True)]
+
+    def _advance(self, us):
+        self.clock_us += us
+
+    def _rig_hold(self, result, token):
+        return token
+
+    def _rig_start(self, result, token):
+        self.clock_us = 0.0
+        self.weights_in_burst = []
+        return token
+
+    def _rig_stop(self, result, token):
+        assert len(set(self.weights_in_burst)) == len(self.weights_in_burst)
+        self.clock_us = self.clock_us or 1.0
+        return token
+
+    def _rig_transfer(self, result, token, copies):
+        assert result.size <= self.most_peers * self.workspace.nbytes
+        self._advance(int(copies) * COPY_US[self.link])
+        return np.zeros(result.shape, result.dtype)
+
+    def _rig_workspace(self, result, after):
+        return self.workspace[: result.size].copy()
+
+    def _fused(self, results, position, x, w, group, problem, tuning):
+        assert position == 0 and group == self.opened[-1]
+        self.tuning = Tuning(*map(int, tuning))
+        self.weights_in_burst.append(w.tobytes())
+        self._advance(CALL_US[self.link] + self.tuning.movers)
+        p = decode(problem)
+        w = (w.T if p.transposed else w).astype(np.float64)
+        outputs = [out[None] for out in self._compute(p, takes_one_hop(problem, tuning), x[0], w)]
+        if len(results) > len(outputs):
+            outputs.append(trace().view(np.uint32))
+        self.tamper(self, outputs)
+        return outputs
+
+    def _compute(self, p, one_hop, x, w):
+        peers = self.peers[self.on_host]
+        if p.collective == 0:
+            self.workspace[: x.size] = x.ravel()
+            gathered = np.concatenate([x, *(peer[: x.size].reshape(x.shape) for peer in peers)])
+            return [(gathered.astype(np.float64) @ w).astype(BF16), gathered]
+        partial = (x.astype(np.float64) @ w).astype(BF16)
+        if one_hop:
+            return [(p.ranks * partial.astype(np.float32)).astype(BF16)]
+        index = element_index(*partial.shape)
+        self.workspace[index] = partial
+        share = p.rows if p.collective == 1 else -(-p.rows // p.ranks)
+        total = partial[:share].astype(np.float32)
+        for peer in peers:
+            total += peer[index[:share]].astype(np.float32)
+        total = total.astype(BF16)
+        if p.collective == 1:
+            return [total]
+        self.workspace[index[:share]] = total
+        rest = [peer[index[r * share : (r + 1) * share]] for r, peer in enumerate(peers, start=1)]
+        return [np.concatenate([total, *rest])]
+
+
+def trace():
+    """Two tiles on each of two blocks, a transfer of each kind, and two unwritten rows."""
+    events = np.zeros((9, 5), np.uint64)
+    events[:7] = [
+        [1, 0, 0, 2000, 10000],
+        [1, 1, 0, 3000, 11000],
+        [1, 0, 9000, 9000, 18000],
+        [1, 1, 10000, 12000, 20000],
+        [2, 0, 0, 500, 1500],
+        [3, 1, 0, 1500, 3000],
+        [4, 0, 4000, 20000, 22000],
+    ]
+    events[:7, 2:] += np.uint64(1_800_000_000_000_000_001)
+    return events

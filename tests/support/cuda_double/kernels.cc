@@ -1,0 +1,155 @@
+// The double's kernels. The fused one takes the real steps of kernels/protocol.h on one thread,
+// around a plain matmul.
+#include <cstring>
+#include <string_view>
+#include <thread>
+
+#include "kernels/fused.h"
+#include "kernels/probe.h"
+#include "kernels/protocol.h"
+#include "tests/support/cuda_double/elements.h"
+#include "tests/support/cuda_double/machine.h"
+
+namespace jax_overlap {
+
+using namespace cuda_double;
+
+namespace {
+
+using std::int64_t;
+
+class FusedCall {
+ public:
+  FusedCall(const Problem& problem, const Operands& operands) : p_(problem), io_(operands) {}
+
+  void run(Group* group) {
+    const int64_t shape[] = {int(p_.collective), p_.outer, p_.rows, p_.n[0], p_.k[0], p_.parts};
+    const std::string_view bytes(reinterpret_cast<const char*>(shape), sizeof(shape));
+    begin_call(call_, group, p_.ranks, std::hash<std::string_view>()(bytes), *io_.position);
+    each_peer([&](int peer) { post_signature(call_, peer); });
+    each_peer([&](int peer) { await_signature(call_, peer); });
+    if (!call_.has_failed()) offer();
+    each_peer([&](int peer) { post_flag(call_, Channel::kWorkspace, peer, 0); });
+    each_peer([&](int peer) { await_flag(call_, Channel::kWorkspace, peer, 0); });
+    if (!call_.has_failed()) gathers() ? gather() : reduce();
+    if (!leave_call(call_, 1).failed) return;
+    for (int i = 0; i < (gathers() ? p_.parts : 1); ++i) {
+      std::memset(io_.out[i], 0xff, rows_out() * p_.n[i] * element_bytes(p_.dtype));
+    }
+    if (gathers()) std::memset(io_.gathered, 0xff, rows_out() * p_.k[0] * element_bytes(p_.dtype));
+  }
+
+ private:
+  bool gathers() const { return p_.collective == Collective::kAllGather; }
+  bool scatters() const { return p_.collective == Collective::kReduceScatter; }
+  int64_t rows_in() const { return p_.outer * p_.rows * (scatters() ? p_.ranks : 1); }
+  int64_t rows_out() const { return p_.outer * p_.rows * (gathers() ? p_.ranks : 1); }
+
+  void each_peer(auto step) {
+    for (int peer = 0; peer < p_.ranks && !call_.has_failed(); ++peer) {
+      if (peer != call_.rank) step(peer);
+    }
+  }
+
+  float dot(const void* x, int part, int64_t row, int64_t column) const {
+    const int64_t k = p_.k[gathers() ? 0 : part], n = p_.n[gathers() ? part : 0];
+    float sum = 0;
+    for (int64_t i = 0; i < k; ++i) {
+      sum += widen(p_.dtype, x, row * k + i) *
+             widen(p_.dtype, io_.w[part], p_.transposed ? column * k + i : i * n + column);
+    }
+    return sum;
+  }
+
+  void finish(int part, int64_t index, float sum) const {
+    const void* bias = io_.bias[part];
+    store(p_.dtype, io_.out[part], index,
+          sum + (bias != nullptr ? widen(p_.dtype, bias, index % p_.n[part]) : 0));
+  }
+
+  void offer() const {
+    std::byte* workspace = call_.workspace[call_.rank];
+    if (gathers()) {
+      std::memcpy(workspace, io_.x[0], rows_in() * p_.k[0] * element_bytes(p_.dtype));
+      return;
+    }
+    for (int64_t i = 0; i < rows_in() * p_.n[0]; ++i) {
+      float sum = 0;
+      for (int part = 0; part < p_.parts; ++part) {
+        sum += dot(io_.x[part], part, i / p_.n[0], i % p_.n[0]);
+      }
+      store(p_.dtype, workspace, i, sum);
+    }
+  }
+
+  void gather() const {
+    const int64_t shard = p_.rows * p_.k[0] * element_bytes(p_.dtype);
+    for (int64_t i = 0; i < p_.outer * p_.ranks; ++i) {
+      std::memcpy(static_cast<std::byte*>(io_.gathered) + i * shard,
+                  call_.workspace[i % p_.ranks] + i / p_.ranks * shard, shard);
+    }
+    for (int part = 0; part < p_.parts; ++part) {
+      for (int64_t i = 0; i < rows_out() * p_.n[part]; ++i) {
+        finish(part, i, dot(io_.gathered, part, i / p_.n[part], i % p_.n[part]));
+      }
+    }
+  }
+
+  void reduce() const {
+    const int64_t shard = p_.rows * p_.n[0];
+    for (int64_t i = 0; i < p_.outer * shard; ++i) {
+      const int64_t from = scatters() ? (i / shard * p_.ranks + call_.rank) * shard + i % shard : i;
+      float sum = 0;
+      for (int rank = 0; rank < p_.ranks; ++rank)
+        sum += widen(p_.dtype, call_.workspace[rank], from);
+      finish(0, i, sum);
+    }
+  }
+
+  const Problem p_;
+  const Operands io_;
+  Call call_{};
+};
+
+std::set<int> loaded;
+
+}  // namespace
+
+cudaError_t load_fused(int* clusters) {
+  const std::lock_guard lock(machine().mutex);
+  if (machine().settings.architecture != 90) return violation("sm_90a code on another card");
+  loaded.insert(current_device());
+  *clusters = 66;
+  return require_current("load_fused");
+}
+
+cudaError_t launch_fused(const Problem& problem, const Operands& operands, const Tuning&,
+                         const Instruments&, Group* group, int, cudaStream_t stream) {
+  const std::lock_guard lock(machine().mutex);
+  if (machine().settings.architecture != 90) return violation("sm_90a code on another card");
+  if (!loaded.contains(current_device())) return violation("a launch had to load its kernel");
+  RETURN_IF_FAILED(require_own_group(group, problem.ranks));
+  ++machine().records.launches;
+  machine().records.launching_threads.insert(
+      std::hash<std::thread::id>()(std::this_thread::get_id()));
+  return enqueue("a launch", stream, [=] { FusedCall(problem, operands).run(group); });
+}
+
+cudaError_t launch_word_moves(const WordMoves& moves, cudaStream_t stream) {
+  const std::string fault = machine().settings.fault;
+  for (int i = 0; i < moves.count; ++i) {
+    RETURN_IF_FAILED(require_reachable("the probe", moves.from[i]));
+    RETURN_IF_FAILED(require_reachable("the probe", moves.to[i]));
+    if (fault == "lost_stores" && is_remote(moves.to[i])) continue;
+    const bool lost = fault == "lost_loads" && is_remote(moves.from[i]);
+    RETURN_IF_FAILED(
+        enqueue("the probe", stream, [=] { *moves.to[i] = lost ? ~u64{0} : *moves.from[i]; }));
+  }
+  return cudaSuccess;
+}
+
+cudaError_t launch_pull(void* to, const void* from, u64 bytes, cudaStream_t stream) {
+  return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream);
+}
+
+}  // namespace jax_overlap

@@ -1,0 +1,237 @@
+"""`jax-overlap bench` and the scripts in benchmarks/, on a stand-in for the GPU."""
+
+import importlib.util
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bench_double import CALL_US, COPY_US, DOT_US, Double, element_index, trace
+from jax_overlap import cli
+from jax_overlap.bench import timeline
+from jax_overlap.bench.results import Timing, read_traces
+
+SHAPES = """name,collective,ranks,m,n,k,class
+up,all_gather,4,20,24,16,big
+down,reduce_scatter,3,30,72,16,big
+wide,all_reduce,4,37,136,8,small
+decode,all_reduce,4,2,64,8,small
+odd,all_gather,2,4,8,12,small
+"""
+QUICK = ["--rounds", "2", "--pause-ms", "0"]
+
+
+@pytest.fixture
+def double(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    Path("shapes.csv").write_text(SHAPES)
+    return Double(monkeypatch)
+
+
+def bench(*flags):
+    status = cli.main(["bench", "--shapes", "shapes.csv", "--json", "rows.json", *QUICK, *flags])
+    return status, json.loads(Path("rows.json").read_text())
+
+
+def script(name):
+    path = Path(__file__).parents[2] / "benchmarks" / f"{name}.py"
+    spec = importlib.util.spec_from_file_location(name, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def test_every_collective_on_every_link(double, capsys):
+    status, rows = bench("--link", "all", "--backward")
+    printed = capsys.readouterr().out
+
+    assert status == 1 and double.closed
+    assert {row["name"]: row["error"] for row in rows if row["error"]} == {
+        "odd": "K must be a multiple of 8"
+    }
+    timed = {(r["name"], r["link"], r["variant"]): r for r in rows if not r["error"]}
+    assert len(timed) == 4 * 3 * 2
+    for (_, link, _), row in timed.items():
+        link_us = COPY_US.get(link, row["link_bytes"] / 370e3)
+        assert (row["dot_us"], row["measured_us"]) == (DOT_US, CALL_US[link])
+        assert row["link_us"] == pytest.approx(link_us)
+        assert row["sequence_us"] == pytest.approx(DOT_US + link_us)
+    row = timed["down", "pcie", "forward"]
+    assert (row["floor_us"], row["over_dot"], row["over_floor"]) == (200, 2.3, 1.15)
+    assert row["hidden"] == pytest.approx(0.7)
+    assert {name: row["bytes_moved"] for (name, _, _), row in timed.items()} == {
+        "up": 15 * 16 * 2,
+        "down": 20 * 72 * 2,
+        "wide": 37 * 136 * 2 * 3 // 2,
+        "decode": 3 * 2 * 64 * 2,
+    }
+    assert timed["decode", "pcie", "forward"]["hidden"] is None
+    kept = [timed["up", "card", form]["output_bytes"] for form in ("forward", "backward")]
+    assert kept[1] - kept[0] >= 20 * 16 * 2
+    for words in ("no link is NVLink", "pcie, big", "Backward form", "FAILED odd (card"):
+        assert words in printed
+
+
+def test_auto_is_timed_beside_the_engine_that_it_chooses(double, capsys):
+    status, rows = bench("--only", "big", "--link", "card", "--engine", "fused,auto")
+    assert status == 0
+    assert [(row["engine"], row["measured_us"]) for row in rows[:2]] == [
+        ("fused", CALL_US["card"]),
+        ("auto", CALL_US["card"]),
+    ]
+    assert "auto, card, big" in capsys.readouterr().out
+
+
+def spoil_result(double, results):
+    results[0][0, -1, 5] += 1
+
+
+def spoil_gathered(double, results):
+    results[1][0, 7, 3] = np.nan
+
+
+def spoil_offer(double, results):
+    double.workspace[element_index(30, 72)[29, 70]] = np.nan
+
+
+def spoil_sum(double, results):
+    double.workspace[element_index(37, 136)[1, 130]] += 1
+
+
+@pytest.mark.parametrize(
+    ("name", "tamper", "message"),
+    [
+        ("up", spoil_gathered, "wrong gathered x: 1 elements (1 NaN) in 1 rows of 7..7"),
+        ("down", spoil_offer, "wrong partial product: 1 elements (1 NaN) in 1 rows of 29..29"),
+        ("wide", spoil_sum, "wrong workspace: 1 elements (0 NaN) in 1 rows of 1..1"),
+        ("up", spoil_result, "wrong result: 1 elements (0 NaN) in 1 rows of 19..19"),
+        ("down", spoil_result, "wrong result: 1 elements (0 NaN) in 1 rows of 9..9"),
+        ("wide", spoil_result, "wrong result: 1 elements (0 NaN) in 1 rows of 36..36"),
+        ("decode", spoil_result, "wrong result: 1 elements (0 NaN) in 1 rows of 1..1"),
+    ],
+)
+def test_a_wrong_result_is_not_timed(double, name, tamper, message):
+    double.tamper = tamper
+    backward = ["--backward"] if tamper is spoil_gathered else []
+    status, rows = bench("--only", name, "--link", "card", *backward)
+    assert status == 1
+    assert message in rows[-1]["error"]
+    assert rows[-1]["measured_us"] is None
+
+
+def test_a_fault_on_one_link_leaves_the_others(double):
+    def tamper(double, results):
+        if double.link == "pcie":
+            double.fault_text = "rank 2 was silent"
+
+    double.tamper = tamper
+    status, rows = bench("--only", "up", "--link", "pcie,card")
+    assert status == 1
+    assert [(row["error"], row["measured_us"]) for row in rows] == [
+        ("rank 2 was silent", None),
+        (None, CALL_US["card"]),
+    ]
+
+
+def test_a_fault_during_timing_voids_the_shape_and_the_run_goes_on(double):
+    calls = itertools.count()
+
+    def tamper(double, results):
+        if next(calls) == 5:
+            double.fault_text = "rank 1 was silent"
+
+    double.tamper = tamper
+    _, rows = bench("--only", "big", "--link", "card")
+    assert "faulted while it was timed: rank 1 was silent" in rows[0]["error"]
+    assert rows[1]["measured_us"] == CALL_US["card"]
+
+
+def test_a_late_host_is_reported(double, capsys):
+    double.host_ahead = lambda: False
+    _, (row,) = bench("--only", "up", "--link", "card")
+    assert row["host_late"] == ["dot", "link", "sequence", "measured"]
+    assert "The host was not ahead" in capsys.readouterr().out
+
+
+def test_a_few_late_samples_are_dropped():
+    timing = Timing.of([(10, True), (90, False), (12, True), (14, True)])
+    assert (timing.us, timing.host_late) == (12, False)
+    assert timing.spread == pytest.approx(2 / 12)
+
+
+def test_pictures_are_drawn_again_from_saved_files(double, capsys):
+    pictures = ["--plot", "a.png", "--timeline", "b.png"]
+    assert bench("--only", "up", "--link", "card,pcie", "--traces", "t.npz", *pictures)[0] == 0
+    table = capsys.readouterr().out
+    traces = read_traces(Path("t.npz"))
+    assert [key[:3] for key in traces] == [("up", "forward", "card"), ("up", "forward", "pcie")]
+    np.testing.assert_array_equal(next(iter(traces.values())), trace()[:7])
+
+    saved = ["--from-json", "rows.json", "--from-traces", "t.npz"]
+    assert cli.main(["bench", *saved, "--plot", "c.png", "--timeline", "d.png"]) == 0
+    assert capsys.readouterr().out == table
+    assert Path("c.png").read_bytes() == Path("a.png").read_bytes()
+    assert Path("d.png").read_bytes() == Path("b.png").read_bytes()
+
+
+def test_the_timeline_keeps_nanoseconds_and_mends_unwritten_times():
+    events = trace()[:2]
+    events[0, 3] = events[1, 2] = 0
+    events[1, 4] += 1
+    assert timeline._microseconds(events).tolist() == [[0, 0, 10], [3, 3, 11.001]]
+
+
+def test_several_devices_run_real_ranks(double):
+    status, rows = bench("--only", "up,down,wide", "--engine", "xla")
+    assert status == 1
+    assert [(row["link"], row["engine"]) for row in rows] == [("gpus", "xla")] * 3
+    assert [row["error"] for row in rows[::2]] == [None, None]
+    assert "ranks=3 does not divide the 8 GPUs" in rows[1]["error"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "the benchmark times an NVIDIA GPU|has no CUDA kernels"),
+        (["--only", "gpt4"], "no shape has the name or class 'gpt4'"),
+        (["--link", "nvlink"], "--link is 'nvlink'; choose from card, pcie, paced"),
+        (["--plot", "speed.txt"], "end its name in .png"),
+        (["--json", "absent/rows.json"], "cannot write absent/rows.json"),
+        (["--shapes", "absent.csv"], "cannot read the shapes file absent.csv"),
+        (["--from-json", "absent.json"], "cannot read results from absent.json"),
+    ],
+)
+def test_a_bad_request_is_named(flags, message, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["bench", *flags]) == 2
+    error = capsys.readouterr().err
+    assert any(words in error for words in message.split("|"))
+
+
+def test_sweep_times_each_override_beside_the_planner(double, capsys):
+    Path("plan.json").write_text('{"decode": [{"hop_bytes": -1}]}')
+    flags = ["--shapes", "shapes.csv", "--plan", "plan.json", "--json", "rows.json", *QUICK]
+    assert script("sweep").main([*flags, "--link", "paced", "up: movers=0/5,backward"]) == 0
+    rows = json.loads(Path("rows.json").read_text())
+    assert [(row["name"], row["variant"], row["measured_us"]) for row in rows] == [
+        ("up", "forward", 120),
+        ("up", "backward", 120),
+        ("up", "backward,movers=5", 125),
+        ("decode", "forward", 120),
+        ("decode", "hop_bytes=-1", 120),
+    ]
+    assert [row["bytes_moved"] for row in rows[3:]] == [768, 384]
+    assert "1.250" in capsys.readouterr().out
+
+
+def test_scaling_fails_when_time_grows_faster_than_rows(double, capsys):
+    def tamper(double, results):
+        if results[0].shape[1] == 200:
+            double.clock_us += 10 * CALL_US["card"]
+
+    double.tamper = tamper
+    assert script("scaling").main(["--shapes", "shapes.csv", "--only", "up", *QUICK]) == 1
+    line = capsys.readouterr().out.splitlines()[-1].split()
+    assert (line[4], line[-1]) == ("11.000", "NO")
