@@ -6,6 +6,7 @@ import atexit
 import dataclasses
 import math
 import numbers
+import os
 import threading
 from types import TracebackType
 from typing import Self
@@ -67,7 +68,7 @@ def initialize(
 class PeerGroup:
     """The groups along some axes of a mesh, as `initialize` returns them.
 
-    Leaving a `with` block closes the group and then checks it.
+    Leaving a `with` block checks the group, after closing it if that block is the outermost.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class PeerGroup:
     ) -> None:
         self._layout, self._info, self._links, self._timeout_s = layout, info, links, timeout_s
         self._endpoints = list(links.endpoints.values()) if links else []
+        self._blocks = 0
 
     @property
     def closed(self) -> bool:
@@ -106,6 +108,8 @@ class PeerGroup:
                 self._links.close()
 
     def __enter__(self) -> Self:
+        with _lock:
+            self._blocks += 1
         return self
 
     def __exit__(
@@ -114,10 +118,18 @@ class PeerGroup:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.close()
-        # JAX reports a failed group as an error of its own. Any other error is not ours to hide.
-        if error is None or (kind is not PeerError and "jax_overlap: the peer" in str(error)):
+        with _lock:
+            self._blocks -= 1
+            if not self._blocks:
+                self.close()
+        try:
             self.check()
+        except PeerError as fault:
+            # JAX reports a failed group as an error of its own. Any other is not ours to hide.
+            if error is None or (kind is not PeerError and "jax_overlap: the peer" in str(error)):
+                raise
+            if kind is not PeerError and str(fault) not in getattr(error, "__notes__", ()):
+                error.add_note(str(fault))
 
     def __repr__(self) -> str:
         info = self._info
@@ -220,6 +232,19 @@ def _common(infos: list[GroupInfo]) -> GroupInfo:
         graphs=all(info.graphs for info in infos),
         tuned=frozenset.intersection(*(info.tuned for info in infos)),
     )
+
+
+def _leave_to_the_parent() -> None:
+    """The child of a fork shares the peer memory, so closing there would close the parent's."""
+    global _lock
+    _lock = threading.RLock()  # Its holder may be a thread that the child lacks.
+    for group in list(_open.values()):
+        group._endpoints = []
+    _open.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_the_parent)
 
 
 @atexit.register
