@@ -13,7 +13,9 @@ Sink = Callable[[int, int, bytes], None]
 
 _TICK_S = 0.05
 _PARTIAL_LINE_S = 0.25
-_DRAIN_S = 30.0
+_LAST_CHANCE_S = 1.0
+# No pipe holds more, so one read empties it.
+_READ_BYTES = 1 << 20
 
 
 class Relay:
@@ -25,27 +27,31 @@ class Relay:
         self._sink = sink
         self._partial = dict.fromkeys(pipes, b"")
         self._partial_since = dict.fromkeys(pipes, 0.0)
+        self._in_sink_s = 0.0
         self._writers_gone = threading.Event()
         self._thread = threading.Thread(target=self._forward, daemon=True)
         self._thread.start()
 
-    def drain(self) -> None:
-        """Forwards what is left after the processes have ended."""
+    def drain(self, give_up: Callable[[], bool]) -> bool:
+        """Forwards what is left after the processes have ended, and says whether all of it went."""
         self._writers_gone.set()
-        self._thread.join(_DRAIN_S)
+        while self._thread.is_alive():
+            last_chance = give_up()
+            self._thread.join(_LAST_CHANCE_S if last_chance else _TICK_S)
+            if last_chance:
+                break
+        return not self._thread.is_alive()
 
     def _forward(self) -> None:
         with selectors.DefaultSelector() as selector:
             for pipe in self._pipes:
                 selector.register(pipe, selectors.EVENT_READ)
-            while selector.get_map():
+            last_round = False
+            # A daemon that a rank started can hold a pipe open, and write to it, for ever.
+            while selector.get_map() and not last_round:
                 last_round = self._writers_gone.is_set()
-                ready = selector.select(_TICK_S)
-                # A daemon that a rank started can hold a pipe open for ever.
-                if last_round and not ready:
-                    break
-                for key, _ in ready:
-                    if data := os.read(key.fd, 1 << 16):
+                for key, _ in selector.select(_TICK_S):
+                    if data := os.read(key.fd, _READ_BYTES):
                         self._take(key.fd, data)
                     else:
                         selector.unregister(key.fd)
@@ -55,14 +61,23 @@ class Relay:
     def _take(self, pipe: int, data: bytes) -> None:
         lines, newline, rest = (self._partial[pipe] + data).rpartition(b"\n")
         if newline:
-            self._sink(*self._pipes[pipe], lines + newline)
+            self._pass_on(pipe, lines + newline)
         if newline or not self._partial[pipe]:
-            self._partial_since[pipe] = time.monotonic()
+            self._partial_since[pipe] = self._now()
         self._partial[pipe] = rest
 
     def _flush(self, older_than_s: float) -> None:
         """Lets unfinished lines through, such as a progress bar's."""
         for pipe, partial in self._partial.items():
-            if partial and time.monotonic() - self._partial_since[pipe] >= older_than_s:
-                self._sink(*self._pipes[pipe], partial)
+            if partial and self._now() - self._partial_since[pipe] >= older_than_s:
+                self._pass_on(pipe, partial)
                 self._partial[pipe] = b""
+
+    def _pass_on(self, pipe: int, data: bytes) -> None:
+        start = time.monotonic()
+        self._sink(*self._pipes[pipe], data)
+        self._in_sink_s += time.monotonic() - start
+
+    def _now(self) -> float:
+        """Stands still while the sink is busy: the rest of a line may be waiting in its pipe."""
+        return time.monotonic() - self._in_sink_s

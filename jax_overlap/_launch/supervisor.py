@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 import signal
 import subprocess
@@ -25,6 +26,10 @@ TIMED_OUT = 124
 _POLL_S = 0.02
 _STACK_DUMP_S = 0.5
 _REAP_S = 30.0
+# How long output waits for its reader after a signal or the deadline. Otherwise there is no limit.
+_LATE_READER_S = 30.0
+# A rank that fails closes its groups on the way out, so its peers' faults can arrive first.
+_CAUSE_S = 10.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +42,8 @@ class Outcome:
     """How each rank ended: its exit status, minus its signal, or None if the launcher ended it."""
     received: int | None = None
     """The signal that interrupted the launcher."""
+    drained: bool = True
+    """The sink has had all the output."""
 
 
 def run(
@@ -50,10 +57,12 @@ def run(
     keep_going: bool = False,
 ) -> Outcome:
     """Runs `python *command` on every rank. With `keep_going`, ranks outlive a failed one."""
+    deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
     with contextlib.ExitStack() as cleanup:
         signals = cleanup.enter_context(_noting_signals())
         coordinator = cleanup.enter_context(joining.coordinator_address())
         group = cleanup.enter_context(_process_group())
+        cleanup.enter_context(_stopping_together(group))
         ranks = []
         for index in range(placement.processes):
             ranks.append(
@@ -61,16 +70,23 @@ def run(
             )
             cleanup.callback(ranks[-1].close)
         pipes = {fd: (i, stream) for i, r in enumerate(ranks) for stream, fd in r.outputs.items()}
-        cleanup.callback(Relay(pipes, sink).drain)
-        cleanup.callback(_signal_group, group, signal.SIGKILL)
+        relay = Relay(pipes, sink)
 
         outcome = _watch(ranks, signals, timeout_s, keep_going)
+        heard = 1 if outcome.received else 0
         if outcome.failure:
-            heard = len(signals)
             _signal_group(group, outcome.received or signal.SIGTERM)
             # JAX takes SIGTERM as notice of preemption and carries on, so SIGKILL follows.
             _wait(lambda: len(signals) > heard or not any(r.alive() for r in ranks), grace_s)
-        return outcome
+        _signal_group(group, signal.SIGKILL)
+
+        patience = (time.monotonic() if heard else deadline) + _LATE_READER_S
+        if relay.drain(give_up=lambda: len(signals) > heard or time.monotonic() > patience):
+            return outcome
+        if not outcome.failure:
+            late = Outcome(TIMED_OUT, "the output was unread at the deadline", outcome.codes)
+            outcome = _interrupted(signals[0], outcome.codes) if signals else late
+        return dataclasses.replace(outcome, drained=False)
 
 
 def capture(
@@ -99,6 +115,7 @@ class _Rank:
         self._report, report_writer = os.pipe()
         os.set_blocking(self._report, False)
         self._reported: int | None = None
+        self.after_a_fault = False
         try:
             self.process = subprocess.Popen(
                 [sys.executable, Path(__file__).with_name("rank.py"), str(report_writer), *command],
@@ -122,8 +139,8 @@ class _Rank:
         """How the script ended, or None while it runs. A crash at exit overrides a success."""
         exited = self.process.poll()
         with contextlib.suppress(BlockingIOError):
-            if report := os.read(self._report, 1):
-                self._reported = report[0]
+            if report := os.read(self._report, 2):
+                self._reported, self.after_a_fault = report[0], bool(report[1])
         return self._reported if self._reported or exited is None else exited
 
     def close(self) -> None:
@@ -140,22 +157,22 @@ def _watch(
 ) -> Outcome:
     """Returns as soon as the outcome is known. Processes may then still be running."""
     start = time.monotonic()
-    failed: tuple[int, int] | None = None
+    due: dict[int, float] = {}  # When each failure counts as the cause, unless another has.
     while True:
         all_exited = not any(rank.alive() for rank in ranks)
         codes = tuple(rank.code() for rank in ranks)
-        failed = failed or next(((i, code) for i, code in enumerate(codes) if code), None)
+        now = time.monotonic()
         if signals:
-            number = signals[0]
-            return Outcome(128 + number, f"received {_signal_name(number)}", codes, number)
-        if failed and not (keep_going and None in codes):
-            index, code = failed
-            if code < 0:
-                return Outcome(128 - code, f"rank {index} died of {_signal_name(-code)}", codes)
-            return Outcome(code, f"rank {index} failed with status {code}", codes)
-        if all_exited:
+            return _interrupted(signals[0], codes)
+        if failed := {index: code for index, code in enumerate(codes) if code}:
+            for index in failed:
+                due.setdefault(index, now + _CAUSE_S * ranks[index].after_a_fault)
+            first = min(failed, key=due.__getitem__)
+            if None not in codes or (not keep_going and due[first] <= now):
+                return _failed(first, failed[first], codes)
+        elif all_exited:
             return Outcome(0, None, codes)
-        if timeout_s is not None and time.monotonic() - start > timeout_s:
+        if timeout_s is not None and now - start > timeout_s:
             late = [index for index, rank in enumerate(ranks) if rank.alive()]
             for index in late:
                 ranks[index].process.send_signal(signal.SIGUSR1)  # rank.py prints the stack.
@@ -166,6 +183,16 @@ def _watch(
         time.sleep(_POLL_S)
 
 
+def _failed(index: int, code: int, codes: tuple[int | None, ...]) -> Outcome:
+    if code < 0:
+        return Outcome(128 - code, f"rank {index} died of {_signal_name(-code)}", codes)
+    return Outcome(code, f"rank {index} failed with status {code}", codes)
+
+
+def _interrupted(number: int, codes: tuple[int | None, ...]) -> Outcome:
+    return Outcome(128 + number, f"received {_signal_name(number)}", codes, number)
+
+
 @contextlib.contextmanager
 def _process_group() -> Iterator[int]:
     """A process group that dies with this process, even if this one gets SIGKILL.
@@ -173,7 +200,7 @@ def _process_group() -> Iterator[int]:
     Its leader is a shell that kills the group once its input, which only we hold, is closed.
     """
     with subprocess.Popen(
-        ["/bin/sh", "-c", "trap '' HUP INT QUIT TERM; echo; read -r _; kill -s KILL 0"],
+        ["/bin/sh", "-c", "trap '' HUP INT QUIT TERM TSTP; echo; read -r _; kill -s KILL 0"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         process_group=0,
@@ -181,6 +208,24 @@ def _process_group() -> Iterator[int]:
         assert leader.stdout
         leader.stdout.readline()  # The trap is set.
         yield leader.pid
+
+
+@contextlib.contextmanager
+def _stopping_together(group: int) -> Iterator[None]:
+    """Passes Ctrl-Z on to `group`, which the terminal does not know, and continues it with us."""
+
+    def stop(*_: object) -> None:
+        _signal_group(group, signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, stop)
+        _signal_group(group, signal.SIGCONT)
+
+    with contextlib.ExitStack() as restore:
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if on_main_thread and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+            restore.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, stop))
+        yield
 
 
 @contextlib.contextmanager

@@ -11,11 +11,12 @@ import argparse
 import contextlib
 import math
 import os
-import sys
 
 from jax_overlap._launch import placement, supervisor
+from jax_overlap._launch.printer import Printer
 
 _USAGE_ERROR = 2
+_OUTPUT_LOST = 74  # EX_IOERR
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,49 +55,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not args.module and not os.path.exists(args.command[0]):
-        _say(f"there is no script {args.command[0]!r}; give a Python file, or -m and a module")
+    printer = Printer(args.label)
+    # Whether argparse leaves the "--" that ends our options depends on Python's version.
+    command = args.command[1:] if args.command[0] == "--" else args.command
+    if not args.module and not os.path.exists(command[0]):
+        printer.say(f"there is no script {command[0]!r}; give a Python file, or -m and a module")
         return _USAGE_ERROR
     try:
         chosen = placement.choose(args.processes, args.devices_per_process, cpu=args.cpu)
     except placement.PlacementError as error:
-        _say(str(error))
+        printer.say(str(error))
         return _USAGE_ERROR
-    _say(chosen.description)
+    printer.say(chosen.description)
     outcome = supervisor.run(
-        ["-m", *args.command] if args.module else args.command,
+        ["-m", *command] if args.module else command,
         chosen,
-        _Printer(args.label),
+        printer,
         timeout_s=args.timeout,
         grace_s=args.grace,
     )
-    if outcome.failure:
-        _say(f"{outcome.failure}; all processes have been ended")
-    return outcome.status
-
-
-class _Printer:
-    """Writes the ranks' output to our own, and never lets two ranks share a line."""
-
-    def __init__(self, label: bool) -> None:
-        self._label = label
-        self._mid_line: dict[int, int | None] = {}
-
-    def __call__(self, rank: int, stream: int, data: bytes) -> None:
-        label = b"[%d] " % rank if self._label else b""
-        text = label.join(data.splitlines(keepends=True))
-        writer = self._mid_line.get(stream)
-        if writer != rank:
-            text = (b"" if writer is None else b"\n") + label + text
-        self._mid_line[stream] = None if data.endswith((b"\n", b"\r")) else rank
-        # A reader that has left, such as `head`, must not stall the ranks.
-        with contextlib.suppress(OSError):
-            while text:
-                text = text[os.write(stream, text) :]
-
-
-def _say(message: str) -> None:
-    print(f"jax-overlap launch: {message}", file=sys.stderr, flush=True)
+    if outcome.failure and (outcome.drained or printer.can_say()):
+        unread = "" if outcome.drained else ", and their unread output is lost"
+        printer.say(f"{outcome.failure}; all processes have been ended{unread}")
+    return outcome.status or (_OUTPUT_LOST if printer.failed else 0)
 
 
 def _count(text: str) -> int:

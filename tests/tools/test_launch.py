@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import py_compile
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -66,6 +68,7 @@ def running(*arguments):
         env=worker_environment(),
         stdout=subprocess.PIPE,
         bufsize=0,
+        process_group=0,  # As a shell's job, which Ctrl-Z can stop.
         # A shell starts background jobs with SIGINT ignored, and the launcher would honour that.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as launcher:
@@ -183,6 +186,22 @@ def test_ctrl_c_lets_a_script_clean_up(script):
         assert launcher.communicate(timeout=DEADLINE_S)[0] == b"cleaned up\n"
 
 
+def test_ctrl_z_stops_every_rank_until_the_launcher_continues(script):
+    def wait_until_stopped(expected):
+        deadline = time.monotonic() + 20
+        while {p.status() == psutil.STATUS_STOPPED for p in processes} != {expected}:
+            assert time.monotonic() < deadline, [p.status() for p in processes]
+            time.sleep(0.02)
+
+    with running("-n", "2", "--cpu", script(STUBBORN)) as launcher:
+        pids = [int(pid) for pid in read_until(launcher, lambda t: t.count(b"\n") == 2).split()]
+        processes = [psutil.Process(pid) for pid in (launcher.pid, *pids)]
+        for number in (signal.SIGTSTP, signal.SIGCONT, signal.SIGTSTP):
+            launcher.send_signal(number)
+            wait_until_stopped(number == signal.SIGTSTP)
+    assert_gone(pids)
+
+
 def test_a_child_left_by_a_successful_rank_is_ended(script):
     done = command(
         "-n",
@@ -228,6 +247,42 @@ def test_a_module_runs_as_under_python_m(script, tmp_path):
     script("import sys; print(__name__, sys.argv[1:], 'jax' in sys.modules)")
     done = command("-n", "1", "--cpu", "-m", "worker", "--flag", cwd=tmp_path)
     assert done.stdout == "__main__ ['--flag'] False\n"
+
+
+@pytest.mark.parametrize("target", [["worker.py"], ["-m", "worker"], ["."], ["worker.pyc"]])
+def test_the_script_stays_main_after_its_last_line_as_under_python(script, tmp_path, target):
+    worker = script("""
+        import atexit, os, pickle, sys, threading
+
+        class Checkpoint:
+            pass
+
+        def save(when):
+            kind = type(pickle.loads(pickle.dumps(Checkpoint())))
+            print(when, kind is Checkpoint, sys.argv, vars(sys.modules["__main__"]) is globals())
+
+        def save_late():
+            threading.main_thread().join()
+            save("thread")
+
+        print(os.path.isabs(__file__), os.path.abspath(sys.path[0]), __package__, __builtins__)
+        os.chdir("/")
+        threading.Thread(target=save_late).start()
+        atexit.register(save, "exit")
+    """)
+    shutil.copy(worker, tmp_path / "__main__.py")
+    py_compile.compile(worker, tmp_path / "worker.pyc")
+    expected = subprocess.check_output([sys.executable, *target, "-x"], cwd=tmp_path, text=True)
+    assert "thread True" in expected and "exit True" in expected
+    done = command("-n", "1", "--cpu", *target, "-x", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, expected), done.stderr
+
+
+@pytest.mark.parametrize("target", [["--", "worker.py"], ["-m", "--", "worker"]])
+def test_two_dashes_end_the_options_and_the_script_keeps_its_own(script, tmp_path, target):
+    script("import sys; print(sys.argv[1:])")
+    done = command("-n", "1", "--cpu", *target, "--", "-n", cwd=tmp_path)
+    assert done.stdout == "['--', '-n']\n", done.stderr
 
 
 @pytest.mark.parametrize(
