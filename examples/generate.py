@@ -19,8 +19,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from huggingface_llama import find_checkpoint, load_model
+from huggingface_llama import check_files, find_checkpoint, load_model
 from llama import Cache, Llama
+from safetensors import SafetensorError
 from tqdm import tqdm
 
 import jax_overlap
@@ -86,18 +87,26 @@ def main() -> None:
     if args.tokens < 1:
         parser.error(f"--tokens needs a positive number, not {args.tokens}")
 
+    @contextlib.contextmanager
+    def loading() -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, SafetensorError) as error:
+            parser.exit(1, f"cannot load --model {args.model}: {error}\n")
+
+    with loading():
+        check_files(Path(args.model))
+
     from transformers import AutoTokenizer
 
     jax_overlap.distributed_init()
     leader = jax.process_index() == 0
     mesh = jax.make_mesh((1, jax.device_count()), ("data", "tensor"))
     with jax.set_mesh(mesh), jax_overlap.initialize(mesh, "tensor") as group:
-        try:
+        with loading():
             folder: Path = find_checkpoint(args.model)
             model, stop_tokens = load_model(folder, args.dtype, args.engine)
-        except (OSError, ValueError) as error:
-            parser.exit(1, f"cannot load --model {args.model}: {error}\n")
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+            tokenizer = AutoTokenizer.from_pretrained(folder)
         for prompt in args.prompts:
             if not (ids := encode(tokenizer, prompt, chat=not args.raw)):
                 parser.exit(1, f"the prompt {prompt!r} holds no tokens; write a longer one\n")

@@ -27,6 +27,21 @@ TENSORS = {
     },
 }
 
+LARGEST_TEXT_MIB = 256
+READ_WHOLE = ("config.json", "tokenizer*", "*tokens*.json", "vocab.json", "merges.txt", "*.jinja")
+
+
+def check_files(folder: Path) -> None:
+    """Refuses files that the libraries would read without end. The weights are mapped."""
+    for pattern in (*READ_WHOLE, "*.safetensors"):
+        for path in folder.glob(pattern):
+            if not (path.is_file() or path.is_dir()):
+                raise ValueError(f"{path} is not a file; fetch the checkpoint again")
+            if pattern in READ_WHOLE and path.stat().st_size > LARGEST_TEXT_MIB << 20:
+                raise ValueError(
+                    f"{path} is larger than {LARGEST_TEXT_MIB} MiB; fetch the checkpoint again"
+                )
+
 
 def find_checkpoint(name: str) -> Path:
     """The folder `name`, or else a download of the hub's model of that name."""

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import io
+import os
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
@@ -24,9 +27,10 @@ import jax_overlap
 
 
 def read_text(path: Path | None) -> np.ndarray:
-    """The bytes of a file, or of the language reference that comes with Python."""
-    text = path.read_bytes() if path else "\n".join(topics.values()).encode()
-    return np.frombuffer(text, np.uint8)
+    """The bytes of a file, mapped, or of the language reference that comes with Python."""
+    if path is None:
+        return np.frombuffer("\n".join(topics.values()).encode(), np.uint8)
+    return np.memmap(path, np.uint8, "r") if path.stat().st_size else np.empty(0, np.uint8)
 
 
 def make_step(optimizer: optax.GradientTransformation) -> Callable[..., Any]:
@@ -70,7 +74,9 @@ def train(
     return np.array(losses)
 
 
-def plot(losses: Mapping[str, np.ndarray], title: str, path: Path) -> None:
+def plot(
+    losses: Mapping[str, np.ndarray], title: str, path: Path | BinaryIO, kind: str | None = None
+) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 5), layout="constrained")
@@ -83,7 +89,16 @@ def plot(losses: Mapping[str, np.ndarray], title: str, path: Path) -> None:
     bottom.plot(steps, 100 * (losses["ours"] / losses["stock"] - 1), linewidth=1)
     bottom.axhline(0, color="0.7", linewidth=0.5)
     bottom.set(xlabel="step", ylabel="difference (%)")
-    figure.savefig(path, dpi=120)
+    figure.savefig(path, format=kind, dpi=120)
+
+
+def rehearse_plot(path: Path) -> None:
+    """Raises what `plot` would raise after the training, and leaves `path` as it is."""
+    if path.exists():
+        os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
+    else:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    plot(dict.fromkeys(("ours", "stock"), np.ones(2)), "", io.BytesIO(), path.suffix[1:] or None)
 
 
 def positive(text: str) -> int:
@@ -110,12 +125,22 @@ def main() -> None:
     add("--plot", type=Path, default=Path("loss.png"), help="default: %(default)s")
     args = parser.parse_args()
     if args.text and not args.text.is_file():
-        parser.error(f"--text {args.text} is not a file; name one, or leave --text out")
-    if not args.plot.parent.is_dir():
-        parser.error(f"--plot {args.plot} is in a folder that does not exist; create it first")
-    text = read_text(args.text)
+        parser.error(f"--text {args.text} is not a file; save the text in one, or leave it out")
+    try:
+        text = read_text(args.text)
+    except OSError as error:
+        parser.error(
+            f"--text {args.text} cannot be mapped ({error.strerror}); it must be readable, and "
+            "fit under `ulimit -v`"
+        )
     if len(text) <= args.sequence:
         parser.error(f"--text holds {len(text)} bytes; it needs more than --sequence")
+    if not args.plot.parent.is_dir():
+        parser.error(f"--plot {args.plot} is in a folder that does not exist; create it first")
+    try:
+        rehearse_plot(args.plot)
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        parser.error(f"--plot {args.plot} cannot be written: {error}; name a file such as loss.png")
 
     jax_overlap.distributed_init()
     devices = jax.device_count()
@@ -142,9 +167,9 @@ def main() -> None:
     if jax.process_index() == 0:
         ours, stock = losses["ours"], losses["stock"]
         title = f"{devices // ranks} x {ranks} mesh (data x tensor), {args.dtype}"
-        plot(losses, f"{title}, {jax.devices()[0].device_kind}", args.plot)
         print(f"loss {ours[0]:.4f} -> {ours[-1]:.4f} (stock {stock[0]:.4f} -> {stock[-1]:.4f})")
         print(f"largest difference {np.abs(ours / stock - 1).max():.3%}; plot in {args.plot}")
+        plot(losses, f"{title}, {jax.devices()[0].device_kind}", args.plot)
 
 
 if __name__ == "__main__":

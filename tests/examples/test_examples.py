@@ -52,6 +52,7 @@ def test_help(example, monkeypatch, capsys):
     ("example", "arguments", "message"),
     [
         (train_llama, ["--text", "absent.txt"], "--text absent.txt is not a file"),
+        (train_llama, ["--text", "/dev/zero"], "--text /dev/zero is not a file"),
         (train_llama, ["--plot", "absent/loss.png"], "folder that does not exist"),
         (train_llama, ["--text", __file__, "--sequence", 1 << 20], "needs more than --sequence"),
         (train_llama, ["--tensor", 3], "--tensor 3 must divide the 8 devices"),
