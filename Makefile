@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-JAX ?= jax
+JAX ?= pinned
 FLAX ?= yes
 PYTEST_ARGS ?=
 PREBUILT ?=
@@ -11,20 +11,25 @@ GPU_SECONDS ?= 300
 NATIVE_SOURCES := $(sort pyproject.toml CMakeLists.txt $(shell find cmake ffi kernels tests/gpu/native \
 	-type f \( -name '*.cmake' -o -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \)))
 WITH_RIG := --config-settings=cmake.define.JAX_OVERLAP_STREAMS_RIG=ON
-INSTALLED := $(VENV)/.installed
+FORMATTED_SOURCES := $(shell find ffi kernels tests \
+	-type f \( -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \))
+# After a change to this list, run `make pins`.
+ALL_EXTRAS := examples,interop,lint,test
+INSTALLED := $(VENV)/.installed-$(firstword $(shell echo '$(JAX) $(FLAX) $(ALL_EXTRAS)' | cksum))
+SPIN := build/bin/spin
 STAGE := build/test-gpu
 
 ifeq ($(FLAX),no)
 EXTRAS := test
-LEFT_OUT := --ignore-glob '*/test_layer_*' --ignore-glob '*/test_examples*' --ignore tests/examples/test_reference.py \
+LEFT_OUT := --ignore tests/layers --ignore tests/examples --ignore tests/gpu/test_examples.py \
 	$(foreach page,layers converting, \
 		--deselect 'tests/project/test_documented_code.py::test_the_code_of_a_page_runs[$(page).md]')
 else
-EXTRAS := examples,lint,test
+EXTRAS := $(ALL_EXTRAS)
 LEFT_OUT :=
 endif
 
-.PHONY: demo test lint test-gpu test-gpu-long prebuilt test-install test-reference clean
+.PHONY: demo test lint spin pins raise-pins test-gpu test-gpu-long prebuilt test-install test-reference clean
 
 demo: $(INSTALLED)
 	@driver=$$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null) || exit 0; \
@@ -34,16 +39,30 @@ demo: $(INSTALLED)
 		"jax[$$cuda]==$$($(VENV)/bin/python -c 'import jax; print(jax.__version__)')"
 	$(VENV)/bin/jax-overlap launch -n 2 examples/quickstart.py
 
-test: $(INSTALLED)
-	$(VENV)/bin/pytest -n auto --maxprocesses 8 --durations 10 $(LEFT_OUT) $(PYTEST_ARGS)
+test: $(INSTALLED) spin
+	$(VENV)/bin/pytest -n auto --maxprocesses 8 --durations 10 -rfEs $(LEFT_OUT) $(PYTEST_ARGS)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	@$(VENV)/bin/clang-format --dry-run -Werror $(FORMATTED_SOURCES)
 	$(VENV)/bin/mypy
 
-# The install is editable, so only a change to the native sources repeats it.
-$(INSTALLED): $(NATIVE_SOURCES) | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --editable '.[$(EXTRAS)]' '$(JAX)' $(WITH_RIG)
+# The model's tests deal with a missing Spin. PyPI has another program of that name.
+spin:
+	@test -x $(SPIN) || spin -V 2>/dev/null | grep -q '^Spin Version' || \
+		sh scripts/fetch_spin.sh $(SPIN) || echo "Spin could not be fetched; see docs/testing.md" >&2
+
+pins:
+	$(PYTHON) scripts/pins.py $(ALL_EXTRAS)
+
+raise-pins:
+	$(PYTHON) scripts/pins.py $(ALL_EXTRAS) --raise
+
+# The install is editable, so a change to the Python sources does not repeat it.
+$(INSTALLED): $(NATIVE_SOURCES) pins.txt | $(VENV)/bin/pip
+	@rm -f $(VENV)/.installed*
+	@$(VENV)/bin/python scripts/install.py $(EXTRAS) '$(JAX)' $(NATIVE_SOURCES)
 	touch $@
 
 $(VENV)/bin/pip:

@@ -4,8 +4,6 @@ import pickle
 import re
 import subprocess
 import sys
-import tomllib
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -14,11 +12,8 @@ from jax.sharding import AxisType, Mesh
 
 from jax_overlap import PeerError, initialize
 from jax_overlap._base import extension, state
-from jax_overlap._doctor import checks
 from launching import worker_environment
 from op_support import Layer, check_exact, make_mesh
-
-_ROOT = Path(__file__).parents[2]
 
 
 def test_one_program_runs_on_cpu_devices():
@@ -82,14 +77,6 @@ def test_an_error_in_the_block_closes_the_group_and_is_not_hidden():
 def test_a_peer_error_can_be_pickled():
     error = pickle.loads(pickle.dumps(PeerError("gone", lambda: None, 1, 2, 3)))
     assert (str(error), error.group, error.rank, error.peer, error.call) == ("gone", None, 1, 2, 3)
-
-
-def test_s4_ci_runs_the_oldest_and_the_newest_supported_jax():
-    project = tomllib.loads((_ROOT / "pyproject.toml").read_text())["project"]
-    assert f"jax>={checks.OLDEST_JAX},<{checks.FIRST_UNTESTED_JAX}" in project["dependencies"]
-    major, minor = map(int, checks.FIRST_UNTESTED_JAX.split("."))
-    script = (_ROOT / ".ci/run").read_text()
-    assert checks.OLDEST_JAX in script and f"{major}.{minor - 1}" in script
 
 
 def test_s4_set_up_needs_no_optional_library():

@@ -1,5 +1,6 @@
 """Checks protocol.pml exhaustively with Spin, and that the check needs each safeguard."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 MODEL = Path(__file__).with_name("protocol.pml")
+FETCHED = Path(__file__).parents[3] / "build/bin/spin"
 DEFAULTS = dict(RANKS=2, CLUSTERS=1, CALLS=3, PIECES=1, MISMATCHES=0, TIMEOUTS=0, WITHOUT="NOTHING")
 
 SIZES = [
@@ -46,11 +48,18 @@ SAFEGUARDS = [
 ]
 
 
+def find_spin():
+    """PyPI has another program of that name."""
+    for spin in filter(None, map(shutil.which, (FETCHED, "spin"))):
+        if subprocess.run([spin, "-V"], capture_output=True).stdout.startswith(b"Spin Version"):
+            return spin
+    give_up = pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip
+    give_up("the protocol's model needs Spin; run `make spin`, or put Spin on the PATH")
+
+
 def verify(folder, settings, *, optimize, options=()):
-    if shutil.which("spin") is None:
-        pytest.fail("the protocol's model needs Spin; run: apt-get install spin")
     defines = [f"-D{name}={value}" for name, value in (DEFAULTS | settings).items()]
-    subprocess.run(["spin", *defines, "-a", MODEL], cwd=folder, check=True)
+    subprocess.run([find_spin(), *defines, "-a", MODEL], cwd=folder, check=True)
     level = "-O1" if optimize else "-O0"
     subprocess.run(["gcc", level, "-w", "-DSAFETY", "-o", "pan", "pan.c"], cwd=folder, check=True)
     command = ["./pan", "-n", "-w22", *options]
