@@ -13,7 +13,7 @@ import itertools
 import random
 from collections.abc import Iterator
 
-from jax_overlap.bench.shapes import Shape
+from jax_overlap._measure.shapes import Shape
 
 # Hidden size, MLP size, query heads, key-value heads and head size. All have gated MLPs.
 _MODELS = {

@@ -11,10 +11,11 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 
-from jax_overlap.bench import arguments, native, report, session
-from jax_overlap.bench.mirror_case import Variant, mirror_cases
-from jax_overlap.bench.results import Row
-from jax_overlap.bench.shapes import Shape, UsageError, read_shapes, select
+from jax_overlap._measure import arguments, native, session
+from jax_overlap._measure.mirror_case import Variant, mirror_cases
+from jax_overlap._measure.results import Row
+from jax_overlap._measure.shapes import Shape, UsageError, read_shapes, select
+from jax_overlap.bench import report
 
 FACTOR = 10
 MOST_GROWTH = 10.5

@@ -23,10 +23,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jax_overlap._engines.problem import Tuning
-from jax_overlap.bench import arguments, native, report, session
-from jax_overlap.bench.mirror_case import Variant, mirror_cases
-from jax_overlap.bench.results import BACKWARD, FORWARD, Row
-from jax_overlap.bench.shapes import Shape, UsageError, read_shapes, select
+from jax_overlap._measure import arguments, native, session
+from jax_overlap._measure.mirror_case import Variant, mirror_cases
+from jax_overlap._measure.results import BACKWARD, FORWARD, Row
+from jax_overlap._measure.shapes import Shape, UsageError, read_shapes, select
+from jax_overlap.bench import report
 
 _FIELDS = [field.name for field in dataclasses.fields(Tuning)]
 _WORDS = (BACKWARD, "pipelined")

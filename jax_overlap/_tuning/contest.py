@@ -12,8 +12,8 @@ from jax_overlap._base.state import GroupInfo, Winner
 from jax_overlap._engines import choice
 from jax_overlap._engines.cache import LARGEST_KNOB
 from jax_overlap._engines.problem import Problem
-from jax_overlap.bench.results import Timing
-from jax_overlap.bench.shapes import Shape
+from jax_overlap._measure.results import Timing
+from jax_overlap._measure.shapes import Shape
 
 LEAST_ROUNDS = 5
 # Medians drift by about this much between runs, however tight one run's samples are.

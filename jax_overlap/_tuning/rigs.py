@@ -13,16 +13,16 @@ import numpy as np
 
 from jax_overlap._base.state import GroupInfo, Winner
 from jax_overlap._engines import choice
+from jax_overlap._measure.mirror import LINKS
+from jax_overlap._measure.mirror_case import Variant, mirror_cases
+from jax_overlap._measure.ranks_case import RanksCase, ranks_cases
+from jax_overlap._measure.results import Row, TraceKey
+from jax_overlap._measure.session import Case, Lowerings, Options, Programs
+from jax_overlap._measure.shapes import Shape, UsageError
+from jax_overlap._measure.stopwatch import Burst
 from jax_overlap._op import primitive
 from jax_overlap._peers import machine
 from jax_overlap._tuning.contest import Job, candidates
-from jax_overlap.bench.mirror import LINKS
-from jax_overlap.bench.mirror_case import Variant, mirror_cases
-from jax_overlap.bench.ranks_case import RanksCase, ranks_cases
-from jax_overlap.bench.results import Row, TraceKey
-from jax_overlap.bench.session import Case, Lowerings, Options, Programs
-from jax_overlap.bench.shapes import Shape, UsageError
-from jax_overlap.bench.stopwatch import Burst
 
 # No real group's link class starts with this, so none ever takes the mirror's winners.
 MIRROR = "mirror:"

@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from jax_overlap._measure.results import Row
 from jax_overlap.bench.report import grouped, label, rig_title
-from jax_overlap.bench.results import Row
 
 
 def draw_rows(rows: Sequence[Row], path: Path) -> None:

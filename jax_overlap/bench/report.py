@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from rich.console import Console
 from rich.table import Table
 
-from jax_overlap.bench.results import BACKWARD, FORWARD, Row
+from jax_overlap._measure.results import BACKWARD, FORWARD, Row
 
 _LONGEST_ERROR = 400
 _LINKS = {

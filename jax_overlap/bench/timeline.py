@@ -10,8 +10,8 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from jax_overlap._measure.results import FORWARD, Traces
 from jax_overlap.bench.report import rig_title
-from jax_overlap.bench.results import FORWARD, Traces
 
 MOST_TRACES = 6
 

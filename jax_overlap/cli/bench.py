@@ -11,11 +11,11 @@ from pathlib import Path
 import jax
 
 from jax_overlap._engines import choice
-from jax_overlap.bench import arguments, session
-from jax_overlap.bench.mirror_case import Variant, mirror_cases
-from jax_overlap.bench.ranks_case import ranks_cases
-from jax_overlap.bench.results import BACKWARD, FORWARD, Row, Traces, read_rows, read_traces
-from jax_overlap.bench.shapes import UsageError, matches, read_shapes, select
+from jax_overlap._measure import arguments, session
+from jax_overlap._measure.mirror_case import Variant, mirror_cases
+from jax_overlap._measure.ranks_case import ranks_cases
+from jax_overlap._measure.results import BACKWARD, FORWARD, Row, Traces, read_rows, read_traces
+from jax_overlap._measure.shapes import UsageError, matches, read_shapes, select
 
 _PICTURES = (".png", ".svg", ".pdf")
 

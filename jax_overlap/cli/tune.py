@@ -16,11 +16,11 @@ from pathlib import Path
 import jax
 
 from jax_overlap._engines import cache
+from jax_overlap._measure import arguments, session
+from jax_overlap._measure.results import Timing
+from jax_overlap._measure.shapes import UsageError, read_shapes, select
 from jax_overlap._peers import machine
 from jax_overlap._tuning import contest, rigs
-from jax_overlap.bench import arguments, session
-from jax_overlap.bench.results import Timing
-from jax_overlap.bench.shapes import UsageError, read_shapes, select
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

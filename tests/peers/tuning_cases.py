@@ -10,8 +10,8 @@ import jax_overlap
 from jax_overlap import cli
 from jax_overlap._base.state import Winner
 from jax_overlap._engines import cache
-from jax_overlap.bench import native
-from jax_overlap.bench.results import Timing
+from jax_overlap._measure import native
+from jax_overlap._measure.results import Timing
 from op_support import with_gradients
 from peers.double_cases import changed
 from peers.pipelined_cases import matmuls_of
@@ -67,9 +67,9 @@ def p2_tune_on_real_ranks_guides_auto(rig):
     with own_cache() as (path, patch):
         patch.setattr(jax_overlap, "distributed_init", lambda: None)
         patch.setattr(native, "require_gpu", lambda: None)
-        patch.setattr("jax_overlap.bench.ranks_case.Stopwatch", _Stopwatch)
+        patch.setattr("jax_overlap._measure.ranks_case.Stopwatch", _Stopwatch)
         # XLA:CPU runs independent calls in any order.
-        patch.setattr("jax_overlap.bench.stopwatch._MOST_CALLS", 1)
+        patch.setattr("jax_overlap._measure.stopwatch._MOST_CALLS", 1)
         shapes = path.with_name("shapes.csv")
         shapes.write_text(
             "name,collective,ranks,m,n,k\nup,all_gather,2,16,64,64\nthree,all_reduce,3,8,8,8\n"

@@ -14,7 +14,7 @@ from jax.experimental import io_callback
 
 from jax_overlap._base import extension
 from jax_overlap._engines.problem import Tuning
-from jax_overlap.bench import native
+from jax_overlap._measure import native
 
 BF16 = ml_dtypes.bfloat16
 CALL_US = {"card": 110.0, "pcie": 230.0, "paced": 120.0}
@@ -80,8 +80,8 @@ class Double:
         monkeypatch.setattr(native, "load", lambda: rig)
         monkeypatch.setattr(native, "require_gpu", lambda: None)
         monkeypatch.setattr(jax.ffi, "ffi_call", self._ffi_call)
-        monkeypatch.setattr("jax_overlap.bench.mirror_case._dots", self._dots)
-        monkeypatch.setattr("jax_overlap.bench.stopwatch._MOST_CALLS", 2)
+        monkeypatch.setattr("jax_overlap._measure.mirror_case._dots", self._dots)
+        monkeypatch.setattr("jax_overlap._measure.stopwatch._MOST_CALLS", 2)
 
     # The native Mirror.
 

@@ -10,8 +10,8 @@ import pytest
 
 from bench_double import CALL_US, COPY_US, DOT_US, Double, element_index, trace
 from jax_overlap import cli
+from jax_overlap._measure.results import Timing, read_traces
 from jax_overlap.bench import timeline
-from jax_overlap.bench.results import Timing, read_traces
 
 SHAPES = """name,collective,ranks,m,n,k,class
 up,all_gather,4,20,24,16,big

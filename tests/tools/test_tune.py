@@ -12,9 +12,9 @@ from jax_overlap import cli
 from jax_overlap._base import extension
 from jax_overlap._base.state import GroupInfo, Refusal, Winner
 from jax_overlap._engines import cache
+from jax_overlap._measure.results import Timing
+from jax_overlap._measure.shapes import Shape
 from jax_overlap._tuning import contest
-from jax_overlap.bench.results import Timing
-from jax_overlap.bench.shapes import Shape
 
 SHAPES = """name,collective,ranks,m,n,k
 up,all_gather,4,20,24,16
@@ -33,7 +33,7 @@ class Tunable(Double):
         super().__init__(monkeypatch)
         for name in ("check_pipelined_limits", "ShardLayout"):
             setattr(extension.load(), name, getattr(real, name))
-        monkeypatch.setattr("jax_overlap.bench.stopwatch._MOST_CALLS", 1)
+        monkeypatch.setattr("jax_overlap._measure.stopwatch._MOST_CALLS", 1)
 
     def _fused(self, *arguments, **attributes):
         outputs = super()._fused(*arguments, **attributes)

@@ -14,8 +14,8 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from jax_overlap.bench.results import Row, TraceKey, write_rows, write_traces
-from jax_overlap.bench.shapes import Shape
+from jax_overlap._measure.results import Row, TraceKey, write_rows, write_traces
+from jax_overlap._measure.shapes import Shape
 
 
 @dataclasses.dataclass(frozen=True)

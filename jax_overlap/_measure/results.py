@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_overlap.bench.shapes import Shape, UsageError
+from jax_overlap._measure.shapes import Shape, UsageError
 
 FORWARD = "forward"
 BACKWARD = "backward"

@@ -1,4 +1,4 @@
-"""The flags that `jax-overlap bench` shares with the scripts in benchmarks/."""
+"""The flags that `jax-overlap bench`, `jax-overlap tune` and the scripts in benchmarks/ share."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from pathlib import Path
 
 import jax
 
-import jax_overlap
-from jax_overlap.bench import native
-from jax_overlap.bench.mirror import LINKS
-from jax_overlap.bench.session import Options, use_compilation_cache
-from jax_overlap.bench.shapes import BUILT_IN, UsageError
+from jax_overlap._launch.joining import distributed_init
+from jax_overlap._measure import native
+from jax_overlap._measure.mirror import LINKS
+from jax_overlap._measure.session import Options, use_compilation_cache
+from jax_overlap._measure.shapes import BUILT_IN, UsageError
 
 # Real ranks wait for each other's hosts too.
 _RANKS_TIMEOUT_S = 60.0
@@ -103,7 +103,7 @@ def options(args: argparse.Namespace) -> Options:
 
 def choose_rig(args: argparse.Namespace, options: Options) -> tuple[bool, Options]:
     """Joins the processes. Returns whether real ranks run, and the options for that rig."""
-    jax_overlap.distributed_init()
+    distributed_init()
     native.require_gpu()
     if jax.device_count() > 1 and not args.link:
         return True, dataclasses.replace(options, timeout_s=args.timeout_s or _RANKS_TIMEOUT_S)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_overlap.bench.shapes import Shape
+from jax_overlap._measure.shapes import Shape
 
 DTYPE = jnp.bfloat16
 

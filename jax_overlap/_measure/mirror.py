@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_overlap._base.state import GroupInfo
+from jax_overlap._measure import native
 from jax_overlap._peers import machine
-from jax_overlap.bench import native
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,10 +18,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_overlap._measure import native
+from jax_overlap._measure.results import Timing
+from jax_overlap._measure.shapes import ELEMENT_BYTES, Shape
 from jax_overlap._peers import machine
-from jax_overlap.bench import native
-from jax_overlap.bench.results import Timing
-from jax_overlap.bench.shapes import ELEMENT_BYTES, Shape
 
 Key = TypeVar("Key", bound=Hashable)
 

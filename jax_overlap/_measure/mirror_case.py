@@ -16,12 +16,12 @@ import numpy as np
 from jax_overlap._base import extension
 from jax_overlap._engines import choice
 from jax_overlap._engines.problem import Tuning
-from jax_overlap.bench import reference
-from jax_overlap.bench.mirror import LINKS, Mirror, own_workspace, transfer
-from jax_overlap.bench.results import FORWARD, Row, Timing, TraceKey
-from jax_overlap.bench.session import Lowerings, Options, Programs
-from jax_overlap.bench.shapes import ELEMENT_BYTES, Shape, UsageError
-from jax_overlap.bench.stopwatch import Burst, Stopwatch, calls_per_burst
+from jax_overlap._measure import reference
+from jax_overlap._measure.mirror import LINKS, Mirror, own_workspace, transfer
+from jax_overlap._measure.results import FORWARD, Row, Timing, TraceKey
+from jax_overlap._measure.session import Lowerings, Options, Programs
+from jax_overlap._measure.shapes import ELEMENT_BYTES, Shape, UsageError
+from jax_overlap._measure.stopwatch import Burst, Stopwatch, calls_per_burst
 
 _seeds = itertools.count()
 

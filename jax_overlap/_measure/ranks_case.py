@@ -15,14 +15,15 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-import jax_overlap
 from jax_overlap._base import extension
+from jax_overlap._measure import reference
+from jax_overlap._measure.results import FORWARD, Row, TraceKey
+from jax_overlap._measure.session import Lowerings, Options, Programs
+from jax_overlap._measure.shapes import Shape, UsageError
+from jax_overlap._measure.stopwatch import Burst, Stopwatch, calls_per_burst
+from jax_overlap._op.op import collective_matmul
 from jax_overlap._peers import machine
-from jax_overlap.bench import reference
-from jax_overlap.bench.results import FORWARD, Row, TraceKey
-from jax_overlap.bench.session import Lowerings, Options, Programs
-from jax_overlap.bench.shapes import Shape, UsageError
-from jax_overlap.bench.stopwatch import Burst, Stopwatch, calls_per_burst
+from jax_overlap._peers.group import initialize
 
 LINK = "gpus"
 
@@ -41,7 +42,7 @@ def ranks_cases(shapes: Sequence[Shape], engine: str, options: Options) -> list[
         mesh = group = None
         if len(devices) % shape.ranks == 0:
             mesh = Mesh(np.array(devices).reshape(-1, shape.ranks), ("replica", _AXIS))
-            group = jax_overlap.initialize(
+            group = initialize(
                 mesh, _AXIS, workspace_bytes=largest + _WORKSPACE_SLACK, timeout_s=options.timeout_s
             )
         cases.append(RanksCase(shape, engine, mesh, group, stopwatch))
@@ -187,6 +188,4 @@ class RanksCase:
 
     def _op(self, engine: Any, x: jax.Array, w: jax.Array) -> Any:
         collective: Any = self.shape.collective
-        return jax_overlap.collective_matmul(
-            x, w, axis_name=_AXIS, collective=collective, engine=engine
-        )
+        return collective_matmul(x, w, axis_name=_AXIS, collective=collective, engine=engine)

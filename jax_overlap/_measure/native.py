@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jax_overlap._base import extension
-from jax_overlap.bench.shapes import UsageError
+from jax_overlap._measure.shapes import UsageError
 
 
 def require_gpu() -> None:
