@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import reprlib
 import stat
 import tempfile
 import warnings
@@ -24,6 +25,7 @@ _KEY_TYPES = {"card": str, "link": str, "collective": str, "dtype": str, "transp
 _KEY_TYPES |= dict.fromkeys(("ranks", "m", "n", "k"), int)
 _KNOBS = {field.name for field in dataclasses.fields(Tuning)}
 LARGEST_KNOB = 1 << 24
+_MOST_BYTES = 32 << 20
 
 
 class Unusable(Exception):
@@ -99,7 +101,9 @@ def store(path: Path, entries: Sequence[Entry]) -> None:
             document = _load(path)
             kept = [fields for fields in document["entries"] if _key_of(fields) not in fresh]
             document["entries"] = [*kept, *fresh.values()]
-            _replace(path, json.dumps(document, indent=1) + "\n", mode)
+            if len(text := json.dumps(document, indent=1) + "\n") > _MOST_BYTES:
+                raise Unusable(f"would grow past the limit of {_MOST_BYTES >> 20} MiB")
+            _replace(path, text, mode)
     except OSError as error:
         raise Unusable(f"cannot be written ({error.strerror})") from None
 
@@ -115,11 +119,14 @@ def _load(path: Path) -> dict[str, Any]:
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise Unusable("is not a regular file")
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
     except (FileNotFoundError, NotADirectoryError):
         data = b""
     except OSError as error:
         raise Unusable(f"cannot be read ({error.strerror})") from None
+    if len(data) > _MOST_BYTES:
+        raise Unusable(f"is over the limit of {_MOST_BYTES >> 20} MiB")
     if not data.strip():
         return {"format": FORMAT, "version": VERSION, "entries": []}
     try:
@@ -129,7 +136,8 @@ def _load(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise Unusable("holds something else than tuned choices")
     if (version := document.get("version")) != VERSION:
-        raise Unusable(f"has format version {version}, and this jax_overlap reads {VERSION}")
+        found = reprlib.repr(version)
+        raise Unusable(f"has format version {found}, and this jax_overlap reads {VERSION}")
     if not isinstance(document.get("entries"), list):
         raise Unusable("has no list of entries")
     return document

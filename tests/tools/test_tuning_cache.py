@@ -168,3 +168,26 @@ def test_an_entrys_knobs_reach_its_own_engine(engine, strips):
     with stand_in_group(mesh, tuned=[(SHAPE, Winner.of("fused", tile_strips=2))]):
         ((_, _, words),) = described_calls(cuda_text(layer.function(mesh, engine=engine), *inputs))
     assert words == list(dataclasses.astuple(Tuning(tile_strips=strips)))
+
+
+def test_a_cache_past_the_limit_is_refused_and_kept(path):
+    data = VERSION_1.read_bytes().ljust((32 << 20) + 1)
+    path.write_bytes(data)
+    with pytest.warns(RuntimeWarning, match="limit of 32 MiB"):
+        assert cache.read(path) == []
+    with pytest.raises(cache.Unusable, match="limit of 32 MiB"):
+        cache.store(path, [entry()])
+    assert path.read_bytes() == data
+
+
+def test_a_cache_never_grows_past_what_can_be_read(path):
+    cache.store(path, [entry()])
+    with pytest.raises(cache.Unusable, match="limit of 32 MiB"):
+        cache.store(path, [dataclasses.replace(entry(m=64), measured={"name": "x" * (32 << 20)})])
+    assert cache.read(path) == [entry()]
+
+
+def test_a_caches_escape_codes_stay_out_of_the_warning(path):
+    path.write_text(json.dumps({"format": cache.FORMAT, "version": "\x1b[2J"}))
+    with pytest.warns(RuntimeWarning, match=r"version '\\x1b\[2J'"):
+        cache.read(path)
