@@ -23,14 +23,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jax_overlap._engines.problem import Tuning
-from jax_overlap._measure import arguments, native, session
+from jax_overlap._measure import arguments, files, native, session
 from jax_overlap._measure.mirror_case import Variant, mirror_cases
 from jax_overlap._measure.results import BACKWARD, FORWARD, Row
 from jax_overlap._measure.shapes import Shape, UsageError, read_shapes, select
+from jax_overlap._measure.text import printable, say
 from jax_overlap.bench import report
 
 _FIELDS = [field.name for field in dataclasses.fields(Tuning)]
 _WORDS = (BACKWARD, "pipelined")
+_MOST_PLAN_BYTES = 16 << 20
 
 
 def parse_variants(text: str) -> Iterator[Variant]:
@@ -55,12 +57,12 @@ def parse_variants(text: str) -> Iterator[Variant]:
 
 def read_requests(path: Path) -> Iterator[str]:
     try:
-        for pattern, entries in json.loads(path.read_text()).items():
+        for pattern, entries in json.loads(files.read_bytes(path, _MOST_PLAN_BYTES)).items():
             for entry in entries if isinstance(entries, list) else [entries]:
                 if isinstance(entry, dict):
                     entry = ",".join(f"{name}={int(value)}" for name, value in entry.items())
                 yield f"{pattern}:{entry}"
-    except (OSError, ValueError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise UsageError(f"cannot read the plan {path} ({error}); --help shows one") from None
 
 
@@ -122,7 +124,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         links, options = arguments.links(args), arguments.options(args)
         if args.dry_run:
             for shape, variants in plan.items():
-                print(f"{shape.name}: {'; '.join(variant.label for variant in variants)}")
+                say(f"{printable(shape.name)}: {'; '.join(variant.label for variant in variants)}")
             return 0
         native.require_gpu()
         with mirror_cases(plan, links, options) as cases:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import math
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import jax
 
 from jax_overlap._launch.joining import distributed_init
 from jax_overlap._measure import native
+from jax_overlap._measure.files import require_writable as require_writable
 from jax_overlap._measure.mirror import LINKS
 from jax_overlap._measure.session import Options, use_compilation_cache
 from jax_overlap._measure.shapes import BUILT_IN, UsageError
@@ -87,7 +87,7 @@ def links(args: argparse.Namespace) -> list[str]:
 
 def options(args: argparse.Namespace) -> Options:
     """Also turns the compilation cache on, if asked."""
-    require_writable(args.json, args.traces)
+    require_writable(args.json, args.traces, keep=[args.shapes])
     if args.cache:
         use_compilation_cache(args.cache)
     return Options(
@@ -110,13 +110,6 @@ def choose_rig(args: argparse.Namespace, options: Options) -> tuple[bool, Option
     if jax.process_count() > 1:
         raise UsageError("the mirror rig is one process; run it without the launcher")
     return False, options
-
-
-def require_writable(*paths: Path | None) -> None:
-    """Fails before the run does, not after it."""
-    for path in filter(None, paths):
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise UsageError(f"cannot write {path}; name a file in a folder that you can write to")
 
 
 def split(text: str) -> list[str]:

@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import json
+import reprlib
 import statistics
+import typing
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_overlap._measure import files
 from jax_overlap._measure.shapes import Shape, UsageError
 
 FORWARD = "forward"
 BACKWARD = "backward"
+MOST_EVENTS = 500_000
+
+_MOST_ROWS_BYTES = 128 << 20
+_MOST_CONTAINERS = 2_000_000
+_MOST_TRACES_BYTES = 256 << 20
+_MOST_UNPACKED_BYTES = 1 << 30
+_MOST_CALLS = 20_000
+_EVENT_WORDS = 5
+_LARGEST_FIGURE = 1e18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,11 +126,44 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
 
 def read_rows(path: Path) -> list[Row]:
     try:
-        return [Row(**fields) for fields in json.loads(path.read_text())]
-    except (OSError, ValueError, TypeError) as error:
+        data = files.read_bytes(path, _MOST_ROWS_BYTES)
+        # An empty one takes twenty times more memory than text.
+        containers = data.count(b"[") + data.count(b"{")
+        files.require_count(containers, _MOST_CONTAINERS, "lists and objects")
+        if not isinstance(saved := json.loads(data), list):
+            raise ValueError("it is not a list of rows")
+        checks = {name: _check_for(kind) for name, kind in typing.get_type_hints(Row).items()}
+        # A call that is slower than the sequence hides less than nothing.
+        checks["hidden"] = lambda v: v is None or (type(v) in (int, float) and _is_figure(abs(v)))
+        rows = []
+        for number, fields in enumerate(saved, start=1):
+            rows.append(Row(**fields))
+            for name, value in fields.items():
+                if not checks[name](value):
+                    raise ValueError(f"row {number}: {name} is {reprlib.repr(value)}")
+        return rows
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise UsageError(
             f"cannot read results from {path} ({error}); pass a file written by --json"
         ) from None
+
+
+def _check_for(kind: Any) -> Callable[[Any], bool]:
+    """Tells whether a JSON value suits a field of `Row` with this annotation."""
+    if kind in (int, float):
+        return _is_figure
+    if not (parts := [_check_for(part) for part in typing.get_args(kind)]):
+        return lambda value: type(value) is kind
+    if typing.get_origin(kind) is list:
+        return lambda value: type(value) is list and all(map(parts[0], value))
+    if typing.get_origin(kind) is dict:
+        return lambda value: type(value) is dict and all(map(parts[1], value.values()))
+    present, absent = parts
+    return lambda value: present(value) or absent(value)
+
+
+def _is_figure(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < _LARGEST_FIGURE
 
 
 class TraceKey(NamedTuple):
@@ -139,9 +185,28 @@ def write_traces(path: Path, traces: Traces) -> None:
 
 def read_traces(path: Path) -> dict[TraceKey, np.ndarray]:
     try:
-        with np.load(path) as archive:
-            return {TraceKey(*key.rsplit("|", 3)): archive[key] for key in archive.files}
-    except (OSError, EOFError, ValueError, TypeError, zipfile.BadZipFile) as error:
+        data = files.read_bytes(path, _MOST_TRACES_BYTES)
+        # This starts each entry of the directory, which ZipFile parses whole.
+        files.require_count(data.count(b"PK\x01\x02"), _MOST_CALLS, "calls")
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            sizes = [member.file_size for member in archive.infolist()]
+            events = max(sizes, default=0) // (8 * _EVENT_WORDS)
+            files.require_count(events, MOST_EVENTS, "events in a call")
+            files.require_size(sum(sizes), _MOST_UNPACKED_BYTES, "unpacked, it")
+            return dict(_read_trace(archive, member) for member in archive.infolist())
+    except Exception as error:  # zipfile, zlib and NumPy each have several for a damaged file.
         raise UsageError(
             f"cannot read traces from {path} ({error}); pass a file written by --traces"
         ) from None
+
+
+def _read_trace(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[TraceKey, np.ndarray]:
+    key = member.filename.removesuffix(".npy").rsplit("|", 3)
+    # ZipFile holds only these two methods to the size that the directory declares.
+    bounded = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+    if bounded and len(key) == len(TraceKey._fields):
+        with archive.open(member) as file:
+            events = np.lib.format.read_array(file)
+        if events.shape[1:] == (_EVENT_WORDS,) and events.dtype in (np.uint64, np.int64):
+            return TraceKey(*key), events
+    raise ValueError(f"{member.filename!r} is not a trace")

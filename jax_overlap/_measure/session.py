@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from jax_overlap._measure import text
 from jax_overlap._measure.results import Row, TraceKey, write_rows, write_traces
 from jax_overlap._measure.shapes import Shape
 
@@ -72,7 +73,7 @@ def run(cases: Sequence[Case], options: Options) -> tuple[list[Row], dict[TraceK
 
     def say(message: str) -> None:
         if leads:
-            print(f"[{time.monotonic() - started:3.0f} s] {message}", file=sys.stderr, flush=True)
+            text.say(f"[{time.monotonic() - started:3.0f} s] {text.printable(message)}", sys.stderr)
 
     lowerings = [case.lowerings() for case in cases]
     say(f"compiling {sum(map(len, lowerings))} programs, {options.jobs} at a time")
@@ -91,10 +92,13 @@ def run(cases: Sequence[Case], options: Options) -> tuple[list[Row], dict[TraceK
         say(f"{index}/{len(cases)} {case.shape.name}")
         rows += _measured(case, compiled, options)
         traces |= case.traces
-        if leads and options.json:
-            write_rows(options.json, rows)
-        if leads and options.traces and case.traces:
-            write_traces(options.traces, traces)
+        try:
+            if leads and options.json:
+                write_rows(options.json, rows)
+            if leads and options.traces and case.traces:
+                write_traces(options.traces, traces)
+        except OSError as error:
+            raise text.UsageError(f"cannot save the run ({error}); name another file") from None
     say("done")
     return rows, traces
 

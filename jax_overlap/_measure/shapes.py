@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import dataclasses
 import fnmatch
 import io
+import itertools
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 
+from bs4.dammit import UnicodeDammit
+
 from jax_overlap._engines.problem import COLLECTIVES, Problem
+from jax_overlap._measure import files
+from jax_overlap._measure.text import UsageError as UsageError
+from jax_overlap._measure.text import printable, say
 
 BUILT_IN = Path(__file__).with_name("shapes.csv")
 ELEMENT_BYTES = 2
 
 _COLUMNS = ("name", "collective", "ranks", "m", "n", "k")
 _DELIMITERS = ",;\t|"
-
-
-class UsageError(ValueError):
-    """The request cannot be served as it stands. The message says what to change."""
+# Tried in this order, after a byte-order mark. Latin-1 takes any bytes, so nothing is guessed.
+_ENCODINGS = ["utf-8", "cp1252", "latin-1"]
+_MOST_BYTES = 16 << 20
+_MOST_LINES = 2_000_000
+_MOST_SHAPES = 100_000
+_LAST_HEADER_LINE = 10_000
+_MOST_LISTED = 50
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +72,9 @@ class Shape:
 def read_shapes(path: Path = BUILT_IN) -> list[Shape]:
     """Reads a shapes file, as typed or as a spreadsheet saves it."""
     shapes: dict[str, Shape] = {}
-    records = list(_records(path))
+    records = list(itertools.islice(_records(path), _MOST_SHAPES + 1))
+    if len(records) > _MOST_SHAPES:
+        raise UsageError(f"{path} is over the limit of {_MOST_SHAPES:,} shapes; split it")
     # A size such as 4,096 tells how to read 6,000.
     sizes = (cells.get(column, "") for _, cells in records for column in _COLUMNS[2:])
     separators = {m[1] for size in sizes if (m := re.fullmatch(r"\d+([.,])(?!000)\d{3}", size))}
@@ -73,7 +84,7 @@ def read_shapes(path: Path = BUILT_IN) -> list[Shape]:
             if shape.name in shapes:
                 raise ValueError("an earlier row has this name; rename one of them")
         except ValueError as error:
-            name = f" ({cells['name']})" if cells.get("name") else ""
+            name = f" ({printable(cells['name'])})" if cells.get("name") else ""
             raise UsageError(f"{path}, line {line}{name}: {error}") from None
         shapes[shape.name] = shape
     if not shapes:
@@ -90,66 +101,113 @@ def select(shapes: Sequence[Shape], patterns: Sequence[str]) -> list[Shape]:
     """The shapes that match any pattern, in their own order. No pattern selects all."""
     for pattern in patterns:
         if not any(matches(pattern, s.name, s.category) for s in shapes):
-            names = ", ".join(s.name for s in shapes)
+            names = _listed([s.name for s in shapes])
             raise UsageError(f"no shape has the name or class {pattern!r}; choose from {names}")
     return [s for s in shapes if any(matches(p, s.name, s.category) for p in patterns or ["*"])]
 
 
-def _read_text(path: Path) -> str:
+def _listed(words: Sequence[str]) -> str:
+    more = f" and {len(words) - _MOST_LISTED} more" * (len(words) > _MOST_LISTED)
+    return printable(", ".join(words[:_MOST_LISTED])) + more
+
+
+def _read_lines(path: Path) -> list[str]:
     try:
-        data = path.read_bytes()
+        data = files.read_bytes(path, _MOST_BYTES)
+        files.require_count(max(data.count(b"\n"), data.count(b"\r")), _MOST_LINES, "lines")
     except OSError as error:
         raise UsageError(f"cannot read the shapes file {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UsageError(
+            f"cannot read the shapes file {path}: {error}; pass a CSV that lists only the shapes"
+        ) from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UsageError(f"{path} is a workbook, not text; save the sheet as CSV")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    text = UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
+    return io.StringIO(text.rstrip("\x1a").replace("\0", ""), newline=None).readlines()
 
 
 def _records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row below the header, with its line. The header also tells the delimiter."""
-    text = _read_text(path).rstrip("\x1a").replace("\0", "")
+    """Each row below the header, with its line."""
+    lines = _read_lines(path)
+    delimiter, header, header_end = _find_header(path, lines)
+    commented = []
+    for start, end, cells in _rows(path, lines, delimiter, header_end):
+        record = dict(zip(header, cells, strict=False))
+        if _is_marked(cells[0]):
+            is_shape = _collective(record.get("collective", "")) in COLLECTIVES
+            # Before a size, as in #4096, the mark can only start a comment.
+            is_text = header[0] not in _COLUMNS[1:] and re.match(r'\s*"|\s*#\d+\b', lines[start])
+            if not (is_shape and is_text):
+                # An open quote draws the lines below into the comment.
+                swallowed = _collective("".join(lines[start + 1 : end]))
+                if is_shape or any(name in swallowed for name in COLLECTIVES):
+                    commented.append(str(start + 1))
+                continue
+        if [cell.lower() for cell in cells] == header:
+            continue
+        if any(cells[len(header) :]):
+            raise UsageError(
+                f"{path}, line {end}: {len(cells)} cells under a header of {len(header)}; quote "
+                f"any cell that holds {delimiter!r}"
+            )
+        yield end, record
+    if commented:
+        say(
+            f"{path}: skipped what is commented out on line {_listed(commented)}; if the # is "
+            "part of a name, put the name in double quotes",
+            sys.stderr,
+        )
+
+
+def _find_header(path: Path, lines: list[str]) -> tuple[str, list[str], int]:
+    """The delimiter, which the header tells, its columns, and its last line."""
     closest: list[str] = []
     for delimiter in _DELIMITERS:
-        reader = csv.reader(
-            io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True
-        )
-        header: list[str] = []
-        try:
-            for raw in reader:
-                cells = [cell.strip() for cell in raw]
-                lowered = [cell.lower() for cell in cells]
-                if not any(cells) or cells[0].startswith(("#", "```")) or lowered == header:
-                    continue
-                if header:
-                    if any(cells[len(header) :]):
-                        raise UsageError(
-                            f"{path}, line {reader.line_num}: {len(cells)} cells under a header "
-                            f"of {len(header)}; quote any cell that holds {delimiter!r}"
-                        )
-                    yield reader.line_num, dict(zip(header, cells, strict=False))
-                    continue
-                closest = max(closest, [c for c in _COLUMNS if c in lowered], key=len)
-                if len(closest) == len(_COLUMNS):
-                    header = lowered
-                    if twice := [c for c in _COLUMNS if header.count(c) > 1]:
-                        raise UsageError(f"{path} has two columns {twice[0]!r}; remove one")
-        except csv.Error as error:
-            raise UsageError(f"{path}, line {reader.line_num}: {error}; save it as CSV") from None
-        if header:
-            return
+        for _, end, cells in _rows(path, lines[:_LAST_HEADER_LINE], delimiter):
+            if _is_marked(cells[0]):
+                continue
+            header = [cell.lower() for cell in cells]
+            closest = max(closest, [c for c in _COLUMNS if c in header], key=len)
+            if len(closest) == len(_COLUMNS):
+                if twice := [c for c in _COLUMNS if header.count(c) > 1]:
+                    raise UsageError(f"{path} has two columns {twice[0]!r}; remove one")
+                return delimiter, header, end
     missing = ", ".join(c for c in _COLUMNS if c not in closest)
-    raise UsageError(f"{path} has no column {missing}; it needs the header {','.join(_COLUMNS)}")
+    where = f" in its first {_LAST_HEADER_LINE:,} lines" * (len(lines) > _LAST_HEADER_LINE)
+    raise UsageError(
+        f"{path} has no column {missing}; it needs the header {','.join(_COLUMNS)}{where}"
+    )
+
+
+def _rows(
+    path: Path, lines: list[str], delimiter: str, skip: int = 0
+) -> Iterator[tuple[int, int, list[str]]]:
+    """The cells of each row that has any, after the bounds of its slice of `lines`."""
+    reader = csv.reader(lines[skip:], delimiter=delimiter, skipinitialspace=True)
+    end = skip
+    try:
+        for raw in reader:
+            start, end = end, skip + reader.line_num
+            if any(raw) and any(cells := [cell.strip() for cell in raw]):
+                yield start, end, cells
+    except csv.Error as error:
+        line = skip + reader.line_num
+        raise UsageError(f"{path}, line {line}: {error}; save it as CSV") from None
+
+
+def _is_marked(cell: str) -> bool:
+    return cell.startswith(("#", "```"))
+
+
+def _collective(cell: str) -> str:
+    return re.sub(r"[-\s]+", "_", cell.lower()) if cell else ""
 
 
 def _parse(cells: dict[str, str], separators: set[str]) -> Shape:
     if empty := [column for column in _COLUMNS if not cells.get(column)]:
         raise ValueError(f"no value for {', '.join(empty)}; fill it in or remove the row")
-    collective = re.sub(r"[-\s]+", "_", cells["collective"].lower())
+    collective = _collective(cells["collective"])
     if collective not in COLLECTIVES:
         raise ValueError(
             f"collective is {cells['collective']!r}; write one of {', '.join(COLLECTIVES)}"

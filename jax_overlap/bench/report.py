@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from rich.console import Console
-from rich.table import Table
+from rich.cells import cell_len
 
 from jax_overlap._measure.results import BACKWARD, FORWARD, Row
+from jax_overlap._measure.text import printable, say
 
 _LONGEST_ERROR = 400
+_WIDEST_COLUMN = 200
 _LINKS = {
     "card": "the peers are device memory, which shows the cost of fusing",
     "pcie": "the peers are pinned host memory",
@@ -31,45 +33,50 @@ def print_report(rows: Sequence[Row]) -> None:
     """A table per link, the means by class, then whatever went wrong."""
     timed = [row for row in rows if not row.error]
     for rig, card in dict.fromkeys((row.rig, row.card) for row in rows):
-        print(rig_title(rig, card))
+        say(printable(rig_title(rig, card)))
     if timed:
-        print("Times are medians in us per call; +- is half the interquartile range.")
+        say("Times are medians in us per call; +- is half the interquartile range.")
     for group in grouped(timed, lambda row: f"{row.link} {row.engine}").values():
-        print(f"\n{group[0].link}: {_LINKS[group[0].link]}")
+        link = group[0].link
+        say(f"\n{printable(link)}: {_LINKS.get(link, 'a link that this release does not know')}")
         print_table(
             ["shape", "dot", "link", "sequence", group[0].engine, "+-", "/dot", "/floor", "hidden"],
             (_cells(row) for row in group),
         )
     if means := list(_means(timed)):
-        print("\nGeometric means")
+        say("\nGeometric means")
         print_table(["engine, link, class", "shapes", "/dot", "/floor", "worst /floor"], means)
     if ratios := list(_backward_ratios(timed)):
-        print("\nBackward form over forward form")
+        say("\nBackward form over forward form")
         print_table(["shape", *dict.fromkeys(row.link for row in timed)], ratios)
     print_problems(rows)
 
 
 def print_problems(rows: Sequence[Row]) -> None:
     if any(row.host_late for row in rows):
-        print("\n! The host was not ahead of the device, so the time holds gaps:")
+        say("\n! The host was not ahead of the device, so the time holds gaps:")
         late = grouped((row for row in rows if row.host_late), lambda row: ", ".join(row.host_late))
         for which, group in late.items():
-            print(f"  {which}: {_places(group)}")
+            say(f"  {which}: {_places(group)}")
     if any(not row.crosses_link for row in rows):
-        print("\n- A one-hop all-reduce lands in the mirror's own inbox: it does not cross pcie.")
+        say("\n- A one-hop all-reduce lands in the mirror's own inbox: it does not cross pcie.")
     failed = grouped((row for row in rows if row.error), lambda row: row.error or "")
     for error, group in failed.items():
-        print(f"\nFAILED {_places(group)}\n  {textwrap.shorten(error, _LONGEST_ERROR)}")
+        reason = textwrap.shorten(error[: 100 * _LONGEST_ERROR], _LONGEST_ERROR)
+        say(f"\nFAILED {_places(group)}\n  {reason}")
 
 
 def print_table(header: Sequence[str], lines: Iterable[Sequence[str]], labels: int = 1) -> None:
-    """The first `labels` columns are aligned left."""
-    table = Table(box=None, pad_edge=False, padding=(0, 1))
-    for index, title in enumerate(header):
-        table.add_column(title, justify="left" if index < labels else "right", no_wrap=True)
-    for line in lines:
-        table.add_row(*line)
-    Console(width=1000, markup=False, emoji=False, highlight=False).print(table)
+    """The first `labels` columns are aligned left. No cell is cut short."""
+    table = [list(map(printable, line)) for line in (header, *lines)]
+    columns = itertools.zip_longest(*table, fillvalue="")
+    widths = [min(max(map(cell_len, column)), _WIDEST_COLUMN) for column in columns]
+    for line in table:
+        cells = []
+        for index, (cell, width) in enumerate(zip(line, widths, strict=False)):
+            gap = " " * (width - cell_len(cell))
+            cells.append(cell + gap if index < labels else gap + cell)
+        say("  ".join(cells))
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], str]) -> dict[str, list[Row]]:
@@ -92,7 +99,8 @@ def ratio(value: float | None) -> str:
 
 
 def half_spread(row: Row) -> str:
-    return f"{row.spread['measured'] / 2:.1%}{'!' if row.host_late else ''}"
+    spread = row.spread.get("measured")
+    return ("-" if spread is None else f"{spread / 2:.1%}") + "!" * bool(row.host_late)
 
 
 def _cells(row: Row) -> list[str]:
@@ -117,7 +125,7 @@ def _means(rows: Sequence[Row]) -> Iterator[list[str]]:
             yield [
                 name,
                 str(len(group)),
-                ratio(statistics.geometric_mean(over_dot)),
+                ratio(statistics.geometric_mean(over_dot) if over_dot else None),
                 ratio(statistics.geometric_mean(over_floor) if len(over_floor) > 1 else None),
                 ratio(max(over_floor, default=None)),
             ]
@@ -133,6 +141,6 @@ def _backward_ratios(rows: Sequence[Row]) -> Iterator[list[str]]:
 
 def _places(rows: Sequence[Row]) -> str:
     return ", ".join(
-        f"{name} ({' '.join(row.link for row in group)})"
+        printable(f"{name} ({' '.join(row.link for row in group)})")
         for name, group in grouped(rows, label).items()
     )

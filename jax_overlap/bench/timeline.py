@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,8 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from jax_overlap._measure.results import FORWARD, Traces
+from jax_overlap._measure.results import FORWARD, MOST_EVENTS, TraceKey, Traces
+from jax_overlap.bench.lettering import lettering
 from jax_overlap.bench.report import rig_title
 
 MOST_TRACES = 6
@@ -27,9 +29,17 @@ _TILE_WAIT = ("tile waits for input", "#d55e00")
 _TRANSFER_WAIT = ("transfer waits", "#dddddd")
 
 
-def draw_traces(traces: Traces, path: Path) -> None:
-    """For each of the first MOST_TRACES calls: tiles by block, and below them transfers."""
+def draw_traces(traces: Traces, path: Path) -> int:
+    """For each of the first calls: tiles by block, and below them transfers. Returns how many."""
     shown = list(traces.items())[:MOST_TRACES]
+    while len(shown) > 1 and sum(len(events) for _, events in shown) > MOST_EVENTS:
+        shown.pop()
+    with lettering(path) as spell:
+        _figure(shown, spell).savefig(path, dpi=130)
+    return len(shown)
+
+
+def _figure(shown: list[tuple[TraceKey, np.ndarray]], spell: Callable[[str], str]) -> Figure:
     figure = Figure(figsize=(12, 0.8 + 5.2 * len(shown)), layout="constrained")
     panels = figure.subplots(2 * len(shown), 1, squeeze=False).reshape(-1, 2)
     for (tiles, transfers), (key, events) in zip(panels, shown, strict=True):
@@ -49,7 +59,8 @@ def draw_traces(traces: Traces, path: Path) -> None:
 
         end = times.max(initial=0)
         form = "" if key.variant == FORWARD else f" {key.variant}"
-        tiles.set_title(f"{key.name}{form} over {key.link}: {end:.1f} us, traced", loc="left")
+        call = spell(f"{key.name}{form} over {key.link}")
+        tiles.set_title(f"{call}: {end:.1f} us, traced", loc="left")
         for axes, what in ((tiles, "tiles"), (transfers, "transfers")):
             axes.set(xlim=(0, end * 1.01 or 1), ylim=(blocks.max(initial=0) + 0.5, -0.5))
             axes.set_ylabel(f"{what}, by block")
@@ -61,8 +72,8 @@ def draw_traces(traces: Traces, path: Path) -> None:
         ncols=len(keys),
         frameon=False,
     )
-    figure.suptitle(rig_title("mirror", shown[0][0].card), fontsize=10)
-    figure.savefig(path, dpi=130)
+    figure.suptitle(spell(rig_title("mirror", shown[0][0].card)), fontsize=10)
+    return figure
 
 
 def _microseconds(events: np.ndarray) -> np.ndarray:

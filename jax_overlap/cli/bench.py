@@ -16,6 +16,7 @@ from jax_overlap._measure.mirror_case import Variant, mirror_cases
 from jax_overlap._measure.ranks_case import ranks_cases
 from jax_overlap._measure.results import BACKWARD, FORWARD, Row, Traces, read_rows, read_traces
 from jax_overlap._measure.shapes import UsageError, matches, read_shapes, select
+from jax_overlap.bench.report import print_report
 
 _PICTURES = (".png", ".svg", ".pdf")
 
@@ -45,18 +46,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Returns 1 when a row failed, and 2 when the request cannot be served."""
     try:
+        outputs = args.json, args.traces, args.plot, args.timeline
+        arguments.require_writable(*outputs, keep=[args.shapes, args.from_json, args.from_traces])
         _require_drawable(args.plot, args.timeline)
         rows, traces = _saved(args) if args.from_json or args.from_traces else _measured(args)
     except UsageError as error:
         print(f"jax-overlap bench: {error}", file=sys.stderr)
         return 2
     if args.from_json or args.from_traces or jax.process_index() == 0:
-        _present(args, rows, traces)
+        print_report(rows)
+        try:
+            _draw(args, rows, traces)
+        except OSError as error:
+            print(f"jax-overlap bench: cannot draw ({error}); name another file", file=sys.stderr)
+            return 2
     return int(any(row.error for row in rows))
 
 
 def _require_drawable(*paths: Path | None) -> None:
-    arguments.require_writable(*paths)
     for path in filter(None, paths):
         if path.suffix.lower() not in _PICTURES:
             raise UsageError(f"cannot draw {path}; end its name in {', '.join(_PICTURES)}")
@@ -119,23 +126,24 @@ def _measured(args: argparse.Namespace) -> tuple[list[Row], Traces]:
         return session.run(mirrored, options)
 
 
-def _present(args: argparse.Namespace, rows: list[Row], traces: Traces) -> None:
-    from jax_overlap.bench.report import print_report
-
-    print_report(rows)
+def _draw(args: argparse.Namespace, rows: list[Row], traces: Traces) -> None:
     if args.plot and any(row.over_floor for row in rows):
         from jax_overlap.bench.plot import draw_rows
 
-        draw_rows(rows, args.plot)
+        if left_out := draw_rows(rows, args.plot):
+            print(
+                f"{args.plot} has no room for {left_out} of the rows; choose fewer with --only and "
+                "--link.",
+                file=sys.stderr,
+            )
     elif args.plot:
         print(f"{args.plot} was not drawn: no row has a time over its floor.", file=sys.stderr)
     if args.timeline and traces:
-        from jax_overlap.bench.timeline import MOST_TRACES, draw_traces
+        from jax_overlap.bench.timeline import draw_traces
 
-        draw_traces(traces, args.timeline)
-        if len(traces) > MOST_TRACES:
+        if (shown := draw_traces(traces, args.timeline)) < len(traces):
             print(
-                f"{args.timeline} shows the first {MOST_TRACES} of {len(traces)} calls; choose "
+                f"{args.timeline} shows the first {shown} of {len(traces)} calls; choose "
                 "others with --only and --link.",
                 file=sys.stderr,
             )

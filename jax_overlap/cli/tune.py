@@ -19,6 +19,7 @@ from jax_overlap._engines import cache
 from jax_overlap._measure import arguments, session
 from jax_overlap._measure.results import Timing
 from jax_overlap._measure.shapes import UsageError, read_shapes, select
+from jax_overlap._measure.text import printable, say
 from jax_overlap._peers import machine
 from jax_overlap._tuning import contest, rigs
 
@@ -64,6 +65,7 @@ def _prepare(
         )
     if args.traces:
         raise UsageError("tune records no traces; pass --traces to jax-overlap bench")
+    arguments.require_writable(args.json, keep=[args.tuning_cache, cache.location()])
     links, options = arguments.links(args), arguments.options(args)
     real_ranks, options = arguments.choose_rig(args, options)
     if real_ranks:
@@ -79,7 +81,7 @@ def _judge(done: rigs.Contest) -> list[cache.Entry]:
         timings = {}
         for row in (row for row in done.measured if row.link == row_link):
             if row.error:
-                _complain(f"{name} over {link}: {row.variant} failed: {row.error}")
+                _complain(f"{printable(name)} over {link}: {row.variant} failed: {row.error}")
             else:
                 samples, late = row.samples_us["measured"], "measured" in row.host_late
                 timings[by_label[row.variant]] = Timing(tuple(samples), late)
@@ -91,11 +93,11 @@ def _judge(done: rigs.Contest) -> list[cache.Entry]:
         winner = contest.pick(untuned, timings)
         times = {str(candidate): round(timing.us, 1) for candidate, timing in timings.items()}
         before = "as untuned" if winner == untuned else f"against {times[str(untuned)]} untuned"
-        print(f"{name} over {link}: {winner}, {times[str(winner)]} us, {before}")
+        say(f"{printable(name)} over {link}: {winner}, {times[str(winner)]} us, {before}")
         measured = {"name": name, "release": machine.version(), "microseconds": times}
         entries.append(cache.Entry(done.card, link, done.job.problem.shape, winner, measured))
     if done.error:
-        _complain(f"{name} was not tuned: {done.error}")
+        _complain(f"{printable(name)} was not tuned: {done.error}")
     return entries
 
 
@@ -122,4 +124,4 @@ def _save(path: Path, entries: Sequence[cache.Entry]) -> None:
 
 
 def _complain(message: str) -> None:
-    print(f"jax-overlap tune: {message}", file=sys.stderr)
+    say(f"jax-overlap tune: {message}", sys.stderr)

@@ -57,3 +57,30 @@ def test_each_way_of_saving_reads_the_same(read, content):
 def test_a_bad_file_is_named_with_its_remedy(read, content, message):
     with pytest.raises(UsageError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["é", "Größe", "½ µ", "a\u2013b €", "ÿ"])
+def test_a_short_file_keeps_its_accents(read, name, encoding):
+    assert read(CLEAN.replace("up", name).encode(encoding))[0].name == name
+
+
+def test_a_title_in_another_code_page_is_passed_over(read):
+    assert read(("形状、一覧\n" + CLEAN).encode("shift_jis")) == read(CLEAN)
+
+
+@pytest.mark.parametrize("cell", ["#1 up", "#2", '"#up"', '"# up"'])
+def test_a_name_may_start_with_a_hash(read, cell):
+    assert read(f"{CLEAN}{cell},all_gather,2,8,8,8\n")[1].name == cell.strip('"')
+
+
+@pytest.mark.parametrize("line", ["# a, b, c, d, e, f, g", "#1 is slow", '"# a, b",,,,,'])
+def test_a_comment_is_skipped_in_silence(read, line, capsys):
+    assert read(f"{line}\n{CLEAN}{line}\n") == read(CLEAN)
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("start", ["# old", "#old", "#70b", '# see,"this\nold'])
+def test_a_shape_in_a_comment_is_skipped_with_a_note(read, start, capsys):
+    assert read(f"{CLEAN}{start},all_gather,2,8,8,8\n") == read(CLEAN)
+    assert "commented out on line 3" in capsys.readouterr().err
