@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from jax_overlap._peers.group import PeerGroup
+
+class _Group(Protocol):
+    """The interface of `PeerGroup`, whose module imports this one."""
+
+    @property
+    def closed(self) -> bool: ...
+
+    @property
+    def engines(self) -> tuple[str, ...]: ...
+
+    def check(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class PeerError(RuntimeError):
     """A rank was absent, silent, or disagreed with the others.
 
     Attributes:
-        group: The group that failed, or None if `initialize` itself did.
+        group: The `PeerGroup` that failed, or None if `initialize` itself did.
         rank: The rank that noticed. In set-up, this process's first rank, if it has one.
         peer: The rank at fault. In set-up, the first rank of the process at fault, if it has one.
         call: The number of the call that failed, counted from 1, or None in set-up.
@@ -21,7 +32,7 @@ class PeerError(RuntimeError):
     def __init__(
         self,
         message: str,
-        group: PeerGroup | None = None,
+        group: _Group | None = None,
         rank: int | None = None,
         peer: int | None = None,
         call: int | None = None,

@@ -38,9 +38,9 @@ class Setup:
 
     def run(self) -> tuple[GroupInfo, links.Links | None]:
         """What the groups can serve, and this process's part of them if they use peer memory."""
-        plan, entries = self._agree_on_plan()
+        verdict, entries = self._agree_on_verdict()
         links.free_leftovers()
-        info = self._info(plan, entries)
+        info = self._info(verdict, entries)
         if all(map(info.refusal, choice.ENGINES)):
             return info, None
         if self._ordinals:
@@ -65,16 +65,16 @@ class Setup:
         ours.close()
         return self._info(outcome), None
 
-    def _agree_on_plan(self) -> tuple[topology.Plan, list[cache.Entry]]:
+    def _agree_on_verdict(self) -> tuple[topology.Verdict, list[cache.Entry]]:
         def decide(ballots: list[Any]) -> Any:
             if odd := topology.disagreement([ballot["request"] for ballot in ballots]):
                 return {"odd": odd}
             facts = [topology.Facts.from_json(ballot["facts"]) for ballot in ballots]
-            plan = topology.decide(self._layout, facts)
+            verdict = topology.decide(self._layout, facts)
             cards = {card.name for found in facts for card in found.cards}
             offered = (entry for ballot in ballots for entry in ballot["tuned"])
-            tuned = [e for e in offered if ({e["card"]}, e["link"]) == (cards, plan.link)]
-            return {"plan": dataclasses.asdict(plan), "tuned": tuned}
+            tuned = [e for e in offered if ({e["card"]}, e["link"]) == (cards, verdict.link)]
+            return {"verdict": dataclasses.asdict(verdict), "tuned": tuned}
 
         facts = machine.gather_facts(list(self._ordinals.values()))
         ballot = {
@@ -83,7 +83,7 @@ class Setup:
             "tuned": self._offer_tuned(facts),
         }
         try:
-            verdict = self._room.vote("entering", ballot, decide, self._timeout_s)
+            answer = self._room.vote("entering", ballot, decide, self._timeout_s)
         except Absent as absent:
             raise self._error(
                 absent.processes[0],
@@ -92,10 +92,10 @@ class Setup:
                 "device in the mesh, in the same order; if a process is only slow, raise "
                 "timeout_s.",
             ) from None
-        if "odd" in verdict:
-            raise self._error(*verdict["odd"])
-        entries = filter(None, map(cache.Entry.from_json, verdict["tuned"]))
-        return topology.Plan.from_json(verdict["plan"]), list(entries)
+        if "odd" in answer:
+            raise self._error(*answer["odd"])
+        entries = filter(None, map(cache.Entry.from_json, answer["tuned"]))
+        return topology.Verdict.from_json(answer["verdict"]), list(entries)
 
     def _offer_tuned(self, facts: topology.Facts) -> list[dict[str, Any]]:
         """Only the mesh's first process reads its cache, so all ranks get the same entries."""
@@ -106,22 +106,22 @@ class Setup:
             e.to_json() for e in cache.read(cache.location()) if (e.card, e.shape.ranks) == ours
         ]
 
-    def _agree_on_failures(self, step: str, failures: list[topology.Failure]) -> topology.Plan:
+    def _agree_on_failures(self, step: str, failures: list[topology.Failure]) -> topology.Verdict:
         def decide(ballots: list[Any]) -> Any:
             found = [topology.Failure(**fields) for ballot in ballots for fields in ballot]
             refusal = topology.explain(self._layout, found, self._workspace_bytes)
-            return dataclasses.asdict(topology.Plan(refusal))
+            return dataclasses.asdict(topology.Verdict(refusal))
 
         ballot = [dataclasses.asdict(failure) for failure in failures]
         try:
-            verdict = self._room.vote(step, ballot, decide, max(self._timeout_s, _LEAST_STEP_S))
+            answer = self._room.vote(step, ballot, decide, max(self._timeout_s, _LEAST_STEP_S))
         except Absent as absent:
             raise self._error(
                 absent.processes[0],
                 f"{topology.name_processes(absent.processes)} stopped answering while {step}. "
                 "Look in that process's log for a crash, and for a stuck GPU with nvidia-smi.",
             ) from None
-        return topology.Plan.from_json(verdict)
+        return topology.Verdict.from_json(answer)
 
     def _request(self) -> dict[str, str]:
         """What must be the same on every process. Versions come first: they shape the rest."""
@@ -139,20 +139,22 @@ class Setup:
             "workspace_bytes": str(self._workspace_bytes),
         }
 
-    def _info(self, plan: topology.Plan, entries: Sequence[cache.Entry] = ()) -> GroupInfo:
+    def _info(self, verdict: topology.Verdict, entries: Sequence[cache.Entry] = ()) -> GroupInfo:
         layout = self._layout
-        refusals = dict.fromkeys(choice.ENGINES, plan.refusal) if plan.refusal else plan.unfit
+        refusals = (
+            dict.fromkeys(choice.ENGINES, verdict.refusal) if verdict.refusal else verdict.unfit
+        )
         return GroupInfo(
             layout.mesh_shape,
             layout.axes,
             layout.ranks,
             self._workspace_bytes,
             tuple(refusals.items()),
-            plan.link,
-            plan.graphs,
-            plan.clusters,
+            verdict.link,
+            verdict.graphs,
+            verdict.clusters,
             frozenset({entry.shape: entry.winner for entry in entries}.items()),
-            plan.shared,
+            verdict.shared,
         )
 
     def _error(self, culprit: int, what: str) -> PeerError:

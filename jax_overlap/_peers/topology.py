@@ -57,7 +57,9 @@ class Facts:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Verdict:
+    """What the groups of a mesh can use, as all processes agree on it."""
+
     refusal: Refusal | None = None
     """Why the groups cannot use peer memory at all."""
     link: Link = "none"
@@ -68,7 +70,7 @@ class Plan:
     shared: bool = False
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Plan:
+    def from_json(cls, fields: dict[str, Any]) -> Verdict:
         refusal = fields["refusal"] and Refusal(**fields["refusal"])
         unfit = {engine: Refusal(**why) for engine, why in fields["unfit"].items()}
         return cls(**{**fields, "refusal": refusal, "unfit": unfit})
@@ -107,16 +109,16 @@ def name_processes(processes: Sequence[int]) -> str:
     return f"process{'es' * (len(processes) > 1)} {shown}{more}"
 
 
-def decide(layout: Layout, facts: Sequence[Facts]) -> Plan:
-    """One plan for all groups of the mesh. `facts` is by process."""
+def decide(layout: Layout, facts: Sequence[Facts]) -> Verdict:
+    """One verdict for all groups of the mesh. `facts` is by process."""
     if refusal := _refuse_mesh(layout, facts):
-        return Plan(refusal)
+        return Verdict(refusal)
     remaining = [iter(process.cards) for process in facts]
     cards = {seat: next(remaining[seat.process]) for seat in layout.seats}
     for seat, card in cards.items():
         if int(card.architecture.removeprefix("sm_")) < _OLDEST_SM:
             reason = f"our kernels need Ampere GPUs (sm_{_OLDEST_SM}) or newer ones"
-            return Plan(_blame_card(reason, seat, card))
+            return Verdict(_blame_card(reason, seat, card))
     links = set()
     for group in layout.groups:
         for seat, peer in itertools.permutations(group, 2):
@@ -126,11 +128,11 @@ def decide(layout: Layout, facts: Sequence[Facts]) -> Plan:
                     f"the driver offers no peer access from {seat} to {peer}; put the axis on GPUs "
                     "that `nvidia-smi topo -p2p r` marks OK"
                 )
-                return Plan(Refusal(reason, mendable=True))
+                return Verdict(Refusal(reason, mendable=True))
     # Ranks in one process meet on the host around each launch, which a graph would skip.
     graphs = all(len(f.cards) == 1 and f.keeps_order for f in facts if f.cards)
     unfit = {"fused": _refuse_fused(cards), "pipelined": _refuse_pipelined(facts)}
-    return Plan(
+    return Verdict(
         None,
         "pcie" if "pcie" in links else "nvlink",
         graphs,

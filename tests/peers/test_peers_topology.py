@@ -18,7 +18,7 @@ from jax_overlap._base.state import Refusal
 from jax_overlap._peers import machine, topology
 from jax_overlap._peers.layout import Layout
 from jax_overlap._peers.rendezvous import Absent, Rendezvous
-from jax_overlap._peers.topology import Card, Facts, Failure, Plan
+from jax_overlap._peers.topology import Card, Facts, Failure, Verdict
 
 HOSTS, GPUS = 64, 8
 
@@ -49,7 +49,7 @@ def change_card(facts, process, **fields):
 
 
 @pytest.mark.parametrize("axes", [("a",), ("b",), ("c",), ("a", "c"), ("c", "a"), ("b", "c", "a")])
-def test_s1_ranks_and_groups_are_those_of_jax(axes):
+def test_ranks_and_groups_are_those_of_jax(axes):
     devices = np.array(jax.devices())[[5, 2, 7, 0, 3, 6, 1, 4]]
     mesh = Mesh(devices.reshape(2, 2, 2), ("a", "b", "c"))
     everything = P(mesh.axis_names)
@@ -68,16 +68,16 @@ def test_s1_ranks_and_groups_are_those_of_jax(axes):
 @pytest.mark.parametrize("per_process", [1, 4, 8])
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 @pytest.mark.parametrize("hidden", [False, True])
-def test_s1_groups_smaller_than_a_world_of_512(per_process, ranks, hidden):
+def test_groups_smaller_than_a_world_of_512(per_process, ranks, hidden):
     layout, facts = cluster(per_process=per_process, hidden=hidden, dp=512 // ranks, tp=ranks)
-    assert topology.decide(layout, facts) == Plan(None, "nvlink", per_process == 1, 66)
+    assert topology.decide(layout, facts) == Verdict(None, "nvlink", per_process == 1, 66)
     assert len(layout.peer_processes(37)) == max(ranks // per_process, 1) - 1
 
 
-def test_s1_processes_outside_the_mesh_do_not_count():
+def test_processes_outside_the_mesh_do_not_count():
     layout, facts = cluster(tp=3)
     facts[3:] = [Facts(keeps_order=False)] * (len(facts) - 3)
-    assert topology.decide(layout, facts) == Plan(None, "nvlink", True, 66)
+    assert topology.decide(layout, facts) == Verdict(None, "nvlink", True, 66)
 
 
 @pytest.mark.parametrize(("uuid", "shared"), [("GPU-0", True), ("GPU-2", False)])
@@ -88,13 +88,13 @@ def test_a_card_is_shared_only_within_a_group(uuid, shared):
 
 
 @pytest.mark.parametrize("boot_id", [lambda process: "same", str], ids=["alike", "different"])
-def test_s2_what_a_host_calls_itself_changes_no_plan(boot_id):
+def test_what_a_host_calls_itself_changes_no_verdict(boot_id):
     layout, facts = cluster()
     renamed = [dataclasses.replace(f, boot_id=boot_id(p)) for p, f in enumerate(facts)]
-    assert topology.decide(layout, renamed) == Plan(None, "nvlink", True, 66)
+    assert topology.decide(layout, renamed) == Verdict(None, "nvlink", True, 66)
 
 
-def test_s3_the_minority_is_named():
+def test_the_minority_is_named():
     requests = [{"version": "2", "size": "8"} for _ in range(512)]
     assert topology.disagreement(requests) is None
     requests[0]["size"] = requests[300]["size"] = "4"
@@ -103,7 +103,7 @@ def test_s3_the_minority_is_named():
     assert "Also different: process 300" in message
 
 
-def test_s5_all_ranks_give_one_reason_whatever_the_order_of_reports():
+def test_all_ranks_give_one_reason_whatever_the_order_of_reports():
     layout, _ = cluster()
     failures = [Failure("map", 301, 299, "code 1"), Failure("map", 300, 303, "code 2")]
     refusal = topology.explain(layout, failures, 0)
@@ -115,7 +115,7 @@ def test_s5_all_ranks_give_one_reason_whatever_the_order_of_reports():
     assert topology.explain(layout, [], 0) is None
 
 
-def test_s7_an_axis_over_hosts_is_told_from_hidden_cards():
+def test_an_axis_over_hosts_is_told_from_hidden_cards():
     layout, facts = cluster(tp=8, dp=64)
     assert topology.decide(layout, facts).refusal is None  # Only the mapping can tell.
     for same_boot, phrase in ((False, "spans hosts"), (True, "CUDA_VISIBLE_DEVICES")):
@@ -125,23 +125,23 @@ def test_s7_an_axis_over_hosts_is_told_from_hidden_cards():
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_100", "sm_120"])
-def test_s8_one_other_card_among_512_keeps_the_kernel_from_all(architecture):
+def test_one_other_card_among_512_keeps_the_kernel_from_all(architecture):
     layout, facts = cluster()
     change_card(facts, 411, architecture=architecture)
-    plan = topology.decide(layout, facts)
-    assert (plan.refusal, plan.clusters, list(plan.unfit)) == (None, 0, ["fused"])
-    assert f"process 411) is H100 ({architecture})" in plan.unfit["fused"].reason
-    assert not plan.unfit["fused"].mendable
+    verdict = topology.decide(layout, facts)
+    assert (verdict.refusal, verdict.clusters, list(verdict.unfit)) == (None, 0, ["fused"])
+    assert f"process 411) is H100 ({architecture})" in verdict.unfit["fused"].reason
+    assert not verdict.unfit["fused"].mendable
 
 
 def test_one_process_without_cublas_keeps_the_pipelined_engine_from_all():
     layout, facts = cluster()
     facts[411] = dataclasses.replace(facts[411], blas_trouble="too new; install another")
-    plan = Plan.from_json(
+    verdict = Verdict.from_json(
         json.loads(json.dumps(dataclasses.asdict(topology.decide(layout, facts))))
     )
     refusal = Refusal("process 411 cannot use cuBLASLt: too new; install another", mendable=True)
-    assert plan == Plan(None, "nvlink", True, 66, {"pipelined": refusal})
+    assert verdict == Verdict(None, "nvlink", True, 66, {"pipelined": refusal})
 
 
 def test_the_weakest_rank_sets_the_plan_for_all():
@@ -149,7 +149,7 @@ def test_the_weakest_rank_sets_the_plan_for_all():
     change_card(facts, 9, clusters=57)
     change_card(facts, 100, links={"GPU-101": "pcie"})
     facts[200] = dataclasses.replace(facts[200], keeps_order=False)
-    assert topology.decide(layout, facts) == Plan(None, "pcie", False, 57)
+    assert topology.decide(layout, facts) == Verdict(None, "pcie", False, 57)
     facts[7] = Facts(trouble="no kernels")
     assert "process 7 cannot use its GPUs" in topology.decide(layout, facts).refusal.reason
 
@@ -166,7 +166,7 @@ def test_the_weakest_rank_sets_the_plan_for_all():
         ("--xla_gpu_graph_enable_concurrent_region=false", True),
     ],
 )
-def test_s12_modes_that_reorder_calls_are_known(flags, ordered, tmp_path):
+def test_modes_that_reorder_calls_are_known(flags, ordered, tmp_path):
     (tmp_path / "flags").write_text(flags)
     assert machine.graphs_keep_order(flags) == ordered
     assert machine.graphs_keep_order(str(tmp_path / "flags")) == ordered
@@ -235,11 +235,11 @@ def test_a_vote_of_64_processes_costs_each_a_few_requests(store):
 
     with concurrent.futures.ThreadPoolExecutor(HOSTS) as pool:
         (verdict,) = set(pool.map(vote, range(HOSTS)))
-    assert Plan.from_json(json.loads(verdict)) == Plan(None, "nvlink", False, 66)
+    assert Verdict.from_json(json.loads(verdict)) == Verdict(None, "nvlink", False, 66)
     assert sorted(map(len, store.requests.values())) == [3] * (HOSTS - 1) + [5]
 
 
-def test_s3_a_vote_has_one_outcome_for_the_absent_too(store):
+def test_a_vote_has_one_outcome_for_the_absent_too(store):
     for process in (1, 0, 2):  # The first gives up before the others come.
         with pytest.raises(Absent) as absent:
             Rendezvous(0, process, 3).vote("step", 1, sum, 0.01)
