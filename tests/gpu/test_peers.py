@@ -15,22 +15,22 @@ from peers.batch import Batch, named_tests
 _DEADLINE_S = 75.0
 
 _FOUR = [
-    "s13_cold_start_and_new_shape",
-    "s1_four_devices",
-    "s5_handle_does_not_open",
-    "s6_probe_does_not_arrive",
-    "s10_two_axes_in_turn",
-    "s11_beside_a_psum",
-    "s14_rank_closes_early",
-    "s15_shapes_differ",
+    "cold_start_and_new_shape",
+    "meshes_of_four_devices",
+    "handle_does_not_open",
+    "probe_does_not_arrive",
+    "two_axes_in_turn",
+    "call_beside_a_psum",
+    "rank_closes_early",
+    "shapes_differ",
 ]
 _TWO = [
-    "s9_memory_stays_flat",
-    "s9_program_outlives_its_group",
-    "s12_two_threads",
-    "s14_rank_skips_a_call",
-    "s15_mesh_is_permuted",
-    "s16_too_little_memory",
+    "memory_stays_flat",
+    "program_outlives_its_group",
+    "calls_from_two_threads",
+    "rank_skips_a_call",
+    "mesh_is_permuted",
+    "too_little_memory",
 ]
 # Each pair of settings has a launch of its own. The other launches have the default allocator.
 _SETTINGS = [
@@ -54,7 +54,7 @@ def _doctor():
 def _under_settings(allocator, mode):
     return _batch(
         2,
-        ["s16_allocator", "s12_independent_calls"],
+        ["exact_under_the_allocator", "independent_calls"],
         XLA_PYTHON_CLIENT_ALLOCATOR=allocator,
         XLA_FLAGS=f"--xla_gpu_command_buffer_scheduling_mode={mode}",
     )
@@ -64,11 +64,11 @@ def _under_settings(allocator, mode):
 # measures the card's free memory runs alone.
 _WAVES = [
     {
-        "4x1": lambda: _batch(4, [*_FOUR, "s14_rank_is_killed"]),
+        "4x1": lambda: _batch(4, [*_FOUR, "rank_is_killed"]),
         **{pair[0]: functools.partial(_under_settings, *pair) for pair in _SETTINGS},
     },
-    {"2x1": lambda: _batch(2, [*_TWO, "s14_exit_with_work_pending"])},
-    {"8x1": lambda: _batch(8, ["s1_eight_devices"]), "doctor": _doctor},
+    {"2x1": lambda: _batch(2, [*_TWO, "exit_with_work_pending"])},
+    {"8x1": lambda: _batch(8, ["meshes_of_eight_devices"]), "doctor": _doctor},
 ]
 
 
@@ -86,26 +86,26 @@ def batch():
 
 globals().update(named_tests("4x1", _FOUR))
 globals().update(named_tests("2x1", _TWO))
-globals().update(named_tests("8x1", ["s1_eight_devices"]))
+globals().update(named_tests("8x1", ["meshes_of_eight_devices"]))
 
 
 @pytest.mark.parametrize(("allocator", "mode"), _SETTINGS)
-def test_s12_independent_calls_in_each_scheduling_mode(batch, allocator, mode):
-    for figures in batch(allocator).passed("s12_independent_calls"):
+def test_independent_calls_in_each_scheduling_mode(batch, allocator, mode):
+    for figures in batch(allocator).passed("independent_calls"):
         assert figures["graphs"] == (mode in ("LHS", "SERIALIZE"))
 
 
-def test_s14_a_killed_rank_is_named(batch):
+def test_a_killed_rank_is_named(batch):
     batch("4x1").assert_killed_rank_was_named()
 
 
-def test_s14_exit_with_work_pending_is_clean(batch):
+def test_exit_with_work_pending_is_clean(batch):
     batch("2x1").assert_clean_exit_with_work_pending()
 
 
 @pytest.mark.parametrize("allocator", [allocator for allocator, _ in _SETTINGS])
-def test_s16_each_allocator(batch, allocator):
-    batch(allocator).passed("s16_allocator")
+def test_calls_are_exact_under_each_allocator(batch, allocator):
+    batch(allocator).passed("exact_under_the_allocator")
 
 
 def test_doctor_finds_a_healthy_machine(batch):

@@ -27,7 +27,7 @@ def calls_passed(streams_rig, capsys):
 
 
 @pytest.mark.parametrize("engines", ["fused", "pipelined"])
-def test_n3_ragged_sizes_stay_inside_their_buffers(calls_passed, engines):
+def test_ragged_sizes_stay_inside_their_buffers(calls_passed, engines):
     assert calls_passed(engines, "edges") == 4 * 6 * 4 * 3
 
 
@@ -38,20 +38,20 @@ def test_random_calls_and_tunings_on_2_to_8_ranks(calls_passed, engines):
 
 @pytest.mark.parametrize("engines", ["fused", long("pipelined"), long("alternating")])
 @pytest.mark.parametrize("ranks", [long(2), 4, long(8)])
-def test_n9_tiny_calls_under_skew_across_sequence_number_2_to_the_32(calls_passed, engines, ranks):
+def test_tiny_calls_under_skew_across_sequence_number_2_to_the_32(calls_passed, engines, ranks):
     assert calls_passed(engines, f"long-{ranks}") == 100_000
 
 
 @pytest.mark.parametrize("engines", ["fused", "pipelined", long("alternating")])
-def test_n10_each_rank_tile_and_transfer_is_delayed_in_turn(calls_passed, engines):
+def test_each_rank_tile_and_transfer_is_delayed_in_turn(calls_passed, engines):
     assert calls_passed(engines, "delays") >= 400
 
 
-def test_s10_two_axes_in_turn_with_one_slow_device(calls_passed):
+def test_two_axes_in_turn_with_one_slow_device(calls_passed):
     assert calls_passed("alternating", "two-axes") == 800
 
 
-def test_s11_another_kernel_holds_most_sms_until_ours_end(calls_passed):
+def test_another_kernel_holds_most_sms_until_ours_end(calls_passed):
     assert calls_passed("fused", "crowded") == 60
 
 

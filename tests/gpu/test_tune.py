@@ -1,4 +1,4 @@
-"""`jax-overlap tune` from end to end, on the mirror rig (P2)."""
+"""`jax-overlap tune` from end to end, on the mirror rig."""
 
 import json
 import subprocess
@@ -9,7 +9,7 @@ from launching import worker_environment
 from op_support import XLA_FLAGS
 
 
-def test_p2_tune_times_both_engines_and_stores_the_winner(tmp_path):
+def test_tune_times_both_engines_and_stores_the_winner(tmp_path):
     shapes, path = tmp_path / "shapes.csv", tmp_path / "new" / "tuning.json"
     shapes.write_text("name,collective,ranks,m,n,k\nup,all_gather,4,1024,16384,16384\n")
     command = [sys.executable, "-m", "jax_overlap", "tune", "--shapes", shapes, "--link", "card"]

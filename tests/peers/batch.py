@@ -13,7 +13,7 @@ _WORKER = Path(__file__).with_name("worker.py")
 class Batch:
     def __init__(self, processes, cases, timeout_s=240.0, **options):
         self.run = self.error = None
-        kills = "s14_rank_is_killed" in cases
+        kills = "rank_is_killed" in cases
         self._reporting = processes - kills
         try:
             self.run = launch(
@@ -42,11 +42,11 @@ class Batch:
         return figures
 
     def assert_killed_rank_was_named(self):
-        self.passed("s14_rank_is_killed")
+        self.passed("rank_is_killed")
         assert self.run.codes[-1] == -signal.SIGKILL, self.run.output
 
     def assert_clean_exit_with_work_pending(self):
-        figures = self.passed("s14_exit_with_work_pending")
+        figures = self.passed("exit_with_work_pending")
         assert set(self.run.codes) == {0}, self.run.output
         assert self._ended - max(f["ended"] for f in figures) < 2 * SLACK_S, self.run.output
         for sign in ("Traceback", "RuntimeWarning", "Fatal", "CUDA_ERROR"):

@@ -58,21 +58,21 @@ def warm_program(rig, mesh, *arguments, **options):
     return program
 
 
-def s1_four_devices(rig):
+def meshes_of_four_devices(rig):
     rig.assert_works(rig.mesh(dp=2, tp=2))
     rig.assert_works(rig.mesh([2, 0, 3, 1], tp=2, dp=2))
     rig.assert_works(rig.mesh(dp=2, tp=2), ("tp", "dp"))
     rig.assert_works(rig.mesh([3, 0, 2], tp=3))
 
 
-def s1_eight_devices(rig):
+def meshes_of_eight_devices(rig):
     rig.assert_works(rig.mesh(dp=2, tp=4))
     rig.assert_works(rig.mesh([5, 2, 7, 0, 3, 6, 1, 4], tp=4, dp=2))
     rig.assert_works(rig.mesh(dp=4, tp=2))
     rig.assert_works(rig.mesh(tp=8))
 
 
-def s5_handle_does_not_open(rig):
+def handle_does_not_open(rig):
     """The last process is handed a blank handle, which CUDA itself refuses."""
     open_handle = links.Links._map
 
@@ -87,7 +87,7 @@ def s5_handle_does_not_open(rig):
     rig.assert_works(rig.mesh())
 
 
-def s6_probe_does_not_arrive(rig):
+def probe_does_not_arrive(rig):
     with pytest.MonkeyPatch.context() as patch:
         if rig.is_last:
             patch.setattr(links.Links, "send_probes", lambda self: [])
@@ -95,7 +95,7 @@ def s6_probe_does_not_arrive(rig):
         assert_falls_back(rig, rig.mesh(), lost, "NCCL_P2P_DISABLE=1")
 
 
-def s9_memory_stays_flat(rig):
+def memory_stays_flat(rig):
     mesh, workspace_bytes, free = rig.mesh(), 32 << 20, []
     with rig.group(mesh, workspace_bytes=workspace_bytes):
         program = rig.program(mesh)
@@ -109,7 +109,7 @@ def s9_memory_stays_flat(rig):
     assert free[4] - free[-1] < workspace_bytes // 2, free
 
 
-def s9_program_outlives_its_group(rig):
+def program_outlives_its_group(rig):
     mesh = rig.mesh()
     with rig.group(mesh):
         program = rig.program(mesh)
@@ -121,7 +121,7 @@ def s9_program_outlives_its_group(rig):
             program.assert_exact()
 
 
-def s10_two_axes_in_turn(rig):
+def two_axes_in_turn(rig):
     mesh = rig.mesh(dp=2, tp=2)
     with rig.group(mesh, "tp"), rig.group(mesh, "dp"):
         programs = [rig.program(mesh, "reduce_scatter", (axis,)) for axis in ("tp", "dp")]
@@ -134,7 +134,7 @@ def s10_two_axes_in_turn(rig):
             program.assert_exact(results)
 
 
-def s11_beside_a_psum(rig):
+def call_beside_a_psum(rig):
     mesh = rig.mesh(dp=2, tp=2)
     layer, other = rig.layer(mesh), rig.integers((2, 1 << 16))
     inputs = layer.inputs(mesh, rig.integers)
@@ -151,7 +151,7 @@ def s11_beside_a_psum(rig):
             program.assert_exact(results)
 
 
-def s12_independent_calls(rig):
+def independent_calls(rig):
     """The calls have one shape, so only the numbers would show two of them swapped."""
     mesh = rig.mesh()
     with rig.group(mesh):
@@ -161,7 +161,7 @@ def s12_independent_calls(rig):
             program.assert_exact(results)
 
 
-def s12_two_threads(rig):
+def calls_from_two_threads(rig):
     mesh = rig.mesh()
     programs = [warm_program(rig, mesh, rows=rows) for rows in (8, 16)]
     threads = [concurrent.futures.ThreadPoolExecutor(1) for _ in programs]
@@ -188,7 +188,7 @@ def s12_two_threads(rig):
     group.close()
 
 
-def s13_cold_start_and_new_shape(rig):
+def cold_start_and_new_shape(rig):
     """The first case of its launch."""
     mesh = rig.mesh()
     with rig.group(mesh):
@@ -202,7 +202,7 @@ def s13_cold_start_and_new_shape(rig):
             first.assert_exact(results)
 
 
-def s14_rank_skips_a_call(rig):
+def rank_skips_a_call(rig):
     mesh = rig.mesh()
     program = warm_program(rig, mesh)
     group = rig.group(mesh, timeout_s=IMPATIENT_S)
@@ -219,7 +219,7 @@ def s14_rank_skips_a_call(rig):
         program.assert_exact()
 
 
-def s14_rank_closes_early(rig):
+def rank_closes_early(rig):
     mesh = rig.mesh()
     program = warm_program(rig, mesh)
     group = rig.group(mesh)
@@ -232,7 +232,7 @@ def s14_rank_closes_early(rig):
     group.close()
 
 
-def s14_rank_is_killed(rig):
+def rank_is_killed(rig):
     """The last case of its launch."""
     mesh, victim = rig.mesh(), rig.processes - 1
     program = warm_program(rig, mesh)
@@ -251,7 +251,7 @@ def s14_rank_is_killed(rig):
     assert local() == 10
 
 
-def s14_exit_with_work_pending(rig):
+def exit_with_work_pending(rig):
     """The last case of its launch. The last rank never makes the call that the others leave."""
     mesh = rig.mesh()
     program = warm_program(rig, mesh)
@@ -263,7 +263,7 @@ def s14_exit_with_work_pending(rig):
     time.sleep(0.3)
 
 
-def s15_shapes_differ(rig):
+def shapes_differ(rig):
     mesh = rig.mesh()
     programs = [warm_program(rig, mesh, rows=rows) for rows in (8, 16)]
     program = programs[rig.is_last]
@@ -276,18 +276,18 @@ def s15_shapes_differ(rig):
         programs[0].assert_exact()
 
 
-def s15_mesh_is_permuted(rig):
+def mesh_is_permuted(rig):
     reversed_mesh = rig.mesh(range(jax.device_count())[::-1])
     with pytest.raises(PeerError, match="another mesh position"), rig.group(rig.mesh()):
         program = rig.program(reversed_mesh)
         program.assert_all_nan(program())
 
 
-def s16_allocator(rig):
+def exact_under_the_allocator(rig):
     rig.assert_works(rig.mesh())
 
 
-def s16_too_little_memory(rig):
+def too_little_memory(rig):
     phrases = ("too little free GPU memory", "XLA_PYTHON_CLIENT_MEM_FRACTION")
     assert_falls_back(rig, rig.mesh(), *phrases, workspace_bytes=1 << 40)
     rig.assert_works(rig.mesh())

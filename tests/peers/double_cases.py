@@ -33,13 +33,13 @@ def set_up_error(rig, *arguments, **options):
     return error
 
 
-def s2_one_host_with_many_names(rig):
+def one_host_with_many_names(rig):
     with changed(rig, everywhere=True, boot_id=f"container-{rig.process}") as patch:
         patch.setattr(socket, "gethostname", lambda: f"pod-{rig.process}")
         rig.assert_works(rig.mesh())
 
 
-def s3_process_is_late(rig):
+def process_is_late(rig):
     rig.meet()
     with rig.within(0.5 + SLACK_S, "error_s"):
         if rig.is_last:
@@ -52,14 +52,14 @@ def s3_process_is_late(rig):
     rig.assert_works(rig.mesh())
 
 
-def s3_process_is_slow_but_in_time(rig):
+def process_is_slow_but_in_time(rig):
     if rig.is_last:
         time.sleep(2.5)
     with rig.initialize(rig.mesh()) as group:
         assert "fused" in group.engines
 
 
-def s3_process_stalls_midway(rig):
+def process_stalls_midway(rig):
     connect = links.Links.connect
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("jax_overlap._peers.setup._LEAST_STEP_S", 0.0)
@@ -73,7 +73,7 @@ def s3_process_stalls_midway(rig):
     rig.assert_works(rig.mesh())
 
 
-def s3_process_differs(rig):
+def process_brings_other_arguments(rig):
     usual = {"mesh": rig.mesh(dp=2, tp=2), "axes": "tp"}
     for field, odd in {
         "the mesh's shape": {"mesh": rig.mesh(dp=1, tp=4)},
@@ -89,14 +89,14 @@ def s3_process_differs(rig):
         assert f"disagree on {field}: process 0 has" in str(error), error
 
 
-def s6_link_is_silent(rig):
+def link_is_silent(rig):
     last = f"rank {rig.processes - 1} "
     for fault, phrase in (("lost_stores", f"stores from {last}"), ("lost_loads", f"reach {last}")):
         with changed(rig, fault=fault):
             assert_falls_back(rig, rig.mesh(), phrase, "NCCL_P2P_DISABLE=1")
 
 
-def s7_axis_spans_hosts(rig):
+def axis_spans_hosts(rig):
     """The hosts have one name, as they run on one machine."""
     with changed(rig, host=1, boot_id="another"):
         assert_falls_back(rig, rig.mesh(), "the axis spans hosts")
@@ -104,7 +104,7 @@ def s7_axis_spans_hosts(rig):
         rig.assert_works(rig.mesh(dp=2, tp=2))
 
 
-def s13_no_launch_before_every_thread_has_come(rig):
+def no_launch_before_every_thread_has_come(rig):
     """One of this process's ranks is gone, so the threads of the others must launch nothing."""
     group = rig.group(rig.mesh())
     program = rig.program(rig.mesh())

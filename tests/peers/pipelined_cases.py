@@ -120,7 +120,7 @@ def engines_take_turns(rig):
             program.assert_exact()
 
 
-def s8_other_architecture(rig):
+def other_architectures_avoid_the_hopper_kernel(rig):
     """No such group gets the Hopper kernel. `auto` overlaps with the other engine instead."""
     mesh, launches = rig.mesh(), rig.double.records()["launches"]
     rig.engine = "pipelined"

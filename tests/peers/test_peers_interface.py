@@ -79,7 +79,7 @@ def test_a_peer_error_can_be_pickled():
     assert (str(error), error.group, error.rank, error.peer, error.call) == ("gone", None, 1, 2, 3)
 
 
-def test_s4_set_up_needs_no_optional_library():
+def test_set_up_needs_no_optional_library():
     program = (
         "import sys, jax, jax_overlap;"
         "sys.modules.update(dict.fromkeys(['mpi4py', 'nvshmem', 'torch', 'flax', 'psutil']));"

@@ -15,53 +15,53 @@ pytestmark = [
     pytest.mark.timeout(900),
 ]
 
-_EIGHT = ["every_collective", "s1_eight_devices", "pipelined_ampere_whole_and_by_shard"]
+_EIGHT = ["every_collective", "meshes_of_eight_devices", "pipelined_ampere_whole_and_by_shard"]
 _FOUR = [
     "cublas_does_not_fit",
     "driver_is_too_old",
-    "s13_cold_start_and_new_shape",
-    "s1_four_devices",
-    "s2_one_host_with_many_names",
-    "s3_process_is_late",
-    "s3_process_is_slow_but_in_time",
-    "s3_process_stalls_midway",
-    "s3_process_differs",
-    "s5_handle_does_not_open",
-    "s6_probe_does_not_arrive",
-    "s6_link_is_silent",
-    "s7_axis_spans_hosts",
-    "s8_other_architecture",
-    "s10_two_axes_in_turn",
-    "s11_beside_a_psum",
-    "s14_rank_skips_a_call",
-    "s14_rank_closes_early",
-    "s15_shapes_differ",
-    "s15_mesh_is_permuted",
-    "s16_too_little_memory",
+    "cold_start_and_new_shape",
+    "meshes_of_four_devices",
+    "one_host_with_many_names",
+    "process_is_late",
+    "process_is_slow_but_in_time",
+    "process_stalls_midway",
+    "process_brings_other_arguments",
+    "handle_does_not_open",
+    "probe_does_not_arrive",
+    "link_is_silent",
+    "axis_spans_hosts",
+    "other_architectures_avoid_the_hopper_kernel",
+    "two_axes_in_turn",
+    "call_beside_a_psum",
+    "rank_skips_a_call",
+    "rank_closes_early",
+    "shapes_differ",
+    "mesh_is_permuted",
+    "too_little_memory",
     "link_classes",
     "engines_take_turns",
     "shards_in_pieces",
-    "pipelined_s10_two_axes_in_turn",
-    "pipelined_s14_rank_closes_early",
-    "pipelined_s15_shapes_differ",
+    "pipelined_two_axes_in_turn",
+    "pipelined_rank_closes_early",
+    "pipelined_shapes_differ",
 ]
 _TWO = [
-    "s9_memory_stays_flat",
-    "s9_program_outlives_its_group",
-    "s12_independent_calls",
-    "s12_two_threads",
-    "s16_allocator",
+    "memory_stays_flat",
+    "program_outlives_its_group",
+    "independent_calls",
+    "calls_from_two_threads",
+    "exact_under_the_allocator",
     "float32_follows_the_precision",
-    "p2_ranks_with_different_caches_agree",
-    "p2_tune_on_real_ranks_guides_auto",
-    "pipelined_s9_program_outlives_its_group",
-    "pipelined_s14_rank_skips_a_call",
+    "ranks_with_different_caches_agree",
+    "tune_on_real_ranks_guides_auto",
+    "pipelined_program_outlives_its_group",
+    "pipelined_rank_skips_a_call",
 ]
 _LONE = [
-    "s13_no_launch_before_every_thread_has_come",
-    "pipelined_s13_no_launch_before_every_thread_has_come",
-    "s15_mesh_is_permuted",
-    "pipelined_s15_mesh_is_permuted",
+    "no_launch_before_every_thread_has_come",
+    "pipelined_no_launch_before_every_thread_has_come",
+    "mesh_is_permuted",
+    "pipelined_mesh_is_permuted",
     "link_classes",
 ]
 
@@ -74,8 +74,8 @@ _LAUNCHES = {
     ),
     "2x4": (2, 4, [*_EIGHT, "meshes_of_one_shape", "nothing_is_left"]),
     "8x1": (8, 1, [*_EIGHT, "requests_to_the_store", "nothing_is_left"]),
-    "4x1": (4, 1, [*_FOUR, "nothing_is_left", "s14_rank_is_killed"]),
-    "2x1": (2, 1, [*_TWO, "s14_exit_with_work_pending"]),
+    "4x1": (4, 1, [*_FOUR, "nothing_is_left", "rank_is_killed"]),
+    "2x1": (2, 1, [*_TWO, "exit_with_work_pending"]),
 }
 
 
@@ -106,9 +106,9 @@ globals().update(named_tests("2x4", ["meshes_of_one_shape"]))
 
 
 @pytest.mark.parametrize("name", ["1x8", "2x4", "8x1"])
-def test_s1_eight_gpus_however_the_processes_hold_them(batch, name):
+def test_eight_gpus_however_the_processes_hold_them(batch, name):
     _, devices, _ = _LAUNCHES[name]
-    batch(name).passed("s1_eight_devices")
+    batch(name).passed("meshes_of_eight_devices")
     assert {f["graphs"] for f in batch(name).passed("every_collective")} == {devices == 1}
     for process, found in enumerate(batch(name).passed("nothing_is_left")):
         first = 0 if name == "8x1" else process * devices
@@ -122,7 +122,7 @@ def test_the_pipelined_engine_is_exact_on_eight_ampere_cards(batch, name):
 
 
 @pytest.mark.parametrize("name", ["1x8", "2x4", "8x1", "4x1"])
-def test_s9_closed_and_failed_groups_leave_no_workspace_or_mapping(batch, name):
+def test_closed_and_failed_groups_leave_no_workspace_or_mapping(batch, name):
     for found in batch(name).passed("nothing_is_left"):
         assert (
             found["mappings"] == found["blas_objects"] == 0 and found["allocated_bytes"] < 1 << 20
@@ -136,9 +136,9 @@ def test_requests_grow_with_the_group(batch):
             assert found[str(ranks)] <= votes * most_per_vote + ranks
 
 
-def test_s14_a_killed_rank_is_named(batch):
+def test_a_killed_rank_is_named(batch):
     batch("4x1").assert_killed_rank_was_named()
 
 
-def test_s14_exit_with_work_pending_is_clean(batch):
+def test_exit_with_work_pending_is_clean(batch):
     batch("2x1").assert_clean_exit_with_work_pending()

@@ -35,7 +35,7 @@ def engines_of(rig, mesh, collective="all_gather"):
     return [c.engine for c in jax_overlap.explain(with_gradients(layer.function(mesh)), *arrays)]
 
 
-def p2_ranks_with_different_caches_agree(rig):
+def ranks_with_different_caches_agree(rig):
     mesh = rig.mesh()
     with own_cache(_VERSION_1.replace("pipelined", "xla") if rig.is_last else _VERSION_1):
         with rig.group(mesh) as group:
@@ -63,7 +63,7 @@ class _Stopwatch:
         return {key: Timing((50.0 if key == favourite else 100.0,) * rounds) for key in bursts}
 
 
-def p2_tune_on_real_ranks_guides_auto(rig):
+def tune_on_real_ranks_guides_auto(rig):
     with own_cache() as (path, patch):
         patch.setattr(jax_overlap, "distributed_init", lambda: None)
         patch.setattr(native, "require_gpu", lambda: None)

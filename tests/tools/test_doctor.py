@@ -50,7 +50,7 @@ def test_no_gpu_is_no_fault(no_gpu, capsys):
     ("versions", "phrase"),
     [({"jax": "0.9.0"}, "is not supported"), ({"jax-cuda13-plugin": "0.4.1"}, "does not fit")],
 )
-def test_s4_versions_that_do_not_fit_are_a_fault(no_gpu, monkeypatch, capsys, versions, phrase):
+def test_versions_that_do_not_fit_are_a_fault(no_gpu, monkeypatch, capsys, versions, phrase):
     versions = checks.installed_versions() | versions
     monkeypatch.setattr(checks, "installed_versions", lambda: versions)
     assert phrase in report_of(capsys)[1]["versions"]
@@ -69,7 +69,7 @@ def test_a_healthy_machine_shows_its_matrix(two_cards, capsys):
     assert [row[1::2] for row in rows] == [["self", "nvlink"], ["nvlink", "self"]]
 
 
-def test_s6_a_silent_link_and_a_hanging_nccl_are_found(two_cards, monkeypatch, capsys):
+def test_a_silent_link_and_a_hanging_nccl_are_found(two_cards, monkeypatch, capsys):
     monkeypatch.setenv("FAULT", "lost_stores")
     run, before = children.run, set(psutil.Process().children(recursive=True))
 

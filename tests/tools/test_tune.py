@@ -70,7 +70,7 @@ def winners(path="tuning.json"):
     return [(e.link, e.shape.n, e.winner) for e in cache.read(Path(path))]
 
 
-def test_p2_tune_stores_each_links_winner_under_the_mirrors_name(double, capsys):
+def test_tune_stores_each_links_winner_under_the_mirrors_name(double, capsys):
     assert tune("--tuning-cache", "other/t.json", only="up,odd", link="pcie,paced") == 1
     printed = capsys.readouterr()
     assert winners("other/t.json") == [("mirror:pcie", 24, NARROW), ("mirror:paced", 24, NARROW)]
@@ -81,7 +81,7 @@ def test_p2_tune_stores_each_links_winner_under_the_mirrors_name(double, capsys)
 
 
 @pytest.mark.parametrize("trouble", ["cut short", "format version 7", "read-only"])
-def test_p2_a_cache_that_cannot_take_the_winners_costs_a_warning(
+def test_a_cache_that_cannot_take_the_winners_costs_a_warning(
     double, two_candidates, capsys, trouble
 ):
     text = '{"format": "jax_overlap tuning", "version": 1, "entries": []}'

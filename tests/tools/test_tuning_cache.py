@@ -1,4 +1,4 @@
-"""The tuning cache: its format, what a bad file costs (P2), and how its entries guide a call."""
+"""The tuning cache: its format, what a bad file costs, and how its entries guide a call."""
 
 import concurrent.futures
 import dataclasses
@@ -50,7 +50,7 @@ def test_the_place_of_the_cache(monkeypatch):
         assert cache.location() == Path(expected)
 
 
-def test_p2_a_missing_cache_is_silent_and_is_created(tmp_path):
+def test_a_missing_cache_is_silent_and_is_created(tmp_path):
     path = tmp_path / "new" / "tuning.json"
     assert cache.read(path) == []
     cache.store(path, [entry()])
@@ -69,7 +69,7 @@ UNREADABLE = {
 
 
 @pytest.mark.parametrize("name", UNREADABLE)
-def test_p2_an_unreadable_cache_costs_one_warning_and_is_kept(path, name):
+def test_an_unreadable_cache_costs_one_warning_and_is_kept(path, name):
     data, phrase = UNREADABLE[name]
     path.write_bytes(data)
     with pytest.warns(RuntimeWarning, match=f"{phrase}.*calls are untuned") as caught:
@@ -80,7 +80,7 @@ def test_p2_an_unreadable_cache_costs_one_warning_and_is_kept(path, name):
 
 
 @pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
-def test_p2_a_path_that_is_no_file_is_left_alone(path, make):
+def test_a_path_that_is_no_file_is_left_alone(path, make):
     make(path)
     with pytest.warns(RuntimeWarning, match="not a regular file"):
         assert cache.read(path) == []
@@ -102,7 +102,7 @@ def test_p2_a_path_that_is_no_file_is_left_alone(path, make):
     ],
     ids=str,
 )
-def test_p2_a_stale_entry_is_passed_over_and_survives_a_merge(path, change):
+def test_a_stale_entry_is_passed_over_and_survives_a_merge(path, change):
     document = json.loads(VERSION_1.read_text()) | {"remark": "mine"}
     document["entries"][0] |= change
     path.write_text(json.dumps(document))
