@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 
-from bs4.dammit import UnicodeDammit
+import charset_normalizer
 
 from jax_overlap._engines.problem import COLLECTIVES, Problem
 from jax_overlap._measure import files
@@ -25,8 +25,8 @@ ELEMENT_BYTES = 2
 
 _COLUMNS = ("name", "collective", "ranks", "m", "n", "k")
 _DELIMITERS = ",;\t|"
-# Tried in this order, after a byte-order mark. Latin-1 takes any bytes, so nothing is guessed.
-_ENCODINGS = ["utf-8", "cp1252", "latin-1"]
+# UTF-16 and UTF-32 count only with a byte-order mark. Latin-1 takes any bytes.
+_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "latin_1"]
 _MOST_BYTES = 16 << 20
 _MOST_LINES = 2_000_000
 _MOST_SHAPES = 100_000
@@ -123,7 +123,11 @@ def _read_lines(path: Path) -> list[str]:
         ) from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UsageError(f"{path} is a workbook, not text; save the sheet as CSV")
-    text = UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
+    # With no sample of the text to score, the first encoding that fits wins, however short it is.
+    fitting = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    text = str(fitting.best())
     return io.StringIO(text.rstrip("\x1a").replace("\0", ""), newline=None).readlines()
 
 

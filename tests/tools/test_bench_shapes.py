@@ -50,6 +50,8 @@ def test_each_way_of_saving_reads_the_same(read, content):
         (CLEAN + "a,all_reduce,2,8,4,096,8\n", "7 cells under a header of 6"),
         (CLEAN + "up,all_reduce,2,8,8,8\n", "an earlier row has this name"),
         ("name,collective,m,n,k\n", "has no column ranks"),
+        ("", "has no column name"),
+        (bytes(range(256)), "has no column name"),
         (HEADER, "no row below its header"),
         (b"PK\x03\x04", "is a workbook"),
     ],
@@ -59,10 +61,22 @@ def test_a_bad_file_is_named_with_its_remedy(read, content, message):
         read(content)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("name", ["é", "Größe", "½ µ", "a\u2013b €", "ÿ"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("name", ["é", "Größe", "½ µ", "a\u2013b €", "ÿ", "ÃÂÊ¤¦" * 4])
 def test_a_short_file_keeps_its_accents(read, name, encoding):
     assert read(CLEAN.replace("up", name).encode(encoding))[0].name == name
+
+
+@pytest.mark.parametrize("name", ["Ã©", "a\u200b\u0301", "\U0001f642", "é" * 20])
+@pytest.mark.parametrize("title", ["", "# coding: cp1252\n", "\x01\x02\x03\n"])
+def test_valid_utf_8_is_read_as_that_however_odd_it_looks(read, title, name):
+    assert read(title + CLEAN.replace("up", name))[0].name == name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_one_accent_at_the_end_of_a_large_file_is_kept(read, encoding):
+    notes = f"# {'x' * 1000}\n" * 12_000
+    assert read(f"{CLEAN}{notes}€,all_gather,2,8,8,8\n".encode(encoding))[1].name == "€"
 
 
 def test_a_title_in_another_code_page_is_passed_over(read):
