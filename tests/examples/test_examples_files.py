@@ -49,6 +49,12 @@ def test_a_text_past_the_address_space_is_refused_with_the_remedy(tmp_path):
     assert done.returncode == 2 and "ulimit -v" in done.stderr, done.stderr
 
 
+def test_an_endless_text_is_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run_main(train_llama, "--text", "/dev/zero")
+    assert "/dev/zero is not a file" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("name", "said"),
     [("out.txt", "'txt' is not supported"), ("folder.png", "directory"), ("x" * 300, "too long")],

@@ -65,8 +65,10 @@ def test_a_file_past_its_limit_is_refused(reader, refusal):
     assert f"limit of {mib} MiB" in refusal(*flags, "big")
 
 
-def test_an_endless_file_is_refused(refusal):
-    assert "limit of 16 MiB" in refusal("bench", "--shapes", "/dev/zero")
+@pytest.mark.parametrize("reader", READERS)
+def test_an_endless_file_is_refused(reader, refusal):
+    flags, mib = READERS[reader]
+    assert f"limit of {mib} MiB" in refusal(*flags, "/dev/zero")
 
 
 def test_a_pipe_is_read_only_if_something_writes_to_it(refusal):

@@ -180,6 +180,11 @@ def test_a_cache_past_the_limit_is_refused_and_kept(path):
     assert path.read_bytes() == data
 
 
+def test_an_endless_cache_is_refused():
+    with pytest.warns(RuntimeWarning, match="not a regular file"):
+        assert cache.read(Path("/dev/zero")) == []
+
+
 def test_a_cache_never_grows_past_what_can_be_read(path):
     cache.store(path, [entry()])
     with pytest.raises(cache.Unusable, match="limit of 32 MiB"):
