@@ -14,7 +14,7 @@ WITH_RIG := --config-settings=cmake.define.JAX_OVERLAP_STREAMS_RIG=ON
 FORMATTED_SOURCES := $(shell find ffi kernels tests \
 	-type f \( -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \))
 # After a change to this list, run `make pins`.
-ALL_EXTRAS := examples,interop,lint,test
+ALL_EXTRAS := examples,interop,lint,preview,test
 INSTALLED := $(VENV)/.installed-$(firstword $(shell echo '$(JAX) $(FLAX) $(ALL_EXTRAS)' | cksum))
 SPIN := build/bin/spin
 STAGE := build/test-gpu

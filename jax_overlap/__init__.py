@@ -3,6 +3,7 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
+from jax_overlap._base import compat as _compat
 from jax_overlap._engines.choice import FallbackWarning as FallbackWarning
 from jax_overlap._launch.joining import distributed_init as distributed_init
 from jax_overlap._layers.dot_general import dot_general as dot_general
@@ -12,6 +13,9 @@ from jax_overlap._op.op import collective_matmul as collective_matmul
 from jax_overlap._peers.errors import PeerError as PeerError
 from jax_overlap._peers.group import PeerGroup as PeerGroup
 from jax_overlap._peers.group import initialize as initialize
+from jax_overlap._peers.preview import preview_devices as preview_devices
+
+_compat.quiet_unused_cuda_plugin()
 
 
 def __getattr__(name: str) -> _ModuleType:

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from jax_overlap._base import state
 from jax_overlap._base.state import GroupInfo, Refusal
 from jax_overlap._engines import choice
-from jax_overlap._peers import machine
+from jax_overlap._peers import machine, preview
 from jax_overlap._peers.errors import PeerError
 from jax_overlap._peers.layout import Layout
 from jax_overlap._peers.links import Links
@@ -54,12 +54,17 @@ def initialize(
     """
     _check_arguments(mesh, workspace_bytes, timeout_s)
     workspace_bytes, timeout_s = int(workspace_bytes), float(timeout_s)
-    layout = Layout.of(mesh, axis_name, machine.platform(mesh.devices.flat[0]))
+    device = mesh.devices.flat[0]
+    previewed = preview.facts_of(device)
+    layout = Layout.of(mesh, axis_name, preview.PLATFORM if previewed else machine.platform(device))
     with _lock:
         for other in _open.values():
             _check_beside(other, layout, workspace_bytes, timeout_s)
         if layout not in _open:
-            info, links = Setup(mesh, layout, workspace_bytes, timeout_s).run()
+            if previewed:
+                info, links = preview.group_info(layout, previewed, workspace_bytes), None
+            else:
+                info, links = Setup(mesh, layout, workspace_bytes, timeout_s).run()
             _open[layout] = PeerGroup(layout, info, links, timeout_s)
             _republish(layout)
         return _open[layout]
@@ -141,6 +146,8 @@ class PeerGroup:
         if self._links:
             how = "sharing a GPU" if info.shared else f"over {info.link}"
             lines[0] += f", {how}, with {info.workspace_bytes / 2**20:g} MiB of workspace"
+        elif self._layout.platform == preview.PLATFORM:
+            lines[0] += ", as a preview that cannot run"
         for name, engine in choice.ENGINES.items():
             refusal = self._refusal(name)
             serves = f"serves, {'in' if info.graphs and engine.graphs else 'out'}side XLA's graphs"
@@ -209,7 +216,10 @@ def _republish(layout: Layout) -> None:
         if (other.mesh_shape, other.axes) == (layout.mesh_shape, layout.axes)
     ]
     # Other platforms never run our kernels, whatever tracing was told.
-    infos = [g._info for g in alike if g._layout.platform == "cuda"] or [g._info for g in alike]
+    real, previewed = (
+        [g._info for g in alike if g._layout.platform == p] for p in ("cuda", preview.PLATFORM)
+    )
+    infos = real or previewed or [g._info for g in alike]
     if stale := state.find(layout.mesh_shape, layout.axes):
         state.withdraw(stale)
     if infos:

@@ -7,11 +7,13 @@ import jax
 import pytest
 
 from jax_overlap import PeerGroup
+from preview_support import needs_preview
 
 DOCS = Path(__file__).parents[2] / "docs"
+PAGES = ["../README.md", "api.md", "layers.md", "converting.md"]
 
 
-@pytest.mark.parametrize("page", ["../README.md", "api.md", "layers.md", "converting.md"])
+@pytest.mark.parametrize("page", [*PAGES, pytest.param("preview.md", marks=needs_preview)])
 def test_the_code_of_a_page_runs(page):
     text = (DOCS / page).read_text()
     blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))

@@ -1,0 +1,150 @@
+"""Devices that compile and cannot run, and what set-up would find on real ones."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import numbers
+
+import jax
+
+from jax_overlap._base import compat, extension
+from jax_overlap._base.state import GroupInfo, Link, Refusal
+from jax_overlap._engines import cache, choice
+from jax_overlap._peers import topology
+from jax_overlap._peers.layout import Layout
+
+PLATFORM = "preview"
+"""Of a `Layout`, so that a previewed mesh is never taken for a real one with the same ids."""
+_PER_HOST = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class CardFacts:
+    name: str
+    """As the driver and `device_kind` give it."""
+    capability: tuple[int, int]
+    sms: int
+    link: Link
+    hardware: str
+    """The other fields of XLA's `GpuDeviceInfoProto`. The oldest supported JAX must know each."""
+
+    def target_config(self) -> str:
+        major, minor = self.capability
+        return f"""
+            platform_name: "CUDA"
+            device_description_str: "{self.name}"
+            dnn_version_info {{ major: 9 minor: 12 }}
+            gpu_device_info {{
+              name: "{self.name}"
+              core_count: {self.sms}
+              cuda_compute_capability {{
+                major: {major} minor: {minor} feature_extension: ACCELERATED_FEATURES
+              }}
+              driver_version: "13.0.0" runtime_version: "13.0.0" dnn_version: "9.12.0"
+              compile_time_toolkit_version: "13.0.0"
+              {self.hardware}
+            }}
+        """
+
+
+CARDS = {
+    "H100": CardFacts(
+        "NVIDIA H100 80GB HBM3",
+        capability=(9, 0),
+        sms=132,
+        link="nvlink",
+        hardware="""
+            clock_rate_ghz: 1.98 fpus_per_core: 128
+            device_memory_size: 84942979072 memory_bandwidth: 3352320000000 l2_cache_size: 52428800
+            device_interconnect_info { active_links: 18 }
+            shared_memory_per_core: 233472
+            shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+            registers_per_core_limit: 65536 registers_per_block_limit: 65536
+            threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+            thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
+            block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+        """,
+    ),
+}
+
+
+def preview_devices(count: int, card: str = "H100") -> list[jax.Device]:
+    """Devices that XLA's GPU compiler compiles for, on a machine that need not have a GPU.
+
+    `initialize` accepts a mesh of them. Nothing can be placed or run on them: lower functions
+    with `jax.ShapeDtypeStruct`s that have shardings.
+
+    Args:
+        count: Up to 8 for one process on one host, or a multiple of 8 for one process a host.
+        card: The kind of GPU.
+
+    Raises:
+        ImportError: The `preview` extra is not installed.
+    """
+    whole = isinstance(count, numbers.Integral) and not isinstance(count, bool)
+    if not whole or count < 1 or (count > _PER_HOST and count % _PER_HOST):
+        raise ValueError(
+            f"count={count!r} must be an integer from 1 to {_PER_HOST}, or a multiple of "
+            f"{_PER_HOST} for several hosts"
+        )
+    if not isinstance(card, str) or card not in CARDS:
+        raise ValueError(f"card={card!r} is unknown; pass one of {tuple(CARDS)}")
+    return list(_devices(int(count), card))
+
+
+@functools.cache
+def _devices(count: int, card: str) -> tuple[jax.Device, ...]:
+    """The same objects every time, so that equal meshes share JAX's caches."""
+    per_host = min(count, _PER_HOST)
+    config = CARDS[card].target_config()
+    return tuple(compat.compile_only_gpus(config, count // per_host, per_host))
+
+
+def is_preview(device: jax.Device) -> bool:
+    return facts_of(device) is not None
+
+
+def facts_of(device: jax.Device) -> CardFacts | None:
+    """The card that a preview device stands for, or None for any other device."""
+    if not compat.is_compile_only(device):
+        return None
+    return next((card for card in CARDS.values() if card.name == device.device_kind), None)
+
+
+def group_info(layout: Layout, card: CardFacts, workspace_bytes: int) -> GroupInfo:
+    """What set-up would agree on, on healthy hosts of such cards."""
+    plan = _plan(layout, card)
+    refusals = dict.fromkeys(choice.ENGINES, plan.refusal) if plan.refusal else plan.unfit
+    tuned = {
+        entry.shape: entry.winner
+        for entry in cache.read(cache.location())
+        if (entry.card, entry.link, entry.shape.ranks) == (card.name, plan.link, layout.ranks)
+    }
+    return GroupInfo(
+        layout.mesh_shape,
+        layout.axes,
+        layout.ranks,
+        workspace_bytes,
+        tuple(refusals.items()),
+        plan.link,
+        plan.graphs,
+        plan.clusters,
+        frozenset(tuned.items()),
+    )
+
+
+def _plan(layout: Layout, card: CardFacts) -> topology.Plan:
+    architecture = "sm_{}{}".format(*card.capability)
+    facts = []
+    for process in range(max(layout.processes) + 1):
+        uuids = [str(seat.device) for seat in layout.seats_of(process)]
+        links = dict.fromkeys(uuids, card.link)
+        cards = [topology.Card(u, card.name, architecture, card.sms // 2, links) for u in uuids]
+        facts.append(topology.Facts(cards, str(process), trouble=extension.missing() or ""))
+    plan = topology.decide(dataclasses.replace(layout, platform="cuda"), facts)
+    # Real set-up learns this only when mapping fails.
+    if not plan.refusal and any(len({s.process for s in group}) > 1 for group in layout.groups):
+        reason = "the ranks of a group are on different hosts; put the axis within one host"
+        return topology.Plan(Refusal(reason, mendable=True))
+    return plan
