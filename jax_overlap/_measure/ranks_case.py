@@ -60,6 +60,16 @@ def _require_separate_cards() -> None:
         )
 
 
+def _in_turn(function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+    """`map`, where each call waits for the last. XLA would merge independent calls' collectives."""
+    results: list[Any] = []
+    for operands in zip(*columns, strict=True):
+        if results:
+            operands, results[-1] = lax.optimization_barrier((operands, results[-1]))
+        results.append(function(*operands))
+    return results
+
+
 @dataclasses.dataclass
 class RanksCase:
     """Every array holds one block per GPU along its first dimension."""
@@ -141,7 +151,7 @@ class RanksCase:
         ]
 
     def _burst_lowering(self, function: Callable[..., jax.Array], *args: Any) -> Callable[[], Any]:
-        mapped = self._spread(lambda *lists: list(map(function, *lists)))
+        mapped = self._spread(functools.partial(_in_turn, function))
         return lambda: mapped.lower(*([arg] * calls_per_burst(self.shape) for arg in args))
 
     def _operands(self, programs: Programs) -> tuple[list[jax.Array], ...]:
