@@ -84,6 +84,11 @@ def read(path: Path) -> list[Entry]:
     return list(filter(None, entries))
 
 
+def require_readable(path: Path) -> None:
+    """Raises `Unusable` for a file that `read` would pass over and `store` would refuse."""
+    _load(path)
+
+
 def store(path: Path, entries: Sequence[Entry]) -> None:
     """Replaces the entries with these keys, and keeps everything else in the file.
 

@@ -66,11 +66,22 @@ def _prepare(
     if args.traces:
         raise UsageError("tune records no traces; pass --traces to jax-overlap bench")
     arguments.require_writable(args.json, keep=[args.tuning_cache, cache.location()])
+    _warn_early(args.tuning_cache or cache.location())
     links, options = arguments.links(args), arguments.options(args)
     real_ranks, options = arguments.choose_rig(args, options)
     if real_ranks:
         return options, rigs.on_ranks(jobs, options)
     return options, rigs.on_mirror(jobs, links, options)
+
+
+def _warn_early(path: Path) -> None:
+    try:
+        cache.require_readable(path)
+    except cache.Unusable as why:
+        _complain(
+            f"warning: the tuning cache {path} {why}; move it away or pass --tuning-cache FILE, "
+            "or the winners go to a temporary file"
+        )
 
 
 def _judge(done: rigs.Contest) -> list[cache.Entry]:

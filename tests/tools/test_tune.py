@@ -94,6 +94,18 @@ def test_a_cache_that_cannot_take_the_winners_costs_a_warning(
     assert Path("tuning.json").read_text() == text
 
 
+def test_a_cache_past_its_limit_is_named_before_anything_is_timed(double, capsys):
+    def interrupt(key, ranks):
+        raise KeyboardInterrupt
+
+    double.open = interrupt
+    with open("tuning.json", "wb") as file:
+        file.truncate(6 << 30)
+    with pytest.raises(KeyboardInterrupt):
+        tune()
+    assert "tuning.json is over the limit of 32 MiB" in capsys.readouterr().err
+
+
 def test_a_candidate_with_wrong_numbers_cannot_win(double, two_candidates, capsys):
     def spoil(double, results):
         results[0][0, 0, 0] += 8 * double.tuning.tile_strips
