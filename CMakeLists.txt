@@ -15,9 +15,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
-# The fused kernel uses instructions that only Hopper has. All other device code runs on Ampere
-# and newer: sm_80's code also serves sm_86, and the PTX serves cards to come.
-set(hopper_only -gencode=arch=compute_90a,code=sm_90a -lineinfo)
+# Device code in a folder such as sm90/ is for that architecture alone. All other runs on Ampere and
+# newer: sm_80's code also serves sm_86, and the PTX serves cards to come.
 set(every_card
     -gencode=arch=compute_80,code=sm_80
     -gencode=arch=compute_89,code=sm_89
@@ -29,10 +28,11 @@ set(every_card
 
 # Sets `result` to the sources that match the patterns, and gives each its architectures.
 function(find_sources result)
-  file(GLOB sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" ${ARGN})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" ${ARGN})
   foreach(source IN LISTS sources)
-    if(source MATCHES "^kernels/fused.*\\.cu$")
-      set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${hopper_only}")
+    if(source MATCHES "/sm([0-9]+)/.*\\.cu$")
+      set(own -gencode=arch=compute_${CMAKE_MATCH_1}a,code=sm_${CMAKE_MATCH_1}a -lineinfo)
+      set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${own}")
     elseif(source MATCHES "\\.cu$")
       set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${every_card}")
     endif()
@@ -40,16 +40,16 @@ function(find_sources result)
   set(${result} ${sources} PARENT_SCOPE)
 endfunction()
 
-find_sources(module_sources ffi/module.cc ffi/*handler*.cc ffi/rig/*.cc ffi/rig/*.cu)
-find_sources(core_sources kernels/*.cc kernels/*.cu ffi/*.cc ffi/pipelined/*.cc)
+find_sources(module_sources ffi/module.cc ffi/xla/*.cc ffi/rig/bindings.cc)
+find_sources(core_sources kernels/*.cc kernels/*.cu ffi/*.cc ffi/*.cu)
 list(REMOVE_ITEM core_sources ${module_sources})
 
-# The kernels and peer memory. They know neither XLA nor Python.
+# The kernels, engines, groups and rigs. They know neither XLA nor Python.
 add_library(core STATIC ${core_sources})
 target_include_directories(core PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(core PUBLIC cuda_runtime)
 target_compile_options(
-  core PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
+  core PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror=switch;-Wno-missing-field-initializers>"
               "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xcompiler=-Wall>")
 
 nanobind_add_module(_native STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${module_sources})

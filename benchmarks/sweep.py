@@ -15,14 +15,13 @@ Without --only, the shapes are those that the prefixes name. `--plan FILE` takes
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import itertools
 import json
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jax_overlap._engines.problem import Tuning
+from jax_overlap._engines.registry import KNOBS
 from jax_overlap._measure import arguments, files, native, session
 from jax_overlap._measure.mirror_case import Variant, mirror_cases
 from jax_overlap._measure.results import BACKWARD, FORWARD, Row
@@ -30,7 +29,6 @@ from jax_overlap._measure.shapes import Shape, UsageError, read_shapes, select
 from jax_overlap._measure.text import printable, say
 from jax_overlap.bench import report
 
-_FIELDS = [field.name for field in dataclasses.fields(Tuning)]
 _WORDS = (BACKWARD, "pipelined")
 _MOST_PLAN_BYTES = 16 << 20
 
@@ -40,19 +38,19 @@ def parse_variants(text: str) -> Iterator[Variant]:
     for item in text.replace(",", " ").split():
         name, _, values = (f"{item}=1" if item in _WORDS else item).partition("=")
         try:
-            if name not in (*_FIELDS, *_WORDS):
+            if name not in (*KNOBS, *_WORDS):
                 raise ValueError
             choices[name] = [int(value, 0) for value in values.split("/")]
         except ValueError:
             raise UsageError(
-                f"cannot read {item!r}; write FIELD=INTEGER, with a field of {', '.join(_FIELDS)}"
+                f"cannot read {item!r}; write FIELD=INTEGER, with a field of {', '.join(KNOBS)}"
             ) from None
     for combination in itertools.product(*choices.values()):
         knobs = {name: value for name, value in zip(choices, combination, strict=True) if value}
         words = [word for word in _WORDS if knobs.pop(word, 0)]
         label = ",".join([*words, *(f"{name}={value}" for name, value in knobs.items())])
         engine = "pipelined" if "pipelined" in words else "fused"
-        yield Variant(label or FORWARD, BACKWARD in words, Tuning(**knobs), engine)
+        yield Variant(label or FORWARD, BACKWARD in words, tuple(knobs.items()), engine)
 
 
 def read_requests(path: Path) -> Iterator[str]:

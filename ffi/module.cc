@@ -4,41 +4,79 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <cstring>
 #include <stdexcept>
 
-#include "ffi/attributes.h"
-#include "ffi/devices.h"
-#include "ffi/endpoint.h"
-#include "ffi/handlers.h"
-#include "ffi/pipelined/layout.h"
+#include "ffi/cuda/devices.h"
+#include "ffi/cuda/runtime.h"
+#include "ffi/engines/fused.h"
+#include "ffi/engines/pipelined/blas.h"
+#include "ffi/engines/pipelined/layout.h"
+#include "ffi/group/endpoint.h"
 #include "ffi/rig/bindings.h"
-#include "ffi/runtime.h"
-#include "kernels/limits.h"
+#include "ffi/xla/attributes.h"
+#include "ffi/xla/handlers.h"
+#include "kernels/common/limits.h"
+#include "kernels/fused/fused.h"
 
 namespace jax_overlap {
 namespace {
 
 namespace nb = nanobind;
 using namespace nb::literals;
-using Words = std::vector<std::int64_t>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-Problem checked_problem(const Words& words, std::string (*check)(const Problem&) = check_limits) {
-  const Problem problem = decode_problem(words);
-  if (const std::string reason = check(problem); !reason.empty()) {
+// A source of attributes.h's.
+struct Fields {
+  const nb::dict& all;
+
+  std::size_t size() const { return all.size(); }
+
+  template <typename T>
+  std::optional<T> get(const std::string& name) const {
+    T value;
+    const bool found = all.contains(name) && nb::try_cast(nb::object(all[name.c_str()]), value);
+    return found ? std::optional(value) : std::nullopt;
+  }
+};
+
+Problem served_problem(const Engine& engine, const nb::dict& fields) {
+  const Problem problem = read_problem(Fields{fields});
+  if (const std::string reason = engine.refusal(problem); !reason.empty()) {
     throw std::invalid_argument(reason);
   }
   return problem;
 }
 
-void bind_calls(nb::module_& module) {
-  module.attr("MAX_RANKS") = kMaxRanks;
+// What Python states too, for a test to compare.
+void bind_facts(nb::module_& module) {
+  std::vector<std::string> knobs;
+  const Tuning tuning{};
+  Tuning::for_each_field(tuning, [&](const char* name, int) { knobs.push_back(name); });
+  module.attr("KNOBS") = knobs;
+  const auto listed = [](auto names) { return std::vector(names.begin(), names.end()); };
+  module.attr("DTYPES") = listed(names_of(DType{}));
+  module.attr("COLLECTIVES") = listed(names_of(Collective{}));
+  std::vector<int> architectures;
+  for (const FusedKernel* kernel : kFusedKernels) architectures.push_back(kernel->architecture);
+  nb::dict limits;
+  limits["MOST_RANKS"] = kMaxRanks;
+  limits["MOST_PARTS"] = kMaxParts;
+  limits["ONE_HOP_BYTES"] = kInboxSlotBytes;
+  limits["LARGEST_WORKSPACE_BYTES"] = kLargestWorkspace;
+  limits["TRACE_FIELDS"] = sizeof(TraceEvent) / sizeof(u64);
+  limits["OLDEST_ARCHITECTURE"] = kOldestArchitecture;
+  limits["FUSED_ARCHITECTURES"] = nb::tuple(nb::cast(architectures));
+  limits["SMS_PER_CLUSTER"] = kClusterBlocks;
+  module.attr("LIMITS") = limits;
+}
+
+void bind_engines(nb::module_& module) {
   module.def("handlers", [] {
     nb::dict handlers;
-    for (const Target& target : targets()) {
+    for (const FfiTarget& target : ffi_targets()) {
       nb::dict stages;
       stages["initialize"] = nb::capsule(target.initialize);
       stages["execute"] = nb::capsule(target.execute);
@@ -46,35 +84,49 @@ void bind_calls(nb::module_& module) {
     }
     return handlers;
   });
-  module.def("check_limits",
-             [](const Words& words) { return check_limits(decode_problem(words)); });
-  module.def("workspace_needed",
-             [](const Words& words) { return workspace_needed(checked_problem(words)); });
-  module.def("takes_one_hop", [](const Words& words, const Words& tuning) {
-    return takes_one_hop(checked_problem(words), decode_tuning(tuning));
-  });
-  module.def("trace_events", [](const Words& words, const Words& tuning, int clusters) {
-    if (clusters < 1) throw std::invalid_argument("a trace needs at least one cluster");
-    return trace_events(checked_problem(words), decode_tuning(tuning), clusters);
-  });
+  nb::class_<Needs>(module, "Needs")
+      .def_ro("workspace_bytes", &Needs::workspace_bytes)
+      .def_ro("scratch_bytes", &Needs::scratch_bytes)
+      .def_ro("one_hop", &Needs::one_hop);
+  nb::class_<Engine>(module, "Engine")
+      .def("refusal",
+           [](const Engine& self, const nb::dict& problem) {
+             return self.refusal(read_problem(Fields{problem}));
+           })
+      .def("needs", [](const Engine& self, const nb::dict& problem, const nb::dict& tuning) {
+        return self.needs(served_problem(self, problem), read_tuning(Fields{tuning}));
+      });
+  nb::dict engines;
+  for (const Engine* engine : kEngines) {
+    engines[nb::cast(engine->name)] = nb::cast(engine, nb::rv_policy::reference);
+  }
+  module.attr("ENGINES") = engines;
 }
 
-void bind_pipelined(nb::module_& module) {
+u64 count_trace_events(const nb::dict& problem, const nb::dict& tuning, int architecture,
+                       int clusters) {
+  const FusedKernel* kernel = fused_kernel_for(architecture);
+  if (kernel == nullptr || clusters < 1) {
+    throw std::invalid_argument("a trace needs a card that runs the fused kernel");
+  }
+  return trace_events(make_plan(served_problem(kFusedEngine, problem), read_tuning(Fields{tuning}),
+                                {kernel->costs, clusters}));
+}
+
+void bind_engine_details(nb::module_& module) {
+  module.def("fused_clusters", fused_clusters, WithoutGil());
+  module.def("trace_events", count_trace_events);
   module.def("blas_trouble", blas_trouble, WithoutGil());
-  module.def("check_pipelined_limits",
-             [](const Words& words) { return check_pipelined_limits(decode_problem(words)); });
   nb::class_<ShardLayout>(module, "ShardLayout")
       .def("__init__",
-           [](ShardLayout* self, const Words& words, const Words& tuning) {
-             new (self)
-                 ShardLayout(checked_problem(words, check_pipelined_limits), decode_tuning(tuning));
+           [](ShardLayout* self, const nb::dict& problem, const nb::dict& tuning) {
+             new (self) ShardLayout(served_problem(kPipelinedEngine, problem),
+                                    read_tuning(Fields{tuning}));
            })
       .def_ro("one_hop", &ShardLayout::one_hop)
       .def_ro("by_shard", &ShardLayout::by_shard)
       .def_ro("share", &ShardLayout::share)
-      .def_ro("piece_rows", &ShardLayout::piece_rows)
-      .def_ro("workspace_bytes", &ShardLayout::workspace_bytes)
-      .def_ro("scratch_bytes", &ShardLayout::scratch_bytes);
+      .def_ro("piece_rows", &ShardLayout::piece_rows);
 }
 
 void bind_devices(nb::module_& module) {
@@ -94,7 +146,6 @@ void bind_devices(nb::module_& module) {
   module.def("device_count", device_count, WithoutGil());
   module.def("device_facts", device_facts, WithoutGil());
   module.def("free_bytes", free_bytes, WithoutGil());
-  module.def("fused_clusters", fused_clusters, WithoutGil());
   module.def("peer_link", [](int device, int peer) {
     const PeerLink link = peer_link(device, peer);
     return link == PeerLink::kNvlink ? "nvlink" : link == PeerLink::kPcie ? "pcie" : "none";
@@ -104,21 +155,18 @@ void bind_devices(nb::module_& module) {
 std::shared_ptr<Endpoint> create_endpoint(int device, std::string key, int position, int rank,
                                           int ranks, u64 workspace_bytes, double timeout_s,
                                           u64 first_sequence, float link_ns_per_byte,
-                                          u32 link_latency_ns, int clusters, std::string name,
-                                          std::vector<std::string> rank_labels) {
+                                          u32 link_latency_ns, int clusters, int reserved_sms,
+                                          std::string name, std::vector<std::string> rank_labels,
+                                          const Endpoint* housemate) {
   const nb::gil_scoped_release unlocked;
   return Endpoint::create({device, std::move(key), position, rank, ranks, workspace_bytes,
                            timeout_s, first_sequence, link_ns_per_byte, link_latency_ns, clusters,
-                           std::move(name), std::move(rank_labels)});
+                           reserved_sms, std::move(name), std::move(rank_labels),
+                           housemate ? housemate->options().household : nullptr});
 }
 
-void connect_ipc(Endpoint& endpoint, int rank, const nb::bytes& bytes) {
-  IpcHandle handle;
-  if (bytes.size() != sizeof(handle)) {
-    throw std::invalid_argument("an IPC handle has " + std::to_string(sizeof(handle)) +
-                                " bytes, not " + std::to_string(bytes.size()));
-  }
-  std::memcpy(&handle, bytes.c_str(), sizeof(handle));
+void connect_remote(Endpoint& endpoint, int rank, const nb::bytes& bytes) {
+  const std::string handle(bytes.c_str(), bytes.size());
   const nb::gil_scoped_release unlocked;
   endpoint.connect(rank, handle);
 }
@@ -135,20 +183,21 @@ void bind_endpoint(nb::module_& module) {
   nb::class_<Endpoint>(module, "Endpoint")
       .def(nb::new_(&create_endpoint), "device"_a, "key"_a, "position"_a, "rank"_a, "ranks"_a,
            "workspace_bytes"_a, "timeout_s"_a, "first_sequence"_a = 1, "link_ns_per_byte"_a = 0.0f,
-           "link_latency_ns"_a = 0, "clusters"_a = 0, "name"_a = "",
-           "rank_labels"_a = std::vector<std::string>())
+           "link_latency_ns"_a = 0, "clusters"_a = 0, "reserved_sms"_a = 0, "name"_a = "",
+           "rank_labels"_a = std::vector<std::string>(), "housemate"_a.none() = nb::none())
       .def_prop_ro("clusters", [](const Endpoint& self) { return self.options().clusters; })
-      .def("ipc_handle",
+      .def("handle",
            [](Endpoint& self) {
-             const IpcHandle handle = self.ipc_handle();
-             return nb::bytes(&handle, sizeof(handle));
+             const std::string handle = self.handle();
+             return nb::bytes(handle.data(), handle.size());
            })
       .def("connect_local", nb::overload_cast<Endpoint&>(&Endpoint::connect), WithoutGil())
-      .def("connect_ipc", connect_ipc)
+      .def("connect_remote", connect_remote)
       .def("send_probe", &Endpoint::send_probe, WithoutGil())
       .def("read_probe", &Endpoint::read_probe, WithoutGil())
       .def("pull_bandwidth", &Endpoint::pull_bandwidth, WithoutGil())
       .def("activate", &Endpoint::activate, WithoutGil())
+      .def("meetings", &Endpoint::meetings)
       .def("fault", &Endpoint::fault)
       .def("fault_message", &Endpoint::fault_message)
       .def("poison", &Endpoint::poison, WithoutGil())
@@ -166,8 +215,9 @@ void bind_endpoint(nb::module_& module) {
 NB_MODULE(_native, module) {
   // Endpoints whose peers never answered are kept until the process ends, on purpose.
   nanobind::set_leak_warnings(false);
-  jax_overlap::bind_calls(module);
-  jax_overlap::bind_pipelined(module);
+  jax_overlap::bind_facts(module);
+  jax_overlap::bind_engines(module);
+  jax_overlap::bind_engine_details(module);
   jax_overlap::bind_devices(module);
   jax_overlap::bind_endpoint(module);
   jax_overlap::bind_rig(module);

@@ -5,6 +5,7 @@ from types import ModuleType as _ModuleType
 
 from jax_overlap._base import compat as _compat
 from jax_overlap._engines.choice import FallbackWarning as FallbackWarning
+from jax_overlap._engines.registry import FFI_TARGETS as FFI_TARGETS
 from jax_overlap._launch.joining import distributed_init as distributed_init
 from jax_overlap._layers.dot_general import dot_general as dot_general
 from jax_overlap._op.checkpoint import checkpoint_policy as checkpoint_policy

@@ -6,10 +6,11 @@
 #include <cstdint>
 #include <utility>
 
-#include "ffi/handler_errors.h"
+#include "ffi/cuda/runtime.h"
+#include "ffi/rig/crowd.h"
 #include "ffi/rig/mirror.h"
 #include "ffi/rig/stopwatch.h"
-#include "ffi/runtime.h"
+#include "ffi/xla/errors.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_overlap {
@@ -78,9 +79,13 @@ void bind_rig(nb::module_& parent) {
     const Stopwatch::Reading reading = Stopwatch::on(device).read();
     return std::pair(reading.microseconds, reading.host_was_ahead);
   });
+  nb::class_<rig::Crowd>(module, "Crowd")
+      .def(nb::init<int>())
+      .def("hold", &rig::Crowd::hold, WithoutGil())
+      .def("arrives", &rig::Crowd::arrives, WithoutGil())
+      .def("release", &rig::Crowd::release, WithoutGil());
   nb::class_<Mirror>(module, "Mirror")
       .def(nb::init<int, int, u64, double>())
-      .def_prop_ro("clusters", &Mirror::clusters)
       .def("open", &Mirror::open, WithoutGil())
       .def("use", &Mirror::use, WithoutGil())
       .def(
@@ -89,6 +94,7 @@ void bind_rig(nb::module_& parent) {
             self.fill(reinterpret_cast<const void*>(source), peers, bytes);
           },
           WithoutGil())
+      .def("captures", &Mirror::captures)
       .def("fault", &Mirror::fault)
       .def("close", &Mirror::close, WithoutGil());
 }

@@ -3,8 +3,9 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "ffi/devices.h"
-#include "ffi/side_channel.h"
+#include "ffi/cuda/devices.h"
+#include "ffi/cuda/side_channel.h"
+#include "ffi/engines/fused.h"
 
 namespace jax_overlap::rig {
 namespace {
@@ -66,14 +67,15 @@ std::byte* Mirror::peer_workspace(int rank) const {
   return static_cast<std::byte*>(memory.get()) + (rank - 1) * stride_;
 }
 
-void Mirror::open(const std::string& key, int ranks) {
+void Mirror::open(const std::string& key, int ranks, int clusters) {
   require_room((ranks - 1) * stride_, peers_ * stride_);
   close_group();
   options_.key = key;
   options_.ranks = ranks;
+  options_.clusters = clusters;
   auto fresh = Endpoint::create(options_);
   for (int rank = 1; rank < ranks; ++rank) {
-    fresh->connect(rank, fresh->mailbox(), peer_workspace(rank));
+    fresh->connect(rank, Window{fresh->window().mailbox, peer_workspace(rank)});
   }
   fresh->activate();
   endpoint_ = std::move(fresh);
@@ -141,8 +143,9 @@ void Mirror::transfer(void* to, u64 bytes, cudaStream_t stream) const {
 
 void Mirror::copy_workspace(void* to, u64 bytes, cudaStream_t stream) const {
   require_room(bytes, options_.workspace_bytes);
-  check_cuda(cudaMemcpyAsync(to, endpoint().workspace(), bytes, cudaMemcpyDeviceToDevice, stream),
-             "copying the workspace");
+  check_cuda(
+      cudaMemcpyAsync(to, endpoint().window().workspace, bytes, cudaMemcpyDeviceToDevice, stream),
+      "copying the workspace");
 }
 
 }  // namespace jax_overlap::rig

@@ -10,7 +10,7 @@
 #include <memory>
 #include <string>
 
-#include "ffi/endpoint.h"
+#include "ffi/group/endpoint.h"
 #include "ffi/rig/owned.h"
 
 namespace jax_overlap::rig {
@@ -26,16 +26,15 @@ class Mirror {
   // For handlers. Throws if there is none.
   static Mirror& live();
 
-  int clusters() const { return options_.clusters; }
-
   // Replaces the group with a fresh one, on the link in use.
-  void open(const std::string& key, int ranks);
+  void open(const std::string& key, int ranks, int clusters);
   // Changes the link in place, so that CUDA graphs which hold the group follow it.
   void use(bool on_host, float ns_per_byte, u32 latency_ns);
   // Copies `bytes` for each of `peers` from `source`, and fills rank 0's workspace with NaN.
   void fill(const void* source, int peers, u64 bytes);
   // Empty if there is none.
   std::string fault() const;
+  u64 captures() const { return endpoint().captures(); }
   void close();
 
   // The link alone: one copy from the peers' memory.

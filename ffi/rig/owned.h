@@ -6,8 +6,8 @@
 #include <memory>
 #include <string>
 
-#include "ffi/runtime.h"
-#include "kernels/portable.h"
+#include "ffi/cuda/runtime.h"
+#include "kernels/common/portable.h"
 
 namespace jax_overlap::rig {
 

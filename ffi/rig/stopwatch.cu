@@ -3,7 +3,7 @@
 #include <mutex>
 
 #include "ffi/rig/stopwatch.h"
-#include "kernels/protocol.h"
+#include "kernels/protocol/protocol.h"
 
 namespace jax_overlap::rig {
 namespace {

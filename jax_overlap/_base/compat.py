@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from jax._src import config, distributed, hardware_utils, xla_bridge
+from jax._src import config, distributed, hardware_utils, mesh, xla_bridge
+from jax._src.interpreters import pxla
 from jax.experimental import topologies
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import partial_eval
 
 DceRule = Callable[[list[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]]
@@ -30,9 +34,43 @@ def traces_for_gpu() -> bool:
     return device is not None and device.platform in ("gpu", "cuda")
 
 
+def concrete_mesh() -> Any:
+    """What `jax.set_mesh` was given. Unlike `jax.sharding.get_mesh`, it works while tracing."""
+    return mesh.get_concrete_mesh()
+
+
 def register_dce_rule(primitive: Primitive, rule: DceRule) -> None:
     """JAX 0.12 passes the live inputs between the used outputs and the equation."""
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+def around_lowering(
+    context: Callable[[Jaxpr, Sequence[jax.Device] | None], AbstractContextManager[Any]],
+) -> None:
+    """Lowers every program from now on under `context(jaxpr, devices)`.
+
+    JAX shows devices only to primitives that give up `AbstractMesh` and programs on mixed meshes.
+    """
+    lower = pxla._cached_lowering_to_hlo
+
+    @functools.wraps(lower)
+    def lower_in_context(jaxpr: Any, *arguments: Any, **options: Any) -> Any:
+        devices = sys._getframe(1).f_locals["device_assignment"]
+        with context(jaxpr.jaxpr, devices):
+            return lower(jaxpr, *arguments, **options)
+
+    pxla._cached_lowering_to_hlo = lower_in_context  # type: ignore[assignment]
+
+
+def has_own_stream(eqn: JaxprEqn) -> bool:
+    """Whether `compute_on` put `eqn` on a stream. Before JAX 0.11 it was a context manager."""
+    place = eqn.params.get("compute_type") or getattr(eqn.ctx, "compute_type", None)
+    return isinstance(place, str) and place.startswith("gpu_stream:")
+
+
+def calls_hlo_passes() -> bool:
+    """Whether JAX's CUDA plugin calls the passes that `jax.extend.xla` registers."""
+    return jax.__version_info__ >= (0, 11)
 
 
 def flax_import_error(module: str, error: ImportError) -> ImportError:

@@ -15,6 +15,7 @@ import jax
 
 MeshShape = tuple[tuple[str, int], ...]
 Link = Literal["none", "nvlink", "pcie"]
+Knobs = tuple[tuple[str, int], ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +40,10 @@ class CallShape(NamedTuple):
 
 
 class Winner(NamedTuple):
-    """An engine, with overrides of `Tuning`'s fields."""
+    """An engine, with overrides of its own choices."""
 
     engine: str
-    knobs: tuple[tuple[str, int], ...] = ()
+    knobs: Knobs = ()
 
     @classmethod
     def of(cls, engine: str, **knobs: int) -> Winner:
@@ -66,11 +67,17 @@ class GroupInfo:
     graphs: bool = False
     """Calls may be recorded into XLA's CUDA graphs."""
     clusters: int = 0
-    """Block pairs per launch: the least that any rank's card holds."""
+    """Block pairs per launch: the least that any rank's card holds beside `reserved_sms`."""
     tuned: frozenset[tuple[CallShape, Winner]] = dataclasses.field(default=frozenset(), repr=False)
     """The tuning cache's choices for these cards and this link, without their timings."""
     shared: bool = False
     """Some ranks of a group share a GPU."""
+    architecture: int = 90
+    """As in sm_90: the oldest among the cards."""
+    threaded: bool = False
+    """Some process drives several GPUs of the mesh, each from a thread of its own."""
+    meshes: frozenset[tuple[int, ...]] = frozenset()
+    """The ids of the devices of each open mesh of this shape. With none, any devices will do."""
 
     @property
     def key(self) -> str:
@@ -90,6 +97,10 @@ def find(mesh_shape: MeshShape, axes: tuple[str, ...]) -> GroupInfo | None:
     """The live groups along `axes` of a mesh of this shape."""
     groups: tuple[GroupInfo, ...] = _live.value
     return next((g for g in groups if (g.mesh_shape, g.axes) == (mesh_shape, axes)), None)
+
+
+def any_open() -> bool:
+    return bool(_live.value)
 
 
 def publish(info: GroupInfo) -> None:

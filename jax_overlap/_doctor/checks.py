@@ -11,9 +11,9 @@ from typing import Any, Literal
 import jax
 import jaxlib
 
-from jax_overlap._base import extension
+from jax_overlap._base import extension, limits
 from jax_overlap._doctor import children
-from jax_overlap._engines import choice
+from jax_overlap._engines import registry
 from jax_overlap._launch import placement
 from jax_overlap._launch.placement import Placement
 from jax_overlap._peers import machine, topology
@@ -57,12 +57,12 @@ def examine(timeout_s: float) -> Report:
     else:
         report.add("kernels", "ok", "the native extension loads")
     if not gpus:
-        for name in choice.ENGINES:
+        for name in registry.ON_PEERS:
             report.add(name, "note", "cannot serve without an NVIDIA GPU that JAX uses")
         report.add("xla", "ok", "serves on every platform")
         report.engines.append("xla")
         return report
-    ranks = min(gpus, topology.MOST_RANKS)
+    ranks = min(gpus, limits.MOST_RANKS)
     processes = Placement("own", ranks) if gpus > 1 else Placement("shared", 2)
     if not missing:
         _check_cards(report, timeout_s)
@@ -143,7 +143,7 @@ def _check_cards(report: Report, timeout_s: float) -> None:
 
 def _check_engines(report: Report, processes: Placement, timeout_s: float) -> None:
     result = children.run("engines", processes, timeout_s)
-    for name in choice.ENGINES:
+    for name in registry.ON_PEERS:
         refusals = [found for found in result.all("refusal") if found["engine"] == name]
         right = [found["right"] for found in result.all("call") if found["engine"] == name]
         if refusals:

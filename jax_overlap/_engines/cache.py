@@ -15,16 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from jax_overlap._base.state import CallShape, Winner
-from jax_overlap._engines import choice as _engines
-from jax_overlap._engines.problem import Tuning
+from jax_overlap._engines.interface import LARGEST_KNOB
+from jax_overlap._engines.registry import ENGINES, KNOBS
 
 VARIABLE = "JAX_OVERLAP_TUNING_CACHE"
 FORMAT, VERSION = "jax_overlap tuning", 1
 
 _KEY_TYPES = {"card": str, "link": str, "collective": str, "dtype": str, "transposed": bool}
 _KEY_TYPES |= dict.fromkeys(("ranks", "m", "n", "k"), int)
-_KNOBS = {field.name for field in dataclasses.fields(Tuning)}
-LARGEST_KNOB = 1 << 24
 _MOST_BYTES = 32 << 20
 
 
@@ -52,10 +50,10 @@ class Entry:
         if (key := _key_of(fields)) is None:
             return None
         engine, knobs = fields.get("engine"), fields.get("knobs")
-        if engine not in (*_engines.ENGINES, "xla") or not isinstance(knobs, dict):
+        if engine not in tuple(ENGINES) or not isinstance(knobs, dict):
             return None
         for name, value in knobs.items():
-            if name not in _KNOBS or type(value) is not int or abs(value) > LARGEST_KNOB:
+            if name not in KNOBS or type(value) is not int or abs(value) > LARGEST_KNOB:
                 return None
         card, link, *shape = key
         return cls(card, link, CallShape(*shape), Winner.of(engine, **knobs))

@@ -1,53 +1,64 @@
-"""The `fused` engine as an XLA custom call, on arrays in the form that `_problem` describes."""
+"""The `fused` engine: one persistent kernel multiplies tiles and exchanges them with the peers."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
-from jax_overlap._base import extension
-from jax_overlap._base.state import GroupInfo, Refusal
-from jax_overlap._engines.problem import (
-    Problem,
-    Tuning,
-    custom_call,
-    default_tuning,
-    workspace_refusal,
-)
+from jax_overlap._base import extension, limits
+from jax_overlap._base.state import Link
+from jax_overlap._engines import gate
+from jax_overlap._engines.interface import Launch, Tuning
+from jax_overlap._engines.peer import HOPS, PeerEngine, completed
+from jax_overlap._engines.problem import Problem
 
-_TRACE_FIELDS = 5
+_IN_GRAPHS, _NO_GRAPH = "jax_overlap_fused", "jax_overlap_fused_no_graph"
 
 
-def refusal(problem: Problem, workspace_bytes: int) -> Refusal | None:
-    """Why the kernel cannot take `problem`, or None when it can."""
-    native = extension.load()
-    if reason := native.check_limits(problem.encode()):
-        return Refusal(reason)
-    return workspace_refusal(native.workspace_needed(problem.encode()), workspace_bytes)
+class Fused(PeerEngine):
+    name = "fused"
+    merit = "it is the fastest engine that can serve"
+    dtypes = ("bfloat16", "float16")
+    targets = (_IN_GRAPHS, _NO_GRAPH, _IN_GRAPHS + gate.UNGATED)
+    graphs = True
+    knobs = (
+        "hop_bytes",
+        "tile_strips",
+        "tail_strips",
+        "tail_columns",
+        "group_rows",
+        "lead_rows",
+        "piece_rows",
+        "gather_lag",
+        "pairing",
+        "movers",
+        "splits",
+    )
 
+    def card_refusal(self, architecture: int, clusters: int) -> str:
+        if architecture in limits.FUSED_ARCHITECTURES and clusters > 0:
+            return ""
+        return "the fused kernel runs only on Hopper GPUs (sm_90)"
 
-def call(
-    info: GroupInfo,
-    problem: Problem,
-    position: jax.Array,
-    xs: Sequence[jax.Array],
-    ws: Sequence[jax.Array],
-    biases: Sequence[jax.Array] = (),
-    *,
-    tuning: Tuning | None = None,
-    trace: bool = False,
-) -> list[jax.Array]:
-    """Emits the custom call.
+    def candidates(self, problem: Problem, link: Link) -> list[Tuning]:
+        """One knob at a time, where the shape is large or small enough for it to matter."""
+        found: list[Tuning] = [{}, {"pairing": 1}, {"pairing": -1}]
+        if problem.m >= 2048:
+            found += [{"tile_strips": 3}, {"tile_strips": 4}, {"tail_columns": -1}]
+            found += [{"group_rows": 4}, {"group_rows": 16}]
+        else:
+            found += [{"tile_strips": strips} for strips in (1, 2, 4)]
+        if not problem.kind.moves_rows and problem.exchanged_bytes <= limits.ONE_HOP_BYTES:
+            found += [*HOPS, {"splits": 1}]
+        return found
 
-    With `trace`, a last uint32 result holds the `TraceEvent`s of `kernels/problem.h`: view it as
-    uint64 on the host.
-    """
-    tuning = tuning or default_tuning(info.link)
-    traces = []
-    if trace:
-        events = extension.load().trace_events(problem.encode(), tuning.encode(), info.clusters)
-        traces.append(jax.ShapeDtypeStruct((events, 2 * _TRACE_FIELDS), jnp.uint32))
-    target = "jax_overlap_fused" if info.graphs else "jax_overlap_fused_no_graph"
-    return custom_call(target, info, problem, tuning, [position, *xs, *ws, *biases], traces)
+    def launch(self, call: Launch) -> list[jax.Array]:
+        group, trace = call.group, []
+        if call.traced:
+            described = call.problem.attributes(), completed(call.tuning, group.link)
+            events = extension.load().trace_events(*described, group.architecture, group.clusters)
+            trace.append(jax.ShapeDtypeStruct((events, 2 * limits.TRACE_FIELDS), jnp.uint32))
+        target = _IN_GRAPHS if group.graphs and call.in_graphs else _NO_GRAPH
+        if target == _IN_GRAPHS and group.threaded:
+            target = gate.ungated(target)
+        return self.custom_call(target, call, trace)

@@ -1,52 +1,45 @@
-"""The `pipelined` engine as an XLA custom call, on arrays in the form that `_problem` describes."""
+"""The `pipelined` engine: cuBLASLt multiplies shard by shard while the next shard is copied."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jax_overlap._base import extension
-from jax_overlap._base.state import GroupInfo, Link, Refusal
-from jax_overlap._engines.problem import (
-    Problem,
-    Tuning,
-    custom_call,
-    default_tuning,
-    workspace_refusal,
-)
+from jax_overlap._base.state import Link
+from jax_overlap._engines.interface import Launch, Tuning
+from jax_overlap._engines.peer import HOPS, PeerEngine, completed
+from jax_overlap._engines.problem import Problem
 
 
-def refusal(problem: Problem, workspace_bytes: int) -> Refusal | None:
-    """Why the engine cannot take `problem`, or None when it can."""
-    native = extension.load()
-    if reason := native.check_pipelined_limits(problem.encode()):
-        return Refusal(reason)
-    return workspace_refusal(
-        native.ShardLayout(problem.encode(), []).workspace_bytes, workspace_bytes
-    )
+class Pipelined(PeerEngine):
+    name = "pipelined"
+    merit = "its shards are large enough to overlap"
+    dtypes = ("bfloat16", "float16", "float32")
+    targets = ("jax_overlap_pipelined",)
+    uses_blas = True
+    knobs = ("hop_bytes", "by_shard", "shard_pieces")
+
+    def futility(self, problem: Problem, link: Link) -> str:
+        """Without overlap, it only adds launches to what XLA does."""
+        if _layout(problem, {}, link).by_shard:
+            return ""
+        return "the call has too few rows for the pipelined engine to overlap anything"
+
+    def candidates(self, problem: Problem, link: Link) -> list[Tuning]:
+        """Each of the engine's forms once."""
+        tunings: list[Tuning] = [{}, {"by_shard": 1}, {"by_shard": -1}, *HOPS]
+        tunings += [{"shard_pieces": pieces} for pieces in (2, 4)]
+        forms: dict[tuple[bool, bool, int], Tuning] = {}
+        for tuning in tunings:
+            layout = _layout(problem, tuning, link)
+            forms.setdefault((layout.by_shard, layout.one_hop, layout.piece_rows), tuning)
+        return list(forms.values())
+
+    def launch(self, call: Launch) -> list[jax.Array]:
+        return self.custom_call(self.targets[0], call)
 
 
-def overlaps(problem: Problem, link: Link) -> bool:
-    """Whether the engine, untuned, multiplies shard by shard with the copies beside."""
-    layout = extension.load().ShardLayout(problem.encode(), default_tuning(link).encode())
-    return bool(layout.by_shard)
-
-
-def call(
-    info: GroupInfo,
-    problem: Problem,
-    position: jax.Array,
-    xs: Sequence[jax.Array],
-    ws: Sequence[jax.Array],
-    biases: Sequence[jax.Array] = (),
-    *,
-    tuning: Tuning | None = None,
-) -> list[jax.Array]:
-    """Emits the custom call. XLA allocates its scratch memory, as a last result that is dropped."""
-    tuning = tuning or default_tuning(info.link)
-    layout = extension.load().ShardLayout(problem.encode(), tuning.encode())
-    scratch = jax.ShapeDtypeStruct((layout.scratch_bytes,), jnp.uint8)
-    operands = [position, *xs, *ws, *biases]
-    return custom_call("jax_overlap_pipelined", info, problem, tuning, operands, [scratch])[:-1]
+def _layout(problem: Problem, tuning: Tuning, link: Link) -> Any:
+    return extension.load().ShardLayout(problem.attributes(), completed(tuning, link))

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jax_overlap._base import varying
 from jax_overlap._layers import layout
 from jax_overlap._layers.options import Entries, LayerOptions, entries_of, only, spec_of, without
-from jax_overlap._op import checkpoint, explain, varying
+from jax_overlap._op import checkpoint, explain
 from jax_overlap._op.op import collective_matmul
 
 Pair = tuple[jax.Array, jax.Array | None]

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_overlap._base import extension
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._measure import native
 from jax_overlap._peers import machine
@@ -31,6 +32,8 @@ LINKS = {
     "pcie": Link(on_host=True),
     "paced": Link(ns_per_byte=1 / 370, latency_ns=2000),
 }
+PACED_ENGINE = "fused"
+"""The one whose kernel simulates a link's `ns_per_byte`."""
 
 
 class Mirror:
@@ -42,9 +45,10 @@ class Mirror:
         self.card: str = self.device.device_kind
         self.position = jax.device_put(np.int32(0), self.device)
         self._workspace_bytes = workspace_bytes
-        self._native: Any = rig.Mirror(
-            machine.ordinal(self.device), most_ranks - 1, workspace_bytes, timeout_s
-        )
+        ordinal = machine.ordinal(self.device)
+        self._native: Any = rig.Mirror(ordinal, most_ranks - 1, workspace_bytes, timeout_s)
+        self.clusters: int = extension.load().fused_clusters(ordinal)
+        """Block pairs per launch, in groups opened from now on."""
 
     def info(self, ranks: int) -> GroupInfo:
         """The same on all links, so that one compiled program serves them."""
@@ -56,12 +60,12 @@ class Mirror:
             refusals=(),
             link="nvlink",
             graphs=True,
-            clusters=self._native.clusters,
+            clusters=self.clusters,
         )
 
     def open(self, ranks: int) -> None:
         """Starts a fresh group, which also clears a fault."""
-        self._native.open(self.info(ranks).key, ranks)
+        self._native.open(self.info(ranks).key, ranks, self.clusters)
 
     def use(self, link: str) -> None:
         """Puts the peers behind `link`. The device must be idle."""
@@ -75,6 +79,10 @@ class Mirror:
     def fault(self) -> str:
         """What the kernel reported since `open`, or nothing."""
         return str(self._native.fault())
+
+    def captures(self) -> int:
+        """How many calls were recorded into CUDA graphs since `open`."""
+        return int(self._native.captures())
 
     def close(self) -> None:
         self._native.close()

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_overlap._base import extension
-from jax_overlap._engines import choice
-from jax_overlap._engines.problem import Tuning
+from jax_overlap._base.state import Knobs
+from jax_overlap._engines import choice, registry
+from jax_overlap._engines.interface import Launch
 from jax_overlap._measure import reference
-from jax_overlap._measure.mirror import LINKS, Mirror, own_workspace, transfer
+from jax_overlap._measure.mirror import LINKS, PACED_ENGINE, Mirror, own_workspace, transfer
 from jax_overlap._measure.results import FORWARD, Row, Timing, TraceKey
 from jax_overlap._measure.session import Lowerings, Options, Programs
 from jax_overlap._measure.shapes import ELEMENT_BYTES, Shape, UsageError
@@ -31,8 +31,8 @@ class Variant:
     label: str = FORWARD
     backward: bool = False
     """The weight is transposed, and an all-gather keeps its gathered x."""
-    tuning: Tuning = dataclasses.field(default_factory=Tuning)
-    engine: str = "fused"
+    knobs: Knobs = ()
+    engine: str = PACED_ENGINE
     """With "auto", the engine that it chooses for the shape."""
 
 
@@ -61,11 +61,11 @@ def mirror_cases(
 
 
 def _refusal(shape: Shape) -> str:
-    return str(extension.load().check_limits(shape.problem().encode()))
+    return registry.ON_PEERS[PACED_ENGINE].call_refusal(shape.problem())
 
 
 def _workspace_needed(shape: Shape) -> int:
-    return int(extension.load().workspace_needed(shape.problem().encode()))
+    return int(registry.ON_PEERS[PACED_ENGINE].needs(shape.problem()).workspace_bytes)
 
 
 def _workspace_to_allocate(shape: Shape) -> int:
@@ -118,10 +118,7 @@ class MirrorCase:
             w = weights[variant.backward]
             burst = functools.partial(self._burst, variant)
             lowerings["burst", variant] = lowering(burst, scalar, [x] * calls, [w] * calls)
-            results = [
-                jax.ShapeDtypeStruct(each, reference.DTYPE)
-                for each in shape.problem().result_shapes()[: self._kept(variant)]
-            ]
+            results = shape.problem().results()[: self._kept(variant)]
             check = functools.partial(self._check, self._form(variant))
             lowerings[self._check_key(variant)] = lowering(check, results, product, whole_x, peers)
             if self._traces(variant):
@@ -182,11 +179,9 @@ class MirrorCase:
         return choice.choose(variant.engine, self.shape.problem(variant.backward), info).engine
 
     def _form(self, variant: Variant) -> reference.Form:
-        native = extension.load()
-        words = self.shape.problem(variant.backward).encode(), variant.tuning.encode()
-        if self._engine(variant) == "fused":
-            return reference.Form(fused=True, one_hop=bool(native.takes_one_hop(*words)))
-        return reference.Form(fused=False, one_hop=bool(native.ShardLayout(*words).one_hop))
+        engine = registry.ON_PEERS[self._engine(variant)]
+        needs = engine.needs(self.shape.problem(variant.backward), dict(variant.knobs))
+        return reference.Form(fused=engine.name == PACED_ENGINE, one_hop=bool(needs.one_hop))
 
     def _traces(self, variant: Variant) -> bool:
         return self._trace and self._form(variant).fused
@@ -198,12 +193,13 @@ class MirrorCase:
         return "check", self._form(variant), self._kept(variant)
 
     def _call(
-        self, variant: Variant, position: jax.Array, x: jax.Array, w: jax.Array, **trace: bool
+        self, variant: Variant, position: jax.Array, x: jax.Array, w: jax.Array, trace: bool = False
     ) -> list[jax.Array]:
         info = self._mirror.info(self.shape.ranks)
         problem = self.shape.problem(variant.backward)
-        call = choice.ENGINES[self._engine(variant)].call
-        return call(info, problem, position, [x], [w], tuning=variant.tuning, **trace)
+        tuning = dict(variant.knobs)
+        call = Launch(info, problem, [x], [w], tuning=tuning, position=position, traced=trace)
+        return registry.ON_PEERS[self._engine(variant)].launch(call)
 
     def _burst(
         self, variant: Variant, position: jax.Array, xs: list[jax.Array], ws: list[jax.Array]

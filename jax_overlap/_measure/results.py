@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_overlap._base.limits import TRACE_FIELDS
 from jax_overlap._measure import files
 from jax_overlap._measure.shapes import Shape, UsageError
 
@@ -27,7 +28,6 @@ _MOST_CONTAINERS = 2_000_000
 _MOST_TRACES_BYTES = 256 << 20
 _MOST_UNPACKED_BYTES = 1 << 30
 _MOST_CALLS = 20_000
-_EVENT_WORDS = 5
 _LARGEST_FIGURE = 1e18
 
 
@@ -190,7 +190,7 @@ def read_traces(path: Path) -> dict[TraceKey, np.ndarray]:
         files.require_count(data.count(b"PK\x01\x02"), _MOST_CALLS, "calls")
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             sizes = [member.file_size for member in archive.infolist()]
-            events = max(sizes, default=0) // (8 * _EVENT_WORDS)
+            events = max(sizes, default=0) // (8 * TRACE_FIELDS)
             files.require_count(events, MOST_EVENTS, "events in a call")
             files.require_size(sum(sizes), _MOST_UNPACKED_BYTES, "unpacked, it")
             return dict(_read_trace(archive, member) for member in archive.infolist())
@@ -207,6 +207,6 @@ def _read_trace(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[Trac
     if bounded and len(key) == len(TraceKey._fields):
         with archive.open(member) as file:
             events = np.lib.format.read_array(file)
-        if events.shape[1:] == (_EVENT_WORDS,) and events.dtype in (np.uint64, np.int64):
+        if events.shape[1:] == (TRACE_FIELDS,) and events.dtype in (np.uint64, np.int64):
             return TraceKey(*key), events
     raise ValueError(f"{member.filename!r} is not a trace")

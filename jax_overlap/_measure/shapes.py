@@ -15,7 +15,9 @@ from pathlib import Path
 
 import charset_normalizer
 
-from jax_overlap._engines.problem import COLLECTIVES, Problem
+from jax_overlap._base.state import CallShape
+from jax_overlap._engines.collectives import COLLECTIVES
+from jax_overlap._engines.problem import Problem
 from jax_overlap._measure import files
 from jax_overlap._measure.text import UsageError as UsageError
 from jax_overlap._measure.text import printable, say
@@ -54,19 +56,16 @@ class Shape:
     @property
     def payload_bytes(self) -> int:
         """The gathered x, or the unreduced result."""
-        return self.m * (self.k if self.collective == "all_gather" else self.n) * ELEMENT_BYTES
+        return self.m * (self.k if COLLECTIVES[self.collective].gathers else self.n) * ELEMENT_BYTES
 
     @property
     def link_bytes(self) -> int:
         """The least that a rank must receive."""
-        passes = 2 if self.collective == "all_reduce" else 1
-        return passes * (self.ranks - 1) * self.payload_bytes // self.ranks
+        return COLLECTIVES[self.collective].link_bytes(self.payload_bytes, self.ranks)
 
     def problem(self, transposed: bool = False) -> Problem:
-        rows = self.m if self.collective == "all_reduce" else self.m // self.ranks
-        return Problem(
-            self.collective, "bfloat16", transposed, self.ranks, 1, rows, (self.n,), (self.k,)
-        )
+        sizes = self.ranks, self.m, self.n, self.k
+        return Problem.from_shape(CallShape(self.collective, "bfloat16", transposed, *sizes))
 
 
 def read_shapes(path: Path = BUILT_IN) -> list[Shape]:

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_overlap._op import varying
+from jax_overlap._base import varying
+from jax_overlap._engines.collectives import COLLECTIVES, Collective
 
-COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", None)
+_NAMES = (*COLLECTIVES, None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,13 +36,15 @@ class Call:
     save_gathered: bool
 
     @property
+    def kind(self) -> Collective | None:
+        return COLLECTIVES[self.collective] if self.collective else None
+
+    @property
     def leading_shape(self) -> tuple[int, ...]:
         """The dimensions of each result that come from `x`."""
         shape = list(self.x.shape[: self.x.ndim - self.contract])
-        if self.collective == "all_gather":
-            shape[self.axis] *= self.ranks
-        elif self.collective == "reduce_scatter":
-            shape[self.axis] //= self.ranks
+        if self.kind and self.kind.moves_rows:
+            shape[self.axis] = self.kind.output_rows(shape[self.axis], self.ranks)
         return tuple(shape)
 
     def result_shape(self, w: jax.Array) -> tuple[int, ...]:
@@ -54,7 +57,7 @@ class Call:
 
     def result_varying(self, w: jax.Array) -> frozenset[Any]:
         """The mesh axes over which the result for `w` varies, before its bias is added."""
-        summed = self.axes if self.collective == "all_reduce" else ()
+        summed = self.axes if self.kind and not self.kind.moves_rows else ()
         return self.product_varying(w).difference(summed)
 
 
@@ -76,8 +79,8 @@ def check(
     preferred_element_type: Any,
     save_gathered: bool,
 ) -> Call:
-    if collective not in COLLECTIVES:
-        raise ValueError(f"collective={collective!r} is unknown; pass one of {COLLECTIVES}")
+    if collective not in _NAMES:
+        raise ValueError(f"collective={collective!r} is unknown; pass one of {_NAMES}")
     axes, ranks = _resolve_axes(axis_name)
     x = _array("x", x)
     ws, biases = _weights_and_biases(w, bias, collective)
@@ -159,7 +162,7 @@ def _weights_and_biases(
         if isinstance(bias, tuple | list):
             raise ValueError("bias is a tuple but w is one array; pass one array as bias")
         return (_array("w", w),), (None if bias is None else _array("bias", bias),)
-    if collective not in ("all_gather", None):
+    if collective and not COLLECTIVES[collective].gathers:
         raise ValueError(
             f"w is a tuple, which only 'all_gather' and None take, not {collective!r}; "
             "make one call for each weight"
@@ -197,7 +200,7 @@ def _check_contraction(x: jax.Array, w: jax.Array, name: str, contract: int) -> 
 
 def _resolve_axis(x: jax.Array, axis: int | None, contract: int, collective: str | None) -> int:
     free = x.ndim - contract
-    moves_rows = collective in ("all_gather", "reduce_scatter")
+    moves_rows = collective is not None and COLLECTIVES[collective].moves_rows
     if moves_rows and free == 0:
         raise ValueError(
             f"{collective} needs an uncontracted dimension of x, but contract={contract} takes "
@@ -215,12 +218,12 @@ def _resolve_axis(x: jax.Array, axis: int | None, contract: int, collective: str
 
 
 def _check_sharding(call: Call) -> None:
-    if call.collective == "reduce_scatter" and call.x.shape[call.axis] % call.ranks != 0:
+    if call.kind and call.kind.scatters and call.x.shape[call.axis] % call.ranks != 0:
         raise ValueError(
             f"reduce_scatter needs axis {call.axis} of x (size {call.x.shape[call.axis]}) to "
             f"divide by {describe_axes(call.axes)} (size {call.ranks}); pad it or use all_reduce"
         )
-    if call.collective == "all_gather":
+    if call.kind and call.kind.gathers:
         absent = varying.manual(call.axes) - varying.of(call.x)
         if repeated := tuple(a for a in call.axes if a in absent and lax.axis_size(a) > 1):
             raise ValueError(

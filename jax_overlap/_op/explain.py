@@ -12,8 +12,10 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
+from jax_overlap._base import compat
 from jax_overlap._op import primitive
 from jax_overlap._op.arguments import describe_axes
+from jax_overlap._op.program import Program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,11 @@ class Explanation:
     dtype: str
     engine: str
     reason: str
+
+    @property
+    def flops(self) -> int:
+        """Of that matmul. XLA's `cost_analysis` cannot see into our engines."""
+        return 2 * self.m * sum(self.n) * self.k
 
     def __str__(self) -> str:
         return (
@@ -53,7 +60,20 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
 
     Arguments may be `jax.ShapeDtypeStruct`s. A call in the body of a loop is listed once.
     """
-    return Report(_walk(jax.make_jaxpr(fn)(*args, **kwargs).jaxpr))
+    meshes = [getattr(getattr(v, "sharding", None), "mesh", None) for v in _arrays(args, kwargs)]
+    within = _on_first_of([*meshes, compat.concrete_mesh()], Program())
+    return Report(_walk(jax.make_jaxpr(fn)(*args, **kwargs).jaxpr, within))
+
+
+def _arrays(*trees: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(trees) if not isinstance(leaf, jax.core.Tracer)]
+
+
+def _on_first_of(meshes: list[Any], otherwise: Program) -> Program:
+    for mesh in meshes:
+        if isinstance(mesh, jax.sharding.Mesh) and not mesh.empty:
+            return Program(tuple(device.id for device in mesh.devices.flat))
+    return otherwise
 
 
 _note = contextvars.ContextVar("note", default="")
@@ -92,31 +112,29 @@ ad.primitive_jvps[_mark_p] = lambda ys, dys, explanation: (mark(ys[0], explanati
 ad.primitive_transposes[_mark_p] = lambda dy, y, explanation: [dy]
 
 
-def _walk(jaxpr: Jaxpr) -> Iterator[Explanation]:
+def _walk(jaxpr: Jaxpr, within: Program) -> Iterator[Explanation]:
     for eqn in jaxpr.eqns:
         if eqn.primitive is _mark_p:
             yield eqn.params["explanation"]
         elif eqn.primitive is primitive.collective_matmul_p:
-            yield _explain_primitive(eqn)
+            yield _explain_primitive(eqn, within)
         for inner in jaxprs_in_params(eqn.params):
-            yield from _walk(inner)
+            yield from _walk(inner, _on_first_of([eqn.params.get("mesh")], within))
 
 
-def _explain_primitive(eqn: JaxprEqn) -> Explanation:
+def _explain_primitive(eqn: JaxprEqn, within: Program) -> Explanation:
     spec: primitive.Spec = eqn.params["spec"]
     avals: list[Any] = [v.aval for v in eqn.invars]
-    xs, ws, _ = primitive.split(avals, spec, eqn.params["parts"])
-    choice = primitive.choose(spec, xs, ws)
-    outer, rows, _ = xs[0].shape
-    n = tuple(w.shape[0 if spec.transposed else 1] for w in ws)
+    problem = primitive.problem_of(avals, spec, eqn.params["parts"])
+    choice = primitive.choose(spec, problem, within)
     return Explanation(
         spec.collective,
         spec.axes,
-        spec.group.ranks,
-        outer * rows * (spec.group.ranks if spec.gathers else 1),
-        n if spec.gathers else n[:1],
-        sum(x.shape[2] for x in xs),
-        xs[0].dtype.name,
+        problem.ranks,
+        problem.m,
+        problem.n,
+        sum(problem.k),
+        problem.x.dtype,
         choice.engine,
         with_note(spec.note, choice.reason),
     )

@@ -21,11 +21,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from jax_overlap._base import compat
-from jax_overlap._op import checkpoint, varying
+from jax_overlap._base import compat, varying
+from jax_overlap._base.limits import MOST_PARTS
+from jax_overlap._op import checkpoint
 from jax_overlap._op.primitive import Spec, bind, collective_matmul_p, dot, gather, scatter, split
-
-_MOST_PAIRS = 4  # kMaxParts in kernels/problem.h
 
 
 def _is_zero(value: Any) -> bool:
@@ -43,7 +42,7 @@ def _jvp(
     dxs, dws, dbiases = split(tangents, spec, parts)
     results = bind(spec, xs, ws, biases)
     derived = dataclasses.replace(spec, note="a derivative")
-    if spec.gathers:
+    if spec.kind.gathers:
         terms = _gather_terms(derived, xs[0], ws, dxs[0], dws, gathered=results[-1])
     else:
         terms = [_reduction_terms(derived, xs, ws, dxs, dws)]
@@ -83,7 +82,7 @@ def _reduction_terms(
 ) -> list[jax.Array]:
     pairs = [(dx, w) for dx, w in zip(dxs, ws, strict=True) if not _is_zero(dx)]
     pairs += [(x, dw) for x, dw in zip(xs, dws, strict=True) if not _is_zero(dw)]
-    calls = [pairs[i : i + _MOST_PAIRS] for i in range(0, len(pairs), _MOST_PAIRS)]
+    calls = [pairs[i : i + MOST_PARTS] for i in range(0, len(pairs), MOST_PARTS)]
     return [bind(spec, [x for x, _ in call], [w for _, w in call])[0] for call in calls]
 
 
@@ -91,7 +90,7 @@ def _transpose(dys: Sequence[Any], *operands: Any, spec: Spec, parts: int) -> li
     if all(map(_is_zero, dys)):
         return [None] * len(operands)
     xs, ws, biases = split(operands, spec, parts)
-    rule = _transpose_gather if spec.gathers else _transpose_reduction
+    rule = _transpose_gather if spec.kind.gathers else _transpose_reduction
     dxs, dws = rule(spec, dys, xs, ws)
     dbiases = [
         dy.sum((0, 1)) if ad.is_undefined_primal(bias) and not _is_zero(dy) else None
@@ -100,7 +99,8 @@ def _transpose(dys: Sequence[Any], *operands: Any, spec: Spec, parts: int) -> li
     return [*dxs, *dws, *dbiases]
 
 
-def _backward(spec: Spec, collective: str) -> Spec:
+def _backward(spec: Spec) -> Spec:
+    collective = spec.kind.transpose or spec.collective
     return dataclasses.replace(
         spec, collective=collective, transposed=not spec.transposed, note="a derivative"
     )
@@ -120,7 +120,7 @@ def _transpose_gather(
     if ad.is_undefined_primal(x):
         terms = [] if _is_zero(dgathered) else [scatter(spec, dgathered)]
         if live:
-            backward = _backward(spec, "reduce_scatter")
+            backward = _backward(spec)
             terms += bind(backward, list(live.values()), [ws[i] for i in live])
         return [_total(terms)], dws
     # The barrier keeps XLA from gathering during the forward pass and holding the result.
@@ -137,13 +137,13 @@ def _transpose_reduction(
 ) -> tuple[list[Any], list[Any]]:
     (dy,) = cotangents
     linear = [i for i, x in enumerate(xs) if ad.is_undefined_primal(x)]
-    if spec.collective == "reduce_scatter":
-        *products, dy = bind(_backward(spec, "all_gather"), [dy], [ws[i] for i in linear])
+    if spec.kind.scatters:
+        *products, dy = bind(_backward(spec), [dy], [ws[i] for i in linear])
     else:
         # Without check_vma each rank holds its own share of dy, as in the transpose of psum.
         checked = compat.checks_vma()
         dy = varying.cast(dy, frozenset(spec.axes)) if checked else lax.psum(dy, spec.axes)
-        products = [dot(_backward(spec, spec.collective), dy, ws[i]) for i in linear]
+        products = [dot(_backward(spec), dy, ws[i]) for i in linear]
     dxs = dict(zip(linear, products, strict=True))
     return [dxs.get(i) for i in range(len(xs))], [
         _weight_gradient(spec, x, dy) if ad.is_undefined_primal(w) else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,20 +13,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_overlap._base import compat, state
+from jax_overlap._base import compat, state, varying
 from jax_overlap._base.state import GroupInfo, Refusal
-from jax_overlap._engines import choice as _engines
+from jax_overlap._engines import choice, xla
 from jax_overlap._engines.problem import Problem
+from jax_overlap._engines.registry import FALLBACK
 from jax_overlap._op import (
     arguments,
     checkpoint,
     explain,
     gradients,  # noqa: F401 (registers the primitive's derivatives)
     primitive,
-    xla,
 )
-from jax_overlap._op import precision as _precision
-from jax_overlap._op import varying as _varying
+from jax_overlap._op import precision as precisions
 from jax_overlap._op.arguments import Call, describe_axes
 
 
@@ -76,7 +76,7 @@ def collective_matmul(
     Returns:
         `[*leading, *features]` with `axis` gathered or scattered; a tuple of them if `w` is one.
     """
-    _engines.check_name(engine)
+    choice.check_name(engine)
     call = arguments.check(
         x,
         w,
@@ -100,7 +100,7 @@ def _cast(call: Call, dtype: DTypeLike) -> Call:
     """Operands are made to vary before the cast, so their gradients are summed after undoing it."""
 
     def cast(value: jax.Array, axes: frozenset[Any]) -> jax.Array:
-        return _varying.cast(value, axes).astype(dtype)
+        return varying.cast(value, axes).astype(dtype)
 
     return dataclasses.replace(
         call,
@@ -117,13 +117,13 @@ def _run(call: Call, engine: str) -> list[jax.Array]:
     if reason := _nothing_to_exchange(call):
         return _run_on_xla(call, reason)
     group = _find_group(call.axes)
-    choice = _engines.choose(engine, _problem(call), group)
-    if choice.engine != "xla":
+    chosen = choice.choose(engine, _problem(call), group)
+    if chosen.on_peers:
         assert isinstance(group, GroupInfo)
         return _run_on_peers(call, group, engine)
     if compat.traces_for_gpu():
-        choice.warn_if_mendable()
-    return _run_on_xla(call, choice.reason)
+        chosen.warn_if_mendable()
+    return _run_on_xla(call, chosen.reason)
 
 
 def _nothing_to_exchange(call: Call) -> str | None:
@@ -182,16 +182,16 @@ def _problem(call: Call) -> Problem | Refusal:
             f"our engines return their operands' dtype, {dtype}, not "
             f"preferred_element_type={jnp.dtype(result)}; drop it, as they accumulate in float32"
         )
-    precision = _precision.resolve(call.precision, dtype)
+    precision = precisions.resolve(call.precision, dtype)
     if isinstance(precision, Refusal):
         return precision
     operands = (call.x, *call.ws)
     if not all(isinstance(size, int) for v in operands for size in v.shape):
         return Refusal("our engines need fixed shapes, not symbolic ones; export each shape")
-    varying, *others = {call.product_varying(w) for w in call.ws}
+    axes, *others = {call.product_varying(w) for w in call.ws}
     if others:
         return Refusal("the weights vary over different mesh axes; make one call for each kind")
-    if not all(_varying.is_plain(v, varying) for v in operands):
+    if not all(varying.is_plain(v, axes) for v in operands):
         return Refusal(
             "our engines take no operand that stays reduced or unreduced over a mesh axis; "
             "make it vary with lax.pcast"
@@ -203,7 +203,7 @@ def _problem(call: Call) -> Problem | Refusal:
         call.ranks,
         [jax.ShapeDtypeStruct(x, dtype)],
         [jax.ShapeDtypeStruct(w, dtype) for w in ws],
-        tf32=_precision.allows_tf32(precision),
+        tf32=precisions.allows_tf32(precision),
     )
 
 
@@ -212,13 +212,13 @@ def _kernel_adds(call: Call, w: jax.Array, bias: jax.Array | None) -> bool:
     if bias is None or bias.dtype != call.x.dtype or bias.shape != w.shape[call.contract :]:
         return False
     # An all-reduce gives every rank the same bits, so its bias must be known to be the same too.
-    if call.collective == "all_reduce" and not compat.checks_vma():
+    if call.kind and not call.kind.moves_rows and not compat.checks_vma():
         return False
-    return _varying.is_plain(bias, call.result_varying(w))
+    return varying.is_plain(bias, call.result_varying(w))
 
 
 def _run_on_peers(call: Call, group: GroupInfo, engine: str) -> list[jax.Array]:
-    precision = _precision.resolve(call.precision, call.x.dtype)
+    precision = precisions.resolve(call.precision, call.x.dtype)
     assert call.collective is not None and not isinstance(precision, Refusal)
     spec = primitive.Spec(
         call.collective,
@@ -249,12 +249,34 @@ def _run_on_xla(call: Call, reason: str) -> list[jax.Array]:
         call.collective,
         call.axes,
         call.ranks,
-        outer * rows * (call.ranks if call.collective == "all_gather" else 1),
+        call.kind.gemm_rows(outer * rows, call.ranks) if call.kind else outer * rows,
         tuple(n for _, n in w_shapes),
         k,
         call.x.dtype.name,
-        "xla",
+        FALLBACK.name,
         explain.with_note(explain.current_note(), reason),
     )
-    first, *rest = xla.run(call)
+    first, *rest = _with_lax(call)
     return [explain.mark(first, explanation), *rest]
+
+
+def _with_lax(call: Call) -> list[jax.Array]:
+    """On the arrays as they were given, so that JAX's own rules transform it."""
+    exchange = xla.Exchange(call.kind, call.axes, call.ranks, call.axis)
+    gathers = bool(call.kind and call.kind.gathers)
+    dot = functools.partial(
+        jnp.tensordot,
+        axes=call.contract,
+        precision=call.precision,
+        preferred_element_type=call.preferred_element_type,
+    )
+
+    def results(x: jax.Array, ws: Sequence[jax.Array], biases: Any) -> list[jax.Array]:
+        def multiply(x: jax.Array) -> list[jax.Array]:
+            x = checkpoint.saveable(x) if gathers and call.save_gathered else x
+            return [dot(x, w) for w in ws]
+
+        return xla.expression(exchange, [x], multiply, biases)[0]
+
+    regathers = gathers and not call.save_gathered and call.ranks > 1
+    return (jax.checkpoint(results) if regathers else results)(call.x, call.ws, call.biases)

@@ -1,7 +1,7 @@
 """The primitive behind our engines: its types, lowering, batching and dead-code rule.
 
-Operands are the xs, the weights and the biases, in the form that `_problem` describes.
-`_gradients` holds its derivatives. Transformations derive new calls with other shapes, and some of
+Operands are the xs, the weights and the biases, in the form that `Problem` describes.
+`gradients` holds its derivatives. Transformations derive new calls with other shapes, and some of
 those exist only to be transposed, so each call's engine is settled when it is lowered.
 """
 
@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -19,12 +18,15 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching, mlir
 
-from jax_overlap._base import compat
+from jax_overlap._base import compat, varying
 from jax_overlap._base.state import GroupInfo
-from jax_overlap._engines import choice as _engines
+from jax_overlap._engines import choice, xla
+from jax_overlap._engines.choice import Choice
+from jax_overlap._engines.collectives import ALL_GATHER, COLLECTIVES, REDUCE_SCATTER, Collective
+from jax_overlap._engines.interface import Launch
 from jax_overlap._engines.problem import Problem, Shaped
-from jax_overlap._op import precision as _precision
-from jax_overlap._op import varying as _varying
+from jax_overlap._engines.registry import ENGINES, FALLBACK
+from jax_overlap._op import precision, program
 
 T = TypeVar("T")
 
@@ -46,8 +48,8 @@ class Spec:
     """A remark for `explain`."""
 
     @property
-    def gathers(self) -> bool:
-        return self.collective == "all_gather"
+    def kind(self) -> Collective:
+        return COLLECTIVES[self.collective]
 
 
 collective_matmul_p = Primitive("collective_matmul")
@@ -61,97 +63,80 @@ def bind(
     biases: Sequence[jax.Array] = (),
 ) -> list[jax.Array]:
     """A gather returns a result per weight and then the gathered x; a reduction returns its sum."""
-    varying = _varying.of(*xs, *ws, *biases) | _varying.manual(spec.axes)
-    operands = [_varying.cast(v, varying) for v in (*xs, *ws)]
-    operands += [_varying.cast(b, _result_varying(spec, varying)) for b in biases]
+    axes = varying.of(*xs, *ws, *biases) | varying.manual(spec.axes)
+    operands = [varying.cast(v, axes) for v in (*xs, *ws)]
+    operands += [varying.cast(b, _result_varying(spec, axes)) for b in biases]
     return collective_matmul_p.bind(*operands, spec=spec, parts=len(ws))
 
 
 def split(operands: Sequence[T], spec: Spec, parts: int) -> tuple[list[T], list[T], list[T]]:
     """The xs, the weights and the biases."""
-    xs = 1 if spec.gathers else parts
+    xs = spec.kind.inputs(parts)
     return list(operands[:xs]), list(operands[xs : xs + parts]), list(operands[xs + parts :])
 
 
-def choose(spec: Spec, xs: Sequence[Shaped], ws: Sequence[Shaped]) -> _engines.Choice:
-    if not ws:
-        return _engines.Choice("xla", "only the gathered x is used, so no matmul remains")
-    if 0 in xs[0].shape[:2]:
-        return _engines.Choice("xla", "an empty operand leaves nothing to exchange")
-    return _engines.choose(spec.engine, _problem(spec, xs, ws), spec.group)
+def problem_of(operands: Sequence[Shaped], spec: Spec, parts: int) -> Problem:
+    tf32 = precision.allows_tf32(spec.precision)
+    arrays = split(operands, spec, parts)
+    return Problem.of(spec.collective, spec.group.ranks, *arrays, spec.transposed, tf32)
 
 
-def dot(spec: Spec, x: jax.Array, w: jax.Array, dtype: Any = None) -> jax.Array:
-    """The local product of `[outer, rows, K]` with a weight."""
-    contracted = ((2,), (1 if spec.transposed else 0,))
-    return lax.dot_general(x, w, (contracted, ((), ())), spec.precision, dtype)
+def choose(spec: Spec, problem: Problem, within: program.Program) -> Choice:
+    if not problem.parts:
+        return Choice.fallback("only the gathered x is used, so no matmul remains")
+    if not problem.m:
+        return Choice.fallback("an empty operand leaves nothing to exchange")
+    return choice.choose(spec.engine, problem, within.find(spec.group))
+
+
+def dot(spec: Spec, x: jax.Array, w: jax.Array) -> jax.Array:
+    return xla.dot(x, w, spec.transposed, spec.precision)
 
 
 def gather(spec: Spec, x: jax.Array) -> jax.Array:
-    return lax.all_gather(x, spec.axes, axis=1, tiled=True)
+    return xla.Exchange(ALL_GATHER, spec.axes, spec.group.ranks, axis=1).before(x)
 
 
 def scatter(spec: Spec, y: jax.Array) -> jax.Array:
-    return lax.psum_scatter(y, spec.axes, scatter_dimension=1, tiled=True)
+    return xla.Exchange(REDUCE_SCATTER, spec.axes, spec.group.ranks, axis=1).after(y)
 
 
-def _problem(spec: Spec, xs: Sequence[Shaped], ws: Sequence[Shaped]) -> Problem:
-    tf32 = _precision.allows_tf32(spec.precision)
-    return Problem.of(spec.collective, spec.group.ranks, xs, ws, spec.transposed, tf32)
-
-
-def _result_varying(spec: Spec, varying: frozenset[Any]) -> frozenset[Any]:
-    return varying.difference(spec.axes) if spec.collective == "all_reduce" else varying
+def _result_varying(spec: Spec, axes: frozenset[Any]) -> frozenset[Any]:
+    return axes if spec.kind.moves_rows else axes.difference(spec.axes)
 
 
 @collective_matmul_p.def_abstract_eval
 def _abstract_eval(*operands: Any, spec: Spec, parts: int) -> list[Any]:
-    xs, ws, _ = split(operands, spec, parts)
-    kind = xs[0].manual_axis_type
-    kind = kind.update(varying=_result_varying(spec, kind.varying))
+    x = operands[0]
+    kind = x.manual_axis_type.update(varying=_result_varying(spec, x.manual_axis_type.varying))
     return [
-        xs[0].update(shape=shape, weak_type=False, manual_axis_type=kind)
-        for shape in _problem(spec, xs, ws).result_shapes()
+        x.update(shape=result.shape, dtype=result.dtype, weak_type=False, manual_axis_type=kind)
+        for result in problem_of(operands, spec, parts).results()
     ]
 
 
-def _with_lax(
-    spec: Spec, xs: list[jax.Array], ws: list[jax.Array], biases: list[jax.Array]
-) -> list[jax.Array]:
-    if spec.gathers:
-        extra = [gather(spec, xs[0])]
-        ys = [dot(spec, extra[0], w) for w in ws]
-    else:
-        extra = []
-        products = [dot(spec, x, w, jnp.float32) for x, w in zip(xs, ws, strict=True)]
-        y = functools.reduce(operator.add, products).astype(xs[0].dtype)
-        ys = [scatter(spec, y) if spec.collective == "reduce_scatter" else lax.psum(y, spec.axes)]
-    if biases:
-        ys = [y + bias[None, None] for y, bias in zip(ys, biases, strict=True)]
-    return ys + extra
-
-
-def _position(group: GroupInfo) -> jax.Array:
-    """This device's row-major index in the mesh. Axes of size 1 need not be manual."""
-    return lax.axis_index(tuple(name for name, size in group.mesh_shape if size > 1))
-
-
 def _lower(*operands: jax.Array, spec: Spec, parts: int, cuda: bool) -> list[jax.Array]:
-    xs, ws, biases = split(operands, spec, parts)
-    choice = choose(spec, xs, ws)
+    problem, within = problem_of(operands, spec, parts), program.current()
+    chosen = choose(spec, problem, within if cuda else program.Program())
     if cuda:
-        choice.warn_if_mendable()
-    if not cuda or choice.engine == "xla":
-        return _with_lax(spec, xs, ws, biases)
-    engine = _engines.ENGINES[choice.engine]
-    problem, position = _problem(spec, xs, ws), _position(spec.group)
-    return engine.call(spec.group, problem, position, xs, ws, biases, tuning=choice.tuning)
+        chosen.warn_if_mendable()
+    call = Launch(
+        spec.group,
+        problem,
+        *split(operands, spec, parts),
+        tuning=dict(chosen.knobs),
+        axes=spec.axes,
+        precision=spec.precision,
+        in_graphs=within.in_graphs,
+    )
+    return (ENGINES[chosen.engine] if cuda else FALLBACK).launch(call)
 
 
 mlir.register_lowering(collective_matmul_p, mlir.lower_fun(functools.partial(_lower, cuda=False)))
 mlir.register_lowering(
     collective_matmul_p, mlir.lower_fun(functools.partial(_lower, cuda=True)), platform="cuda"
 )
+program.watch(collective_matmul_p)
 
 
 def _batch(
@@ -177,7 +162,7 @@ def _batch(
 
     xs = [batching.bdim_at_front(x, d, size) for x, d in zip(xs, x_dims, strict=True)]
     _, outer, rows, _ = xs[0].shape
-    if spec.collective == "all_reduce":
+    if not spec.kind.moves_rows:
         (y,) = bind(spec, [x.reshape(1, size * rows, x.shape[3]) for x in xs], ws, biases)
         return [y.reshape(size, 1, rows, y.shape[2])], [0]
     results = bind(spec, [x.reshape(size * outer, rows, x.shape[3]) for x in xs], ws, biases)
@@ -192,7 +177,7 @@ def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn 
     spec, parts = eqn.params["spec"], eqn.params["parts"]
     if not any(used):
         return [False] * len(eqn.invars), None
-    if not spec.gathers:
+    if not spec.kind.gathers:
         return [True] * len(eqn.invars), eqn
     kept = list(used[:parts])
     needed = [True, *kept, *kept][: len(eqn.invars)]

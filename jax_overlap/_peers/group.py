@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
-import math
-import numbers
 import os
 import threading
 from types import TracebackType
@@ -15,15 +13,15 @@ from jax.sharding import Mesh
 
 from jax_overlap._base import state
 from jax_overlap._base.state import GroupInfo, Refusal
-from jax_overlap._engines import choice
+from jax_overlap._engines import registry
 from jax_overlap._peers import machine, preview
 from jax_overlap._peers.errors import PeerError
 from jax_overlap._peers.layout import Layout
 from jax_overlap._peers.links import Links
+from jax_overlap._peers.options import Options
 from jax_overlap._peers.setup import Setup
 
 DEFAULT_WORKSPACE_BYTES = 16384 * 8192 * 2
-_LARGEST_WORKSPACE_BYTES = 1 << 48
 
 _lock = threading.RLock()
 _open: dict[Layout, PeerGroup] = {}
@@ -35,6 +33,7 @@ def initialize(
     *,
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
     timeout_s: float = 600.0,
+    reserved_sms: int = 0,
 ) -> PeerGroup:
     """Sets up peer memory for every group of devices along `axis_name` of `mesh`.
 
@@ -48,24 +47,25 @@ def initialize(
         workspace_bytes: GPU memory per device, outside XLA's pool, that all calls share. The
             default fits 16,384 tokens of 8,192 features in bfloat16.
         timeout_s: How long a rank waits for another, here and in each call.
+        reserved_sms: SMs that our kernels leave free, for NCCL's kernels on other mesh axes.
 
     Raises:
         PeerError: A process did not come in time, or came with other arguments or versions.
     """
-    _check_arguments(mesh, workspace_bytes, timeout_s)
-    workspace_bytes, timeout_s = int(workspace_bytes), float(timeout_s)
+    _check_mesh(mesh)
+    options = Options.checked(workspace_bytes, timeout_s, reserved_sms)
     device = mesh.devices.flat[0]
     previewed = preview.facts_of(device)
     layout = Layout.of(mesh, axis_name, preview.PLATFORM if previewed else machine.platform(device))
     with _lock:
         for other in _open.values():
-            _check_beside(other, layout, workspace_bytes, timeout_s)
+            _check_beside(other, layout, options)
         if layout not in _open:
             if previewed:
-                info, links = preview.group_info(layout, previewed, workspace_bytes), None
+                info, links = preview.group_info(layout, previewed, options), None
             else:
-                info, links = Setup(mesh, layout, workspace_bytes, timeout_s).run()
-            _open[layout] = PeerGroup(layout, info, links, timeout_s)
+                info, links = Setup(mesh, layout, options).run()
+            _open[layout] = PeerGroup(layout, info, links, options)
             _republish(layout)
         return _open[layout]
 
@@ -77,9 +77,9 @@ class PeerGroup:
     """
 
     def __init__(
-        self, layout: Layout, info: GroupInfo, links: Links | None, timeout_s: float
+        self, layout: Layout, info: GroupInfo, links: Links | None, options: Options
     ) -> None:
-        self._layout, self._info, self._links, self._timeout_s = layout, info, links, timeout_s
+        self._layout, self._info, self._links, self._options = layout, info, links, options
         self._endpoints = list(links.endpoints.values()) if links else []
         self._blocks = 0
 
@@ -90,7 +90,10 @@ class PeerGroup:
     @property
     def engines(self) -> tuple[str, ...]:
         """The engines that can serve this group, fastest first."""
-        return (*(name for name in choice.ENGINES if not self._refusal(name)), "xla")
+        return (
+            *(name for name in registry.ON_PEERS if not self._refusal(name)),
+            registry.FALLBACK.name,
+        )
 
     def check(self) -> None:
         """Raises `PeerError` if a call has failed on one of this process's ranks.
@@ -146,13 +149,15 @@ class PeerGroup:
         if self._links:
             how = "sharing a GPU" if info.shared else f"over {info.link}"
             lines[0] += f", {how}, with {info.workspace_bytes / 2**20:g} MiB of workspace"
+            if reserved := self._options.reserved_sms:
+                lines[0] += f" and {reserved} SMs reserved"
         elif self._layout.platform == preview.PLATFORM:
             lines[0] += ", as a preview that cannot run"
-        for name, engine in choice.ENGINES.items():
+        for name, engine in registry.ON_PEERS.items():
             refusal = self._refusal(name)
             serves = f"serves, {'in' if info.graphs and engine.graphs else 'out'}side XLA's graphs"
             lines.append(f"  {name}: {f'cannot serve: {refusal.reason}' if refusal else serves}")
-        lines.append("  xla: serves")
+        lines.append(f"  {registry.FALLBACK.name}: serves")
         if info.tuned:
             lines.append(f"  tuned shapes: {len(info.tuned)}")
         return "\n".join(lines)
@@ -169,23 +174,15 @@ class PeerGroup:
             endpoint.poison()
 
 
-def _check_arguments(mesh: object, workspace_bytes: object, timeout_s: object) -> None:
+def _check_mesh(mesh: object) -> None:
     if not isinstance(mesh, Mesh) or mesh.empty:
         raise TypeError(
             f"initialize needs a jax.sharding.Mesh with devices, not {mesh!r}; "
             "pass what jax.make_mesh returns"
         )
-    whole = isinstance(workspace_bytes, numbers.Integral) and not isinstance(workspace_bytes, bool)
-    if not whole or not 0 <= int(workspace_bytes) <= _LARGEST_WORKSPACE_BYTES:  # type: ignore[call-overload]
-        raise ValueError(
-            f"workspace_bytes={workspace_bytes!r} must be an integer from 0 to 2**48, "
-            "such as 256 << 20"
-        )
-    if not isinstance(timeout_s, numbers.Real) or not 0 < float(timeout_s) < math.inf:
-        raise ValueError(f"timeout_s={timeout_s!r} must be a positive, finite number of seconds")
 
 
-def _check_beside(other: PeerGroup, layout: Layout, workspace_bytes: int, timeout_s: float) -> None:
+def _check_beside(other: PeerGroup, layout: Layout, options: Options) -> None:
     """A compiled program knows only a mesh's shape, so it must suit every open mesh of that one."""
     theirs = other._layout
     if (theirs.mesh_shape, theirs.platform) != (layout.mesh_shape, layout.platform):
@@ -200,11 +197,10 @@ def _check_beside(other: PeerGroup, layout: Layout, workspace_bytes: int, timeou
                     f"also holds device {device}; close it first, or give this mesh's axes other "
                     "names"
                 )
-    options = (other._info.workspace_bytes, other._timeout_s)
-    if same_axes and options != (workspace_bytes, timeout_s):
+    if same_axes and other._options != options:
         raise ValueError(
-            f"the peer group {theirs.name} is open with workspace_bytes={options[0]} and "
-            f"timeout_s={options[1]:g}; pass the same, or close it first"
+            f"the peer group {theirs.name} is open with {other._options}; pass the same, or close "
+            "it first"
         )
 
 
@@ -227,19 +223,24 @@ def _republish(layout: Layout) -> None:
 
 
 def _common(infos: list[GroupInfo]) -> GroupInfo:
-    if refused := [info for info in infos if all(map(info.refusal, choice.ENGINES))]:
+    if refused := [info for info in infos if all(map(info.refusal, registry.ON_PEERS))]:
         return refused[0]
     if len({info.key for info in infos}) > 1:
         refusal = Refusal(
             "two open meshes of this shape have different GPUs; give their axes other names", True
         )
-        return dataclasses.replace(infos[0], refusals=tuple((e, refusal) for e in choice.ENGINES))
+        return dataclasses.replace(
+            infos[0], refusals=tuple((e, refusal) for e in registry.ON_PEERS)
+        )
     slowest = next((info for info in infos if info.link == "pcie"), infos[0])
     refusals = dict(pair for info in reversed(infos) for pair in info.refusals)
     return dataclasses.replace(
         slowest,
         refusals=tuple(refusals.items()),
         graphs=all(info.graphs for info in infos),
+        architecture=min(info.architecture for info in infos),
+        threaded=any(info.threaded for info in infos),
+        meshes=frozenset.union(*(info.meshes for info in infos)),
         tuned=frozenset.intersection(*(info.tuned for info in infos)),
     )
 

@@ -38,7 +38,7 @@ class Links:
         self._failures: list[Failure] = []
         self.endpoints: dict[Seat, Any] = {}
 
-    def allocate(self, info: GroupInfo) -> list[Failure]:
+    def allocate(self, info: GroupInfo, reserved_sms: int) -> list[Failure]:
         native = extension.load() if self._ordinals else None
         offers = {}
         for seat, ordinal in self._ordinals.items():
@@ -54,12 +54,14 @@ class Links:
                     workspace_bytes=info.workspace_bytes,
                     timeout_s=self._timeout_s,
                     clusters=info.clusters,
+                    reserved_sms=reserved_sms,
                     name=self._layout.name,
                     rank_labels=[peer.label for peer in group],
+                    housemate=next(iter(self.endpoints.values()), None),
                 )
                 if any(peer.process != seat.process for peer in group):
                     uuid = machine.visible_cards()[ordinal].uuid
-                    offers[seat.position] = [endpoint.ipc_handle().hex(), uuid, machine.boot_id()]
+                    offers[seat.position] = [endpoint.handle().hex(), uuid, machine.boot_id()]
         self._room.post("offers", offers)
         return self._failures
 
@@ -79,7 +81,7 @@ class Links:
 
     def _map(self, seat: Seat, peer: Seat, handle: str, uuid: str, boot_id: str) -> None:
         try:
-            self.endpoints[seat].connect_ipc(peer.rank, bytes.fromhex(handle))
+            self.endpoints[seat].connect_remote(peer.rank, bytes.fromhex(handle))
         except (RuntimeError, ValueError) as error:
             visible = any(card.uuid == uuid for card in machine.visible_cards())
             same_boot = boot_id == machine.boot_id()

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from jax_overlap._base import extension
+from jax_overlap._base import compat, extension
 from jax_overlap._peers.topology import Card, Facts
 
 
@@ -87,7 +87,13 @@ def gather_facts(ordinals: Sequence[int]) -> Facts:
         if not (trouble := driver_trouble(native.driver_version(), native.CUDA_VERSION)):
             cards = [_card(index) for index in ordinals]
             keeps_order = graphs_keep_order(os.environ.get("XLA_FLAGS", ""))
-            return Facts(cards, boot_id(), keeps_order, blas_trouble=native.blas_trouble())
+            return Facts(
+                cards,
+                boot_id(),
+                keeps_order,
+                blas_trouble=native.blas_trouble(),
+                can_gate=compat.calls_hlo_passes(),
+            )
     except RuntimeError as error:
         trouble = f"{error}; run `jax-overlap doctor`"
     return Facts(boot_id=boot_id(), trouble=trouble)
@@ -98,5 +104,10 @@ def _card(index: int) -> Card:
     own = visible[index]
     links = {c.uuid: native.peer_link(index, i) for i, c in enumerate(visible) if i != index}
     return Card(
-        own.uuid, own.name, f"sm_{own.major}{own.minor}", native.fused_clusters(index), links
+        own.uuid,
+        own.name,
+        f"sm_{own.major}{own.minor}",
+        native.fused_clusters(index),
+        links,
+        own.multiprocessors,
     )

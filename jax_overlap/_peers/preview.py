@@ -9,10 +9,12 @@ import numbers
 import jax
 
 from jax_overlap._base import compat, extension
+from jax_overlap._base.limits import SMS_PER_CLUSTER
 from jax_overlap._base.state import GroupInfo, Link, Refusal
-from jax_overlap._engines import cache, choice
+from jax_overlap._engines import cache
 from jax_overlap._peers import topology
 from jax_overlap._peers.layout import Layout
+from jax_overlap._peers.options import Options
 
 PLATFORM = "preview"
 """Of a `Layout`, so that a previewed mesh is never taken for a real one with the same ids."""
@@ -112,39 +114,38 @@ def facts_of(device: jax.Device) -> CardFacts | None:
     return next((card for card in CARDS.values() if card.name == device.device_kind), None)
 
 
-def group_info(layout: Layout, card: CardFacts, workspace_bytes: int) -> GroupInfo:
+def group_info(layout: Layout, card: CardFacts, options: Options) -> GroupInfo:
     """What set-up would agree on, on healthy hosts of such cards."""
-    plan = _plan(layout, card)
-    refusals = dict.fromkeys(choice.ENGINES, plan.refusal) if plan.refusal else plan.unfit
+    verdict = _verdict(layout, card)
     tuned = {
         entry.shape: entry.winner
         for entry in cache.read(cache.location())
-        if (entry.card, entry.link, entry.shape.ranks) == (card.name, plan.link, layout.ranks)
+        if (entry.card, entry.link, entry.shape.ranks) == (card.name, verdict.link, layout.ranks)
     }
-    return GroupInfo(
-        layout.mesh_shape,
-        layout.axes,
-        layout.ranks,
-        workspace_bytes,
-        tuple(refusals.items()),
-        plan.link,
-        plan.graphs,
-        plan.clusters,
-        frozenset(tuned.items()),
-    )
+    return verdict.group_info(layout, options, tuned)
 
 
-def _plan(layout: Layout, card: CardFacts) -> topology.Plan:
+def _verdict(layout: Layout, card: CardFacts) -> topology.Verdict:
     architecture = "sm_{}{}".format(*card.capability)
     facts = []
     for process in range(max(layout.processes) + 1):
         uuids = [str(seat.device) for seat in layout.seats_of(process)]
         links = dict.fromkeys(uuids, card.link)
-        cards = [topology.Card(u, card.name, architecture, card.sms // 2, links) for u in uuids]
-        facts.append(topology.Facts(cards, str(process), trouble=extension.missing() or ""))
-    plan = topology.decide(dataclasses.replace(layout, platform="cuda"), facts)
+        cards = [
+            topology.Card(u, card.name, architecture, card.sms // SMS_PER_CLUSTER, links, card.sms)
+            for u in uuids
+        ]
+        facts.append(
+            topology.Facts(
+                cards,
+                str(process),
+                trouble=extension.missing() or "",
+                can_gate=compat.calls_hlo_passes(),
+            )
+        )
+    verdict = topology.decide(dataclasses.replace(layout, platform="cuda"), facts)
     # Real set-up learns this only when mapping fails.
-    if not plan.refusal and any(len({s.process for s in group}) > 1 for group in layout.groups):
+    if not verdict.refusal and any(len({s.process for s in group}) > 1 for group in layout.groups):
         reason = "the ranks of a group are on different hosts; put the axis within one host"
-        return topology.Plan(Refusal(reason, mendable=True))
-    return plan
+        return topology.Verdict(Refusal(reason, mendable=True))
+    return verdict

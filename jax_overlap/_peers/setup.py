@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,10 +13,11 @@ from jax.sharding import Mesh
 
 from jax_overlap._base import compat, extension
 from jax_overlap._base.state import GroupInfo
-from jax_overlap._engines import cache, choice
+from jax_overlap._engines import cache, registry
 from jax_overlap._peers import links, machine, topology
 from jax_overlap._peers.errors import PeerError
 from jax_overlap._peers.layout import Layout
+from jax_overlap._peers.options import Options
 from jax_overlap._peers.rendezvous import Absent, Rendezvous
 
 # Once all have come, a short timeout_s must still leave time to allocate and map.
@@ -27,8 +28,8 @@ _attempts = itertools.count()
 
 
 class Setup:
-    def __init__(self, mesh: Mesh, layout: Layout, workspace_bytes: int, timeout_s: float) -> None:
-        self._layout, self._workspace_bytes, self._timeout_s = layout, workspace_bytes, timeout_s
+    def __init__(self, mesh: Mesh, layout: Layout, options: Options) -> None:
+        self._layout, self._options, self._timeout_s = layout, options, options.timeout_s
         # TPU hosts find each other without jax.distributed, and have nothing to exchange.
         joined = compat.key_value_client() is not None
         place = (jax.process_index(), jax.process_count()) if joined else (0, 1)
@@ -40,14 +41,14 @@ class Setup:
         """What the groups can serve, and this process's part of them if they use peer memory."""
         verdict, entries = self._agree_on_verdict()
         links.free_leftovers()
-        info = self._info(verdict, entries)
-        if all(map(info.refusal, choice.ENGINES)):
+        info = verdict.group_info(self._layout, self._options, {e.shape: e.winner for e in entries})
+        if all(map(info.refusal, registry.ON_PEERS)):
             return info, None
         if self._ordinals:
             extension.register_handlers()
         ours = links.Links(self._layout, self._ordinals, self._room, self._timeout_s)
         steps: dict[str, Callable[[], list[topology.Failure]]] = {
-            "allocating": lambda: ours.allocate(info),
+            "allocating": lambda: ours.allocate(info, self._options.reserved_sms),
             "connecting": ours.connect,
             "probing": ours.send_probes,
             "activating": ours.prove_and_activate,
@@ -63,7 +64,7 @@ class Setup:
             ours.close()
             raise
         ours.close()
-        return self._info(outcome), None
+        return outcome.group_info(self._layout, self._options, {}), None
 
     def _agree_on_verdict(self) -> tuple[topology.Verdict, list[cache.Entry]]:
         def decide(ballots: list[Any]) -> Any:
@@ -109,7 +110,7 @@ class Setup:
     def _agree_on_failures(self, step: str, failures: list[topology.Failure]) -> topology.Verdict:
         def decide(ballots: list[Any]) -> Any:
             found = [topology.Failure(**fields) for ballot in ballots for fields in ballot]
-            refusal = topology.explain(self._layout, found, self._workspace_bytes)
+            refusal = topology.explain(self._layout, found, self._options.workspace_bytes)
             return dataclasses.asdict(topology.Verdict(refusal))
 
         ballot = [dataclasses.asdict(failure) for failure in failures]
@@ -136,26 +137,9 @@ class Setup:
             "the mesh's shape": str(dict(layout.mesh_shape)),
             "the mesh's devices": f"{layout.platform} {devices}",
             "axis_name": str(layout.axes),
-            "workspace_bytes": str(self._workspace_bytes),
+            "workspace_bytes": str(self._options.workspace_bytes),
+            "reserved_sms": str(self._options.reserved_sms),
         }
-
-    def _info(self, verdict: topology.Verdict, entries: Sequence[cache.Entry] = ()) -> GroupInfo:
-        layout = self._layout
-        refusals = (
-            dict.fromkeys(choice.ENGINES, verdict.refusal) if verdict.refusal else verdict.unfit
-        )
-        return GroupInfo(
-            layout.mesh_shape,
-            layout.axes,
-            layout.ranks,
-            self._workspace_bytes,
-            tuple(refusals.items()),
-            verdict.link,
-            verdict.graphs,
-            verdict.clusters,
-            frozenset({entry.shape: entry.winner for entry in entries}.items()),
-            verdict.shared,
-        )
 
     def _error(self, culprit: int, what: str) -> PeerError:
         rank, peer = (

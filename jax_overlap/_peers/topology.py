@@ -12,17 +12,23 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from jax_overlap._base.state import Link, Refusal
+from jax_overlap._base.limits import (
+    FUSED_ARCHITECTURES,
+    MOST_RANKS,
+    OLDEST_ARCHITECTURE,
+    SMS_PER_CLUSTER,
+)
+from jax_overlap._base.state import CallShape, GroupInfo, Link, Refusal, Winner
+from jax_overlap._engines import registry
+from jax_overlap._engines.peer import PeerEngine
 from jax_overlap._peers.layout import Layout, Seat
+from jax_overlap._peers.options import Options
 
-MOST_RANKS = 8
 SILENT_LINK = "peer access is advertised but does not work"
 SILENT_REMEDY = (
     "turn off PCIe ACS or put the IOMMU in pass-through mode, and until then set "
     "NCCL_P2P_DISABLE=1, or XLA's own collectives may hang"
 )
-_HOPPER = "sm_90"
-_OLDEST_SM = 80
 _MIB = 1 << 20
 
 
@@ -35,6 +41,11 @@ class Card:
     """The block pairs of the fused kernel that it holds."""
     links: Mapping[str, Link]
     """What the driver advertises toward each other card that the process sees, by UUID."""
+    sms: int = 0
+
+    @property
+    def generation(self) -> int:
+        return int(self.architecture.removeprefix("sm_"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +61,8 @@ class Facts:
     """Why it could not ask about its cards."""
     blas_trouble: str = ""
     """Why it cannot use cuBLASLt."""
+    can_gate: bool = True
+    """Its JAX runs the pass that a process with several GPUs needs for graphs."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Facts:
@@ -68,6 +81,36 @@ class Verdict:
     unfit: Mapping[str, Refusal] = dataclasses.field(default_factory=dict)
     """Otherwise, the engines that cannot serve them."""
     shared: bool = False
+    architecture: int = 0
+    threaded: bool = False
+    sms: int = 0
+    """Of the smallest card."""
+
+    def group_info(
+        self, layout: Layout, options: Options, tuned: Mapping[CallShape, Winner]
+    ) -> GroupInfo:
+        if self.sms and options.reserved_sms > (most := self.sms - SMS_PER_CLUSTER):
+            raise ValueError(
+                f"reserved_sms={options.reserved_sms} leaves our kernels too few of the GPU's "
+                f"{self.sms} SMs; pass at most {most}"
+            )
+        refusals = dict.fromkeys(registry.ON_PEERS, self.refusal) if self.refusal else self.unfit
+        usable = max((self.sms - options.reserved_sms) // SMS_PER_CLUSTER, 1)
+        return GroupInfo(
+            layout.mesh_shape,
+            layout.axes,
+            layout.ranks,
+            options.workspace_bytes,
+            tuple(refusals.items()),
+            self.link,
+            self.graphs,
+            min(self.clusters, usable) if options.reserved_sms else self.clusters,
+            frozenset(tuned.items()),
+            self.shared,
+            self.architecture,
+            self.threaded,
+            frozenset({layout.devices}),
+        )
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Verdict:
@@ -116,8 +159,8 @@ def decide(layout: Layout, facts: Sequence[Facts]) -> Verdict:
     remaining = [iter(process.cards) for process in facts]
     cards = {seat: next(remaining[seat.process]) for seat in layout.seats}
     for seat, card in cards.items():
-        if int(card.architecture.removeprefix("sm_")) < _OLDEST_SM:
-            reason = f"our kernels need Ampere GPUs (sm_{_OLDEST_SM}) or newer ones"
+        if card.generation < OLDEST_ARCHITECTURE:
+            reason = f"our kernels need Ampere GPUs (sm_{OLDEST_ARCHITECTURE}) or newer ones"
             return Verdict(_blame_card(reason, seat, card))
     links = set()
     for group in layout.groups:
@@ -129,16 +172,18 @@ def decide(layout: Layout, facts: Sequence[Facts]) -> Verdict:
                     "that `nvidia-smi topo -p2p r` marks OK"
                 )
                 return Verdict(Refusal(reason, mendable=True))
-    # Ranks in one process meet on the host around each launch, which a graph would skip.
-    graphs = all(len(f.cards) == 1 and f.keeps_order for f in facts if f.cards)
-    unfit = {"fused": _refuse_fused(cards), "pipelined": _refuse_pipelined(facts)}
+    threaded = any(len(found.cards) > 1 for found in facts)
+    unfit = {name: _refuse(engine, cards, facts) for name, engine in registry.ON_PEERS.items()}
     return Verdict(
         None,
         "pcie" if "pcie" in links else "nvlink",
-        graphs,
-        0 if unfit["fused"] else min(card.clusters for card in cards.values()),
+        all(f.keeps_order and (f.can_gate or not threaded) for f in facts if f.cards),
+        min(c.clusters * (c.generation in FUSED_ARCHITECTURES) for c in cards.values()),
         {engine: refusal for engine, refusal in unfit.items() if refusal},
         any(len({cards[seat].uuid for seat in group}) < len(group) for group in layout.groups),
+        min(card.generation for card in cards.values()),
+        threaded,
+        min(card.sms for card in cards.values()),
     )
 
 
@@ -146,16 +191,14 @@ def _blame_card(reason: str, seat: Seat, card: Card) -> Refusal:
     return Refusal(f"{reason}, and {seat} is {card.name} ({card.architecture})")
 
 
-def _refuse_fused(cards: Mapping[Seat, Card]) -> Refusal | None:
+def _refuse(
+    engine: PeerEngine, cards: Mapping[Seat, Card], facts: Sequence[Facts]
+) -> Refusal | None:
     for seat, card in cards.items():
-        if card.architecture != _HOPPER or card.clusters < 1:
-            return _blame_card(f"the fused kernel runs only on Hopper GPUs ({_HOPPER})", seat, card)
-    return None
-
-
-def _refuse_pipelined(facts: Sequence[Facts]) -> Refusal | None:
+        if reason := engine.card_refusal(card.generation, card.clusters):
+            return _blame_card(reason, seat, card)
     for process, found in enumerate(facts):
-        if found.blas_trouble:
+        if engine.uses_blas and found.blas_trouble:
             reason = f"process {process} cannot use cuBLASLt: {found.blas_trouble}"
             return Refusal(reason, mendable=True)
     return None

@@ -12,8 +12,7 @@ import jax
 import numpy as np
 
 from jax_overlap._base.state import GroupInfo, Winner
-from jax_overlap._engines import choice
-from jax_overlap._measure.mirror import LINKS
+from jax_overlap._measure.mirror import LINKS, PACED_ENGINE
 from jax_overlap._measure.mirror_case import Variant, mirror_cases
 from jax_overlap._measure.ranks_case import RanksCase, ranks_cases
 from jax_overlap._measure.results import Row, TraceKey
@@ -69,7 +68,7 @@ class Contest:
 
 
 def _is_unsimulated(row: Row) -> bool:
-    return row.link in LINKS and bool(LINKS[row.link].ns_per_byte) and row.engine != "fused"
+    return row.link in LINKS and bool(LINKS[row.link].ns_per_byte) and row.engine != PACED_ENGINE
 
 
 @contextlib.contextmanager
@@ -84,8 +83,7 @@ def on_mirror(
         roomy = GroupInfo((), (), contest.shape.ranks, 1 << 62, (), "nvlink")
         contest.enter(roomy, with_xla=False)
         plan[contest.shape] = [
-            Variant(str(c), contest.job.transposed, choice.tuning_of(c, roomy.link), c.engine)
-            for c in contest.candidates
+            Variant(str(c), contest.job.transposed, c.knobs, c.engine) for c in contest.candidates
         ]
     with mirror_cases({s: v for s, v in plan.items() if v}, links, options) as cases:
         for contest, case in zip([c for c in contests if c.candidates], cases, strict=True):

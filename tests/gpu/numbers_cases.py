@@ -23,9 +23,7 @@ import jax_overlap
 from gpu.numbers_rig import relative_errors
 from jax_overlap import collective_matmul
 from jax_overlap._base import state
-from jax_overlap._engines import choice
-from jax_overlap._engines import pipelined as _pipelined
-from jax_overlap._engines.problem import Tuning
+from jax_overlap._engines import choice, peer, registry
 from jax_overlap._op import primitive
 from op_support import COLLECTIVES, Layer, put, with_gradients, xla_collectives
 
@@ -63,7 +61,7 @@ def case(*fused, pipelined=(2, 4, 8), workspace_bytes=32 << 20, first_sequence=1
 
 def cases_for(ranks):
     """Each as "engine-case", for every engine that works on peer memory."""
-    pairs = itertools.product(CASES, choice.ENGINES)
+    pairs = itertools.product(CASES, registry.ON_PEERS)
     return [f"{engine}-{name}" for name, engine in pairs if ranks in CASES[name].ranks[engine]]
 
 
@@ -223,8 +221,8 @@ def shard_pieces(rig):
     layers = [matrix(collective, 385, 72, 40, bias=True) for collective in COLLECTIVES[:2]]
     layers += [Layer(collective, (2, 385), 1, (40,), ((72,),)) for collective in COLLECTIVES[:2]]
     layers.append(matrix("all_reduce", 385 * rig.ranks - 1, 40, 72, bias=True))
-    knobs = Tuning(hop_bytes=-1, shard_pieces=4)
-    with mock.patch.object(_pipelined, "default_tuning", return_value=knobs):
+    knobs = {"hop_bytes": -1, "shard_pieces": 4}
+    with mock.patch.object(peer, "completed", return_value=knobs):
         Batch(rig, [forward(rig, layer) for layer in layers]).run()
     rig.expect_forms(*(f"{collective}/in_pieces" for collective in COLLECTIVES))
 
@@ -320,7 +318,7 @@ def taking_turns(rig, rows, engines):
 
 def alternations(rig):
     """The engines in each order, on few rows and on enough to go shard by shard."""
-    orders = list(itertools.permutations(choice.ENGINES))
+    orders = list(itertools.permutations(registry.ON_PEERS))
     return [taking_turns(rig, rows, order) for rows in (24, 259) for order in orders]
 
 

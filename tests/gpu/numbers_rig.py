@@ -15,7 +15,6 @@ from jax.sharding import AxisType
 import jax_overlap
 from jax_overlap._base import compat, extension
 from op_support import (
-    COLLECTIVES,
     count_calls,
     cuda_text,
     described_calls,
@@ -134,7 +133,7 @@ def pipelined_forms(text):
         form = "by_shard" if layout.by_shard else "one_hop" if layout.one_hop else "whole"
         if layout.piece_rows < layout.share:
             form = "in_pieces"
-        yield f"{COLLECTIVES[problem[0]]}/{form}"
+        yield f"{problem['collective']}/{form}"
 
 
 def local_parts(found, expected):

@@ -10,7 +10,7 @@ import jax
 import pytest
 
 from launching import worker_environment
-from peers.batch import Batch, named_tests
+from peers.batch import Batch, named_tests, on_both_engines
 
 _DEADLINE_S = 75.0
 
@@ -31,7 +31,10 @@ _TWO = [
     "rank_skips_a_call",
     "mesh_is_permuted",
     "too_little_memory",
+    "reserved_sms_stay_free",
 ]
+_FOUR_MORE = on_both_engines("mesh_of_one_shape_without_a_group")
+_TWO_MORE = on_both_engines("slices_of_a_flat_buffer", "calls_on_two_streams")
 # Each pair of settings has a launch of its own. The other launches have the default allocator.
 _SETTINGS = [
     ("bfc", "LHS"),
@@ -68,7 +71,12 @@ _WAVES = [
         **{pair[0]: functools.partial(_under_settings, *pair) for pair in _SETTINGS},
     },
     {"2x1": lambda: _batch(2, [*_TWO, "exit_with_work_pending"])},
-    {"8x1": lambda: _batch(8, ["meshes_of_eight_devices"]), "doctor": _doctor},
+    {
+        "8x1": lambda: _batch(8, ["meshes_of_eight_devices"]),
+        "doctor": _doctor,
+        "4x1_programs": lambda: _batch(4, _FOUR_MORE),
+        "2x1_programs": lambda: _batch(2, _TWO_MORE),
+    },
 ]
 
 
@@ -86,6 +94,8 @@ def batch():
 
 globals().update(named_tests("4x1", _FOUR))
 globals().update(named_tests("2x1", _TWO))
+globals().update(named_tests("4x1_programs", _FOUR_MORE))
+globals().update(named_tests("2x1_programs", _TWO_MORE))
 globals().update(named_tests("8x1", ["meshes_of_eight_devices"]))
 
 

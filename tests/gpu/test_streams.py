@@ -31,6 +31,11 @@ def test_ragged_sizes_stay_inside_their_buffers(calls_passed, engines):
     assert calls_passed(engines, "edges") == 4 * 6 * 4 * 3
 
 
+@pytest.mark.parametrize("engines", ["fused", "pipelined"])
+def test_operands_and_results_may_start_at_any_element(calls_passed, engines):
+    assert calls_passed(engines, "misaligned") == 3 * 105
+
+
 @pytest.mark.parametrize("engines", ["fused", "alternating"])
 def test_random_calls_and_tunings_on_2_to_8_ranks(calls_passed, engines):
     assert calls_passed(engines, "mixed") >= 1000

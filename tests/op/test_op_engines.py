@@ -12,7 +12,7 @@ from jax import lax
 from jax_overlap import FallbackWarning, explain
 from jax_overlap._base import compat, extension
 from jax_overlap._base.state import Refusal
-from jax_overlap._engines import choice
+from jax_overlap._engines import choice, registry
 from op_support import (
     COLLECTIVES,
     Layer,
@@ -41,7 +41,7 @@ def on_a_gpu(monkeypatch):
 
 
 def refusing(refusal):
-    return {"refusals": tuple((name, refusal) for name in choice.ENGINES)}
+    return {"refusals": tuple((name, refusal) for name in registry.ON_PEERS)}
 
 
 @pytest.mark.parametrize("collective", COLLECTIVES)
@@ -73,7 +73,7 @@ OBSTACLES = {
 def test_auto_falls_back_where_a_named_engine_refuses(mesh, on_a_gpu, name):
     arguments, group, reason, warns = OBSTACLES[name]
     with stand_in_group(make_mesh(other=2, tp=4) if group is None else mesh, **group or {}):
-        for engine in choice.ENGINES:
+        for engine in registry.ON_PEERS:
             with pytest.raises(ValueError, match=f"engine='{engine}' cannot serve.*{reason}"):
                 trace_call(mesh, engine=engine, **arguments)
         assert trace_call(mesh, engine="xla", **arguments)[0].engine == "xla"

@@ -1,6 +1,5 @@
 """What a program holds once it is lowered for CUDA. No kernel runs."""
 
-import dataclasses
 import functools
 import re
 
@@ -12,7 +11,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jax_overlap import checkpoint_policy, collective_matmul
-from jax_overlap._engines import choice
+from jax_overlap._engines import registry
 from op_support import (
     COLLECTIVES,
     Layer,
@@ -129,8 +128,8 @@ def test_every_float32_matmul_keeps_the_calls_precision(collective, precision, d
     step = with_gradients(jax.default_matmul_precision(default)(fn))
     with stand_in_group(mesh), jax.set_mesh(mesh):
         on_cuda, on_cpu = cuda_text(step, *arrays), jax.jit(step).lower(*arrays).as_text()
-    dtypes = {problem[1] for _, problem, _ in described_calls(on_cuda)}
-    assert dtypes == {2 if level == "HIGHEST" else 3}  # DType in kernels/problem.h
+    kinds = {(problem["x_dtype"], problem["tf32"]) for _, problem, _ in described_calls(on_cuda)}
+    assert kinds == {("float32", level != "HIGHEST")}
     for text in (on_cuda, on_cpu):
         assert set(re.findall(r"dot_general.*precision = \[(\w+), \1\]", text)) == {level}
 
@@ -157,11 +156,10 @@ def test_a_function_traced_before_the_group_opens_is_traced_again():
 def test_the_kernel_is_told_its_place_in_the_mesh(monkeypatch, nested):
     """The CUDA lowering runs here, on an engine that returns its `position` operand."""
 
-    def echo(group, problem, position, xs, ws, biases, tuning):
-        return [jnp.full(shape, position, problem.dtype) for shape in problem.result_shapes()]
+    def echo(call):
+        return [jnp.full(y.shape, call.mesh_position(), y.dtype) for y in call.problem.results()]
 
-    engine = dataclasses.replace(choice.ENGINES["fused"], call=echo)
-    monkeypatch.setitem(choice.ENGINES, "fused", engine)
+    monkeypatch.setattr(registry.ENGINES["fused"], "launch", echo)
     mesh = make_mesh(AxisType.Auto, a=2, one=1, tp=2, b=2)
 
     def local(x):

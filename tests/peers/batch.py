@@ -53,6 +53,10 @@ class Batch:
             assert sign not in "".join(self.run.stderr), self.run.output
 
 
+def on_both_engines(*cases):
+    return [prefix + case for case in cases for prefix in ("", "pipelined_")]
+
+
 def named_tests(launch_name, cases):
     """For a module's globals: one test under each case's name, on the module's fixture `batch`."""
 

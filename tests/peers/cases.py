@@ -277,9 +277,11 @@ def shapes_differ(rig):
 
 
 def mesh_is_permuted(rig):
+    """A program that was compiled while a group was open on its own order of the devices."""
     reversed_mesh = rig.mesh(range(jax.device_count())[::-1])
-    with pytest.raises(PeerError, match="another mesh position"), rig.group(rig.mesh()):
+    with rig.group(reversed_mesh):
         program = rig.program(reversed_mesh)
+    with pytest.raises(PeerError, match="another mesh position"), rig.group(rig.mesh()):
         program.assert_all_nan(program())
 
 

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_overlap._engines import pipelined
-from jax_overlap._engines.problem import Tuning
+from jax_overlap._engines import peer
 from op_support import COLLECTIVES, Layer, with_gradients
 from peers.cases import assert_falls_back
 from peers.double_cases import changed
@@ -71,9 +70,9 @@ def ampere_whole_and_by_shard(rig):
 def shards_in_pieces(rig):
     """On four ranks, shards of 385 rows go in 4, 2, 1 and 1 pieces."""
     mesh, one = rig.mesh(), ((24,),)
-    knobs = Tuning(hop_bytes=-1, shard_pieces=4)
+    knobs = {"hop_bytes": -1, "shard_pieces": 4}
     with (
-        mock.patch.object(pipelined, "default_tuning", return_value=knobs),
+        mock.patch.object(peer, "completed", return_value=knobs),
         rig.group(mesh, workspace_bytes=_WORKSPACE_BYTES) as g,
     ):
         for collective, leading in itertools.product(COLLECTIVES[:2], [(385,), (2, 385)]):

@@ -4,11 +4,12 @@ import fcntl
 import os
 import pickle
 
+import jax
 import pytest
 
 import cuda_double
 from jax_overlap._base import extension
-from peers.batch import Batch, named_tests
+from peers.batch import Batch, named_tests, on_both_engines
 
 pytestmark = [
     pytest.mark.skipif(bool(extension.missing()), reason="this is a build without CUDA"),
@@ -44,6 +45,7 @@ _FOUR = [
     "pipelined_two_axes_in_turn",
     "pipelined_rank_closes_early",
     "pipelined_shapes_differ",
+    *on_both_engines("mesh_of_one_shape_without_a_group"),
 ]
 _TWO = [
     "memory_stays_flat",
@@ -56,6 +58,7 @@ _TWO = [
     "tune_on_real_ranks_guides_auto",
     "pipelined_program_outlives_its_group",
     "pipelined_rank_skips_a_call",
+    *on_both_engines("slices_of_a_flat_buffer"),
 ]
 _LONE = [
     "no_launch_before_every_thread_has_come",
@@ -63,6 +66,9 @@ _LONE = [
     "mesh_is_permuted",
     "pipelined_mesh_is_permuted",
     "link_classes",
+    *on_both_engines("mesh_of_one_shape_without_a_group", "warm_executions_meet_once"),
+    *on_both_engines("fault_on_some_devices_stops_all", "thread_is_too_late"),
+    "thread_is_late",
 ]
 
 # By name: processes, devices in each, and cases.
@@ -72,7 +78,7 @@ _LAUNCHES = {
         8,
         [*_EIGHT, *_LONE, "meshes_of_one_shape", "nothing_is_left", "the_double_is_strict"],
     ),
-    "2x4": (2, 4, [*_EIGHT, "meshes_of_one_shape", "nothing_is_left"]),
+    "2x4": (2, 4, [*_EIGHT, "meshes_of_one_shape", "warm_executions_meet_once", "nothing_is_left"]),
     "8x1": (8, 1, [*_EIGHT, "requests_to_the_store", "nothing_is_left"]),
     "4x1": (4, 1, [*_FOUR, "nothing_is_left", "rank_is_killed"]),
     "2x1": (2, 1, [*_TWO, "exit_with_work_pending"]),
@@ -102,14 +108,15 @@ def batch(tmp_path_factory):
 globals().update(named_tests("4x1", _FOUR))
 globals().update(named_tests("2x1", _TWO))
 globals().update(named_tests("1x8", [*_LONE, "meshes_of_one_shape", "the_double_is_strict"]))
-globals().update(named_tests("2x4", ["meshes_of_one_shape"]))
+globals().update(named_tests("2x4", ["meshes_of_one_shape", "warm_executions_meet_once"]))
 
 
 @pytest.mark.parametrize("name", ["1x8", "2x4", "8x1"])
 def test_eight_gpus_however_the_processes_hold_them(batch, name):
     _, devices, _ = _LAUNCHES[name]
     batch(name).passed("meshes_of_eight_devices")
-    assert {f["graphs"] for f in batch(name).passed("every_collective")} == {devices == 1}
+    graphs = devices == 1 or jax.__version_info__ >= (0, 11)
+    assert {f["graphs"] for f in batch(name).passed("every_collective")} == {graphs}
     for process, found in enumerate(batch(name).passed("nothing_is_left")):
         first = 0 if name == "8x1" else process * devices
         assert found["contexts"] == list(range(first, first + devices))

@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
-_COVERED = ("jax_overlap/_peers/*.py", "jax_overlap/_doctor/checks.py", "ffi/*.cc", "ffi/*.h")
-_COVERED += ("ffi/pipelined/*.cc", "jax_overlap/_engines/cache.py")
+_PARTS = ("cuda", "engines", "group", "transport", "xla")
+_COVERED = ("jax_overlap/_peers/*.py", "jax_overlap/_doctor/checks.py", "ffi/*.cc")
+_COVERED += (*(f"ffi/{part}/**/*.*" for part in _PARTS), "jax_overlap/_engines/cache.py")
 _CPP_TOKEN = re.compile(r"""//.*|'(?:\\.|[^'\\])'|"((?:\\.|[^"\\])*)"|(;)""")
 
 

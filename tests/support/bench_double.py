@@ -1,9 +1,10 @@
 """A stand-in for the native rig and the kernel, so that the benchmark's Python runs on CPU.
 
-It follows kernels/workspace.h byte by byte in NumPy, sharing nothing with the benchmark's own
+It follows kernels/fused/workspace.h byte by byte in NumPy, sharing nothing with the benchmark's own
 reference. Its clock advances by known amounts, so tests can predict every figure.
 """
 
+import collections
 import types
 
 import jax
@@ -13,7 +14,6 @@ import numpy as np
 from jax.experimental import io_callback
 
 from jax_overlap._base import extension
-from jax_overlap._engines.problem import Tuning
 from jax_overlap._measure import native
 
 BF16 = ml_dtypes.bfloat16
@@ -30,23 +30,26 @@ def element_index(rows, columns):
     return offset // 2 + column % 8
 
 
-def decode(words):
-    collective, _, transposed, ranks, _, rows, _, _, n, k = (int(word) for word in words)
-    return types.SimpleNamespace(
-        collective=collective, transposed=transposed, ranks=ranks, rows=rows, n=n, k=k
-    )
+def decode(attributes):
+    p = types.SimpleNamespace(**attributes)
+    (p.n,), (p.k,), p.transposed = p.n.tolist(), p.k.tolist(), p.w_layout == "column_major"
+    return p
 
 
-def workspace_needed(words):
-    p = decode(words)
-    if p.collective == 0:
-        return p.rows * p.k * 2
-    return p.rows * (p.ranks if p.collective == 1 else 1) * -(-p.n // 64) * 128
+def needs(attributes, knobs):
+    p = decode(attributes)
+    if p.collective == "all_gather":
+        workspace_bytes = p.rows * p.k * 2
+    else:
+        rows = p.rows * (p.ranks if p.collective == "reduce_scatter" else 1)
+        workspace_bytes = rows * -(-p.n // 64) * 128
+    small = workspace_bytes <= 4096 and knobs.get("hop_bytes", 0) >= 0
+    one_hop = p.collective == "all_reduce" and small
+    return types.SimpleNamespace(workspace_bytes=workspace_bytes, scratch_bytes=0, one_hop=one_hop)
 
 
-def takes_one_hop(words, knobs):
-    small = workspace_needed(words) <= 4096
-    return words[0] == 2 and small and Tuning(*map(int, knobs)).hop_bytes >= 0
+def refusal(attributes):
+    return "" if decode(attributes).k % 8 == 0 else "K must be a multiple of 8"
 
 
 class Double:
@@ -69,10 +72,9 @@ class Double:
         )
         module = types.SimpleNamespace(
             rig=rig,
-            takes_one_hop=takes_one_hop,
+            ENGINES={"fused": types.SimpleNamespace(refusal=refusal, needs=needs)},
+            fused_clusters=lambda device: 2,
             device_facts=lambda device: types.SimpleNamespace(uuid=f"GPU-{device}"),
-            check_limits=lambda words: "" if words[-1] % 8 == 0 else "K must be a multiple of 8",
-            workspace_needed=workspace_needed,
             trace_events=lambda *_: 9,
         )
         monkeypatch.setattr(extension, "load", lambda: module)
@@ -85,13 +87,11 @@ class Double:
 
     # The native Mirror.
 
-    clusters = 2
-
     def _allocate(self, device, peers, workspace_bytes, timeout_s):
         self.most_peers, self.workspace = peers, np.zeros(workspace_bytes // 2, BF16)
         return self
 
-    def open(self, key, ranks):
+    def open(self, key, ranks, clusters):
         assert ranks - 1 <= self.most_peers
         self.opened.append(key)
         self.fault_text = ""
@@ -154,22 +154,22 @@ class Double:
     def _rig_workspace(self, result, after):
         return self.workspace[: result.size].copy()
 
-    def _fused(self, results, position, x, w, group, problem, tuning):
+    def _fused(self, results, position, x, w, group, tuning, traced, **problem):
         assert position == 0 and group == self.opened[-1]
-        self.tuning = Tuning(*map(int, tuning))
+        self.tuning = collections.Counter(tuning)
         self.weights_in_burst.append(w.tobytes())
-        self._advance(CALL_US[self.link] + self.tuning.movers)
+        self._advance(CALL_US[self.link] + self.tuning["movers"])
         p = decode(problem)
         w = (w.T if p.transposed else w).astype(np.float64)
-        outputs = [out[None] for out in self._compute(p, takes_one_hop(problem, tuning), x[0], w)]
-        if len(results) > len(outputs):
+        outputs = [out[None] for out in self._compute(p, needs(problem, tuning).one_hop, x[0], w)]
+        if traced:
             outputs.append(trace().view(np.uint32))
         self.tamper(self, outputs)
         return outputs
 
     def _compute(self, p, one_hop, x, w):
         peers = self.peers[self.on_host]
-        if p.collective == 0:
+        if p.collective == "all_gather":
             self.workspace[: x.size] = x.ravel()
             gathered = np.concatenate([x, *(peer[: x.size].reshape(x.shape) for peer in peers)])
             return [(gathered.astype(np.float64) @ w).astype(BF16), gathered]
@@ -178,12 +178,12 @@ class Double:
             return [(p.ranks * partial.astype(np.float32)).astype(BF16)]
         index = element_index(*partial.shape)
         self.workspace[index] = partial
-        share = p.rows if p.collective == 1 else -(-p.rows // p.ranks)
+        share = p.rows if p.collective == "reduce_scatter" else -(-p.rows // p.ranks)
         total = partial[:share].astype(np.float32)
         for peer in peers:
             total += peer[index[:share]].astype(np.float32)
         total = total.astype(BF16)
-        if p.collective == 1:
+        if p.collective == "reduce_scatter":
             return [total]
         self.workspace[index[:share]] = total
         rest = [peer[index[r * share : (r + 1) * share]] for r, peer in enumerate(peers, start=1)]

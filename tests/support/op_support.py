@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import json
 import math
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.compute_on import compute_on
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -91,20 +93,39 @@ def cuda_text(fn, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
+def on_stream(fn, number):
+    kind = f"gpu_stream:{number}"
+    if jax.__version_info__ < (0, 11):
+        return compute_on(kind)(jax.jit(fn))
+    return compute_on(fn, compute_type=kind, out_memory_spaces=jax.memory.Space.Device)
+
+
 def count_calls(text):
     """Our custom calls in StableHLO or compiled HLO."""
-    return len(re.findall(r'(?:custom_call @|custom_call_target=")jax_overlap_', text))
+    return len(re.findall(r'(?:custom_call @|custom_call_target=")jax_overlap_(?!gate)', text))
 
 
 def described_calls(text):
-    """Our custom calls in StableHLO: the engine, then the words of the problem and the tuning."""
+    """Our custom calls in StableHLO: the engine, then the problem's attributes and the tuning."""
 
-    def words(name, line):
-        listed, count = re.search(rf"{name} = dense<\[?(.*?)\]?> : tensor<(\d+)", line).groups()
-        return np.broadcast_to([int(word) for word in listed.split(",")], int(count)).tolist()
+    def value(word):
+        if dense := re.fullmatch(r"dense<\[?(.*?)\]?> : tensor<(\d+)xi64>", word):
+            return np.broadcast_to(json.loads(f"[{dense[1]}]"), int(dense[2])).tolist()
+        return json.loads(word.removesuffix(" : i64"))
 
-    calls = re.findall(r"custom_call @jax_overlap_(fused|pipelined)(.*)", text)
-    return [(engine, words("problem", line), words("tuning", line)) for engine, line in calls]
+    def fields(listed):
+        pairs = re.findall(r'(\w+) = (".*?"|dense<.*?xi64>|[^,]+)', listed)
+        return {name: value(word) for name, word in pairs}
+
+    pattern = r"@jax_overlap_(fused|pipelined).*?mhlo.backend_config = {(.*?)tuning = {(.*?)}(.*?)}"
+    return [
+        (
+            engine,
+            {k: v for k, v in fields(head + tail).items() if k not in ("group", "traced")},
+            fields(tuning),
+        )
+        for engine, head, tuning, tail in re.findall(pattern, text)
+    ]
 
 
 def xla_collectives(text):

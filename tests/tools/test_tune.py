@@ -31,13 +31,13 @@ class Tunable(Double):
     def __init__(self, monkeypatch):
         real = extension.load()
         super().__init__(monkeypatch)
-        for name in ("check_pipelined_limits", "ShardLayout"):
-            setattr(extension.load(), name, getattr(real, name))
+        extension.load().ENGINES["pipelined"] = real.ENGINES["pipelined"]
+        extension.load().ShardLayout = real.ShardLayout
         monkeypatch.setattr("jax_overlap._measure.stopwatch._MOST_CALLS", 1)
 
     def _fused(self, *arguments, **attributes):
         outputs = super()._fused(*arguments, **attributes)
-        self._advance(-20 * (self.tuning.tile_strips == 1))
+        self._advance(-20 * (self.tuning["tile_strips"] == 1))
         return outputs
 
     def _pipelined(self, results, *arguments, **attributes):
@@ -108,7 +108,7 @@ def test_a_cache_past_its_limit_is_named_before_anything_is_timed(double, capsys
 
 def test_a_candidate_with_wrong_numbers_cannot_win(double, two_candidates, capsys):
     def spoil(double, results):
-        results[0][0, 0, 0] += 8 * double.tuning.tile_strips
+        results[0][0, 0, 0] += 8 * double.tuning["tile_strips"]
 
     double.tamper = spoil
     assert tune() == 1 and winners() == [("mirror:card", 24, FUSED)]

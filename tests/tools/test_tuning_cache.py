@@ -11,7 +11,6 @@ import pytest
 
 from jax_overlap._base.state import CallShape, Refusal, Winner
 from jax_overlap._engines import cache
-from jax_overlap._engines.problem import Tuning
 from op_support import Layer, cuda_text, described_calls, make_mesh, stand_in_group, trace_call
 
 # Never change this file: it stands for the caches that users have.
@@ -166,8 +165,8 @@ def test_an_entrys_knobs_reach_its_own_engine(engine, strips):
     mesh, layer = make_mesh(tp=4), Layer("all_gather", (2, 4))
     inputs = layer.place_inputs(mesh, layer.inputs(mesh, np.ones))
     with stand_in_group(mesh, tuned=[(SHAPE, Winner.of("fused", tile_strips=2))]):
-        ((_, _, words),) = described_calls(cuda_text(layer.function(mesh, engine=engine), *inputs))
-    assert words == list(dataclasses.astuple(Tuning(tile_strips=strips)))
+        ((_, _, knobs),) = described_calls(cuda_text(layer.function(mesh, engine=engine), *inputs))
+    assert knobs == ({"tile_strips": strips} if strips else {})
 
 
 def test_a_cache_past_the_limit_is_refused_and_kept(path):

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "ffi/runtime.h"
-#include "kernels/protocol.h"
+#include "ffi/cuda/runtime.h"
+#include "kernels/protocol/protocol.h"
 #include "tests/gpu/native/pattern.h"
 
 namespace jax_overlap::streams {
@@ -12,8 +12,6 @@ namespace {
 
 constexpr u32 kNanBits = 0xffffffff;
 constexpr int kThreads = 256, kMostBlocks = 64;
-constexpr int kCrowdSharedBytes = 96 << 10;
-constexpr u64 kLongestCrowdNs = 20'000'000'000;
 // Nonzeros in a weight's column. Over 4 parts and 8 ranks, sums stay exact in bfloat16.
 constexpr int kNonzeros = 7;
 
@@ -55,12 +53,12 @@ __device__ void write(DType dtype, const void* array, u32 i, float value) {
   void* to = const_cast<void*>(array);
   if (dtype == DType::kBFloat16) static_cast<__nv_bfloat16*>(to)[i] = value;
   if (dtype == DType::kFloat16) static_cast<__half*>(to)[i] = value;
-  if (dtype >= DType::kFloat32) static_cast<float*>(to)[i] = value;
+  if (dtype == DType::kFloat32) static_cast<float*>(to)[i] = value;
 }
 
 // Leaves kNanByte behind.
 __device__ float take(DType dtype, void* array, u32 i) {
-  if (dtype >= DType::kFloat32)
+  if (dtype == DType::kFloat32)
     return __uint_as_float(atomicExch(static_cast<u32*>(array) + i, kNanBits));
   const std::uint16_t bits = static_cast<std::uint16_t*>(array)[i];
   static_cast<std::uint16_t*>(array)[i] = std::uint16_t(kNanBits);
@@ -75,12 +73,12 @@ __device__ void for_each(u64 elements, int columns, Visit visit) {
   }
 }
 
-__device__ void draw(const Job& job, u32 call, int rank) {
+__device__ void draw(const Drawn& job, u32 call, int rank) {
   const Problem& problem = job.problem;
   const Sizes sizes = sizes_of(problem);
   const auto fill = [&](const void* array, u64 elements, int columns, auto value) {
     for_each(elements, columns, [&](u32 i, int row, int column) {
-      write(problem.dtype, array, i, value(row, column));
+      write(problem.x.dtype, array, i, value(row, column));
     });
   };
   for (int part = 0; part < problem.parts; ++part) {
@@ -88,18 +86,18 @@ __device__ void draw(const Job& job, u32 call, int rank) {
     const int n = problem.n[part < sizes.outputs ? part : 0];
     const Pattern pattern(call, rank, part, k);
     fill(job.operands.x[part], sizes.x[part], k, [&](int i, int j) { return pattern.x(i, j); });
-    fill(job.operands.w[part], sizes.w[part], problem.transposed ? k : n,
-         [&](int i, int j) { return problem.transposed ? pattern.w(j, i) : pattern.w(i, j); });
-    if (const void* bias = job.operands.bias[part]) {
+    fill(job.operands.w[part], sizes.w[part], problem.transposed() ? k : n,
+         [&](int i, int j) { return problem.transposed() ? pattern.w(j, i) : pattern.w(i, j); });
+    if (const void* bias = job.operands.epilogue[part].bias) {
       fill(bias, n, n, [&](int, int column) { return bias_at(call, part, column); });
     }
   }
 }
 
-__device__ int expected_at(const Job& job, u32 call, int rank, int array, int row, int column) {
+__device__ int expected_at(const Drawn& job, u32 call, int rank, int array, int row, int column) {
   const Problem& problem = job.problem;
   const int rows = problem.rows;
-  const bool biased = array < kMaxParts && job.operands.bias[array] != nullptr;
+  const bool biased = array < kMaxParts && job.operands.epilogue[array].bias != nullptr;
   int sum = biased ? bias_at(call, array, column) : 0;
   if (problem.collective == Collective::kAllGather) {
     const Pattern owner(call, row / rows % problem.ranks, 0, problem.k[0]);
@@ -119,7 +117,7 @@ __device__ int expected_at(const Job& job, u32 call, int rank, int array, int ro
   return sum;
 }
 
-__device__ void check(const Job& job, u32 call, int rank, int array, Verdict* verdict) {
+__device__ void check(const Drawn& job, u32 call, int rank, int array, Verdict* verdict) {
   const Sizes sizes = sizes_of(job.problem);
   const bool gathered = array == kMaxParts;
   const u64 elements = gathered ? sizes.gathered : sizes.out[array];
@@ -127,7 +125,7 @@ __device__ void check(const Job& job, u32 call, int rank, int array, Verdict* ve
   void* values = gathered ? job.operands.gathered : job.operands.out[array];
   const int columns = gathered ? job.problem.k[0] : job.problem.n[array];
   for_each(elements, columns, [&](u32 i, int row, int column) {
-    const float got = take(job.problem.dtype, values, i);
+    const float got = take(job.problem.x.dtype, values, i);
     const float expected = expected_at(job, call, rank, array, row, column);
     if (got == expected) return;
     if (got != got) atomicAdd(&verdict->nans, 1);
@@ -140,7 +138,7 @@ __device__ void check(const Job& job, u32 call, int rank, int array, Verdict* ve
     verdict->expected = expected;
   });
   const u32* words = static_cast<const u32*>(values);
-  const u64 end = elements * element_bytes(job.problem.dtype) / sizeof(u32);
+  const u64 end = elements * element_bytes(job.problem.x.dtype) / sizeof(u32);
   for_each(kMoatBytes / sizeof(u32), 1, [&](u32 i, int, int) {
     if (words[end + i] != kNanBits || *(words - 1 - i) != kNanBits) {
       atomicAdd(&verdict->moat_hits, 1);
@@ -148,8 +146,8 @@ __device__ void check(const Job& job, u32 call, int rank, int array, Verdict* ve
   });
 }
 
-__global__ void step(const __grid_constant__ Job ended, const __grid_constant__ Job next, int rank,
-                     u32 pause_ns, u32 skew_ns, Verdict* verdict) {
+__global__ void step(const __grid_constant__ Drawn ended, const __grid_constant__ Drawn next,
+                     int rank, u32 pause_ns, u32 skew_ns, Verdict* verdict) {
   const u32 epoch = verdict->epoch;
   const bool leads = blockIdx.x == 0 && threadIdx.x == 0;
   if (ended.problem.parts > 0) {
@@ -169,27 +167,15 @@ __global__ void step(const __grid_constant__ Job ended, const __grid_constant__ 
 
 __global__ void advance(int calls, Verdict* verdict) { verdict->epoch += calls; }
 
-__global__ void hold(Crowd* crowd) {
-  across_ranks(crowd->arrived[blockIdx.x]).store(1, kRelaxed);
-  const u64 deadline = clock_ns() + kLongestCrowdNs;
-  while (across_ranks(crowd->released).load(kRelaxed) == 0) {
-    if (clock_ns() > deadline) return across_ranks(crowd->gave_up).store(1, kRelaxed);
-    nap(10000);
-  }
-}
-
 }  // namespace
 
 void load_pattern_kernels() {
   cudaFuncAttributes attributes;
   check_cuda(cudaFuncGetAttributes(&attributes, step), "loading the rig's kernels");
   check_cuda(cudaFuncGetAttributes(&attributes, advance), "loading the rig's kernels");
-  check_cuda(cudaFuncSetAttribute(hold, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  2 * kCrowdSharedBytes),
-             "loading the rig's kernels");
 }
 
-void between_calls(const Job& ended, const Job& next, int rank, u32 pause_ns, u32 skew_ns,
+void between_calls(const Drawn& ended, const Drawn& next, int rank, u32 pause_ns, u32 skew_ns,
                    Verdict* verdict, cudaStream_t stream) {
   const Sizes results = sizes_of(ended.problem), operands = sizes_of(next.problem);
   const u64 most = std::max({results.out[0], results.gathered, operands.x[0], operands.w[0]});
@@ -201,14 +187,6 @@ void between_calls(const Job& ended, const Job& next, int rank, u32 pause_ns, u3
 void end_program(int calls, Verdict* verdict, cudaStream_t stream) {
   advance<<<1, 1, 0, stream>>>(calls, verdict);
   check_cuda(cudaGetLastError(), "ending a program");
-}
-
-void hold_multiprocessors(int blocks, Crowd* crowd, cudaStream_t stream) {
-  // In pairs, so that what is left can hold a cluster.
-  cudaLaunchAttribute pairs{cudaLaunchAttributeClusterDimension};
-  pairs.val.clusterDim = {2, 1, 1};
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(1), 2 * kCrowdSharedBytes, stream, &pairs, 1};
-  check_cuda(cudaLaunchKernelEx(&config, hold, crowd), "holding the SMs");
 }
 
 }  // namespace jax_overlap::streams

@@ -6,7 +6,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "kernels/problem.h"
+#include "kernels/common/operands.h"
 
 namespace jax_overlap::streams {
 
@@ -15,7 +15,7 @@ inline constexpr int kMoatBytes = 1024;
 inline constexpr int kNanByte = 0xff;
 
 // One rank's view of one call. `parts` is zero for no call.
-struct Job {
+struct Drawn {
   Problem problem;
   Operands operands;
   int index;  // In its program.
@@ -55,19 +55,9 @@ void load_pattern_kernels();
 
 // Checks `ended` and returns its results to NaN, draws `next`, and idles for `pause_ns` plus a
 // random time of up to `skew_ns`.
-void between_calls(const Job& ended, const Job& next, int rank, u32 pause_ns, u32 skew_ns,
+void between_calls(const Drawn& ended, const Drawn& next, int rank, u32 pause_ns, u32 skew_ns,
                    Verdict* verdict, cudaStream_t stream);
 
 void end_program(int calls, Verdict* verdict, cudaStream_t stream);
-
-// In pinned host memory.
-struct Crowd {
-  u32 released;
-  u32 gave_up;
-  u32 arrived[1024];  // By block.
-};
-
-// Each block fills an SM until `released`, as another library's kernel that waits for ours would.
-void hold_multiprocessors(int blocks, Crowd* crowd, cudaStream_t stream);
 
 }  // namespace jax_overlap::streams

@@ -1,6 +1,6 @@
 #include "tests/gpu/native/programs.h"
 
-#include "kernels/plan.h"
+#include "kernels/fused/plan.h"
 
 namespace jax_overlap::streams {
 
@@ -9,14 +9,19 @@ Program on(Engines engines, Program program) {
   for (CallSpec& call : program) {
     call.pipelined =
         engines == Engines::kAlternating ? random() % 2 : engines == Engines::kPipelined;
-    if (call.pipelined && random() % 3 == 0)
-      call.problem.dtype = DType(int(DType::kFloat32) + random() % 2);
+    if (call.pipelined && random() % 3 == 0) {
+      call.problem.set_formats(DType::kFloat32, call.problem.w.layout);
+      call.problem.tf32 = random() % 2;
+    }
   }
   return program;
 }
 
 CallSpec plain_call(Collective collective, int ranks, int rows, int n, int k) {
-  return {{collective, DType::kBFloat16, false, ranks, 1, rows, 1, {n}, {k}}};
+  Problem problem{
+      .collective = collective, .ranks = ranks, .outer = 1, .rows = rows, .parts = 1, .n{n}, .k{k}};
+  problem.set_formats(DType::kBFloat16);
+  return {problem};
 }
 
 Program edge_calls(int ranks) {
@@ -25,9 +30,8 @@ Program edge_calls(int ranks) {
     for (auto [n, k] : {std::pair{512, 512}, {8, 8}, {328, 200}, {1096, 840}}) {
       for (Collective collective : kCollectives) {
         CallSpec& call = program.emplace_back(plain_call(collective, ranks, rows, n, k));
-        call.biased = program.size() % 2 == 0;
-        call.problem.transposed = program.size() % 5 >= 3;
-        call.problem.dtype = DType(program.size() % 7 >= 4);
+        call.problem.biased = program.size() % 2 == 0;
+        call.problem.set_formats(DType(program.size() % 7 >= 4), Layout(program.size() % 5 >= 3));
       }
     }
   }
@@ -44,17 +48,18 @@ CallSpec random_call(std::mt19937& random, int ranks, int most_rows, int most_wi
   const Collective collective = kCollectives[between(0, 2)];
   CallSpec call = plain_call(collective, ranks, 0, 0, 0);
   Problem& problem = call.problem;
-  problem.dtype = DType(one_in(2));
-  problem.transposed = one_in(2);
-  call.biased = one_in(2);
+  const DType dtype = DType(one_in(2));
+  problem.set_formats(dtype, Layout(one_in(2)));
+  call.problem.biased = one_in(2);
   if (collective != Collective::kAllReduce && one_in(3)) problem.outer = between(2, 3);
   problem.rows = size(most_rows / int(problem.outer), 1, kBlockRows);
   if (collective == Collective::kAllReduce && one_in(2)) problem.rows *= ranks;
   problem.parts = one_in(3) ? between(2, kMaxParts) : 1;
   for (int i = 0; i < problem.parts; ++i) {
     const bool gathers = collective == Collective::kAllGather;
-    if (i == 0 || gathers) problem.n[i] = size(most_width, kVectorElements, kStripColumns);
-    if (i == 0 || !gathers) problem.k[i] = size(most_width, kVectorElements, kStepDepth);
+    if (i == 0 || gathers) problem.n[i] = size(most_width, vector_elements(dtype), kStripColumns);
+    if (i == 0 || !gathers)
+      problem.k[i] = size(most_width, vector_elements(dtype), kStepBytes / element_bytes(dtype));
   }
 
   if (collective == Collective::kAllReduce && one_in(2)) problem.rows = between(1, 20);

@@ -1,28 +1,25 @@
 #include "tests/gpu/native/ranks.h"
 
-#include <bit>
 #include <sstream>
 #include <stdexcept>
 #include <utility>
 
-#include "ffi/devices.h"
-#include "ffi/pipelined/layout.h"
-#include "kernels/fused.h"
-#include "kernels/limits.h"
-#include "kernels/plan.h"
+#include "ffi/engines/fused.h"
+#include "ffi/engines/pipelined/blas.h"
 
 namespace jax_overlap::streams {
 namespace {
 
 constexpr u64 kWorkspaceBytes = 96 << 20, kArenaBytes = 256 << 20;
 
-// Hands out an arena's bytes, no better aligned than the kernel may count on.
-auto carver(const rig::Memory& arena) {
-  return [base = static_cast<std::byte*>(arena.get()),
+// Hands out an arena's bytes, no better aligned than the kernel may count on. Two arrays in three
+// start `offset` bytes later.
+auto carver(const rig::Memory& arena, int offset) {
+  return [base = static_cast<std::byte*>(arena.get()), offset, arrays = 0,
           used = u64{kMoatBytes + kVectorBytes}](u64 bytes) mutable {
-    const u64 start = std::exchange(used, used + bytes + kMoatBytes);
+    const u64 start = std::exchange(used, used + bytes + kMoatBytes + (offset ? kMoatBytes : 0));
     if (used > kArenaBytes) throw std::invalid_argument("a call outgrows the rig's memory");
-    return base + start;
+    return base + start + (arrays++ % 3 != 2 ? offset : 0);
   };
 }
 
@@ -35,19 +32,17 @@ rig::Memory filled(u64 bytes, int byte) {
 }  // namespace
 
 std::string describe(const CallSpec& call) {
-  constexpr const char* kNames[] = {"all_gather", "reduce_scatter", "all_reduce"};
   const Problem& problem = call.problem;
   std::ostringstream text;
-  constexpr const char* kDTypes[] = {" bf16", " f16", " f32", " tf32"};
-  text << (call.pipelined ? "pipelined " : "fused ") << kNames[int(problem.collective)]
-       << kDTypes[int(problem.dtype)] << (problem.transposed ? " transposed" : "")
-       << (call.biased ? " biased" : "") << " ranks=" << problem.ranks << " rows=" << problem.outer
-       << "x" << problem.rows;
+  text << call.engine().name << " " << name_of(problem.collective) << " "
+       << name_of(problem.x.dtype) << (problem.tf32 ? " tf32" : "")
+       << (problem.transposed() ? " transposed" : "") << (problem.biased ? " biased" : "")
+       << " ranks=" << problem.ranks << " rows=" << problem.outer << "x" << problem.rows
+       << " offsets=" << call.offsets[0] << "," << call.offsets[1];
   for (int i = 0; i < problem.parts; ++i) text << " n,k=" << problem.n[i] << "," << problem.k[i];
-  text << " tuning=";
-  for (int knob : std::bit_cast<std::array<int, sizeof(Tuning) / sizeof(int)>>(call.tuning)) {
-    text << knob << ",";
-  }
+  Tuning::for_each_field(call.tuning, [&](const char* name, int knob) {
+    if (knob != 0) text << " " << name << "=" << knob;
+  });
   if (call.slow_rank >= 0) {
     text << " slow rank " << call.slow_rank << " tile " << call.delays.delayed_tile << " transfer "
          << call.delays.delayed_transfer;
@@ -95,19 +90,23 @@ Ranks::~Ranks() {
   for (Rank& rank : ranks_) rank.endpoint->close();
 }
 
-Job Ranks::place(int rank, std::span<const CallSpec> program, int index) const {
+Drawn Ranks::place(int rank, std::span<const CallSpec> program, int index) const {
   if (index < 0 || index >= std::ssize(program)) return {};
   const CallSpec& call = program[index];
-  Job job{call.problem, lay_out(call, carver(ranks_[rank].operands), carver(ranks_[rank].results)),
-          index};
+  const int bytes = call.problem.x.bytes();
+  Drawn job{call.problem,
+            lay_out(call, carver(ranks_[rank].operands, call.offsets[0] * bytes),
+                    carver(ranks_[rank].results, call.offsets[1] * bytes)),
+            index};
   job.operands.position = static_cast<const int*>(ranks_[rank].operands.get());  // Zero.
   return job;
 }
 
-PipelinedCall Ranks::pipelined_call(int rank, const CallSpec& call,
-                                    const Operands& operands) const {
-  return {call.problem, operands, call.tuning, call.slow_rank == rank ? call.delays : Instruments{},
-          ranks_[rank].scratch.get()};
+Launch Ranks::launch_of(int rank, const CallSpec& call, const Operands& operands) const {
+  Launch launch{call.problem, operands, call.tuning,
+                call.slow_rank == rank ? call.delays : Instruments{}, ranks_[rank].scratch.get()};
+  ranks_[rank].endpoint->realign(launch);
+  return launch;
 }
 
 // Loading a kernel waits for the whole card, so it comes before any rank may be waiting.
@@ -115,20 +114,16 @@ void Ranks::prepare(int rank, std::span<const CallSpec> program) {
   Endpoint& endpoint = *ranks_[rank].endpoint;
   for (int index = 0; index < std::ssize(program); ++index) {
     const CallSpec& call = program[index];
-    const u64 needed = call.pipelined ? ShardLayout(call.problem, call.tuning).workspace_bytes
-                                      : workspace_needed(call.problem);
-    if (needed > kWorkspaceBytes)
-      throw std::invalid_argument("the rig cannot take " + describe(call));
-    if (!call.pipelined) continue;
-    endpoint.pipeline().prepare(endpoint.seat(),
-                                pipelined_call(rank, call, place(rank, program, index).operands));
+    const Launch launch = launch_of(rank, call, place(rank, program, index).operands);
+    endpoint.needs(call.engine(), launch);
+    endpoint.launcher(call.engine()).prepare(endpoint.member(), launch);
   }
 }
 
 // Step i checks call i - 1 and makes call i.
 void Ranks::enqueue_step(int rank, std::span<const CallSpec> program, int index) {
   Verdict* verdict = static_cast<Verdict*>(ranks_[rank].verdict.get());
-  const Job next = place(rank, program, index);
+  const Drawn next = place(rank, program, index);
   const bool ends = index == std::ssize(program);
   const bool slow = !ends && program[index].slow_rank == rank;
   between_calls(place(rank, program, index - 1), next, rank, slow ? program[index].pause_ns : 0,
@@ -136,14 +131,9 @@ void Ranks::enqueue_step(int rank, std::span<const CallSpec> program, int index)
   if (ends) return end_program(index, verdict, stream(rank));
 
   const CallSpec& call = program[index];
-  if (Endpoint& endpoint = *ranks_[rank].endpoint; call.pipelined) {
-    return endpoint.pipeline().enqueue(endpoint.seat(), pipelined_call(rank, call, next.operands),
-                                       stream(rank));
-  }
-  check_cuda(
-      launch_fused(call.problem, next.operands, call.tuning, slow ? call.delays : Instruments{},
-                   ranks_[rank].endpoint->group(), options_.clusters, stream(rank)),
-      "launching " + describe(call));
+  Endpoint& endpoint = *ranks_[rank].endpoint;
+  endpoint.launcher(call.engine())
+      .enqueue(endpoint.member(), launch_of(rank, call, next.operands), stream(rank));
 }
 
 void Ranks::enqueue(std::span<const CallSpec> program) {

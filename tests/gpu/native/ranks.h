@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "ffi/endpoint.h"
+#include "ffi/group/endpoint.h"
 #include "ffi/rig/owned.h"
 #include "tests/gpu/native/pattern.h"
 
@@ -17,11 +17,14 @@ namespace jax_overlap::streams {
 struct CallSpec {
   Problem problem;
   bool pipelined = false;
-  bool biased = false;
   Tuning tuning{};
+  // Arrays start this many elements off their alignment: the operands in turn, then the results.
+  std::array<int, 2> offsets{};
   int slow_rank = -1;  // It enters `pause_ns` late, and runs with `delays`.
   u32 pause_ns = 0;
   Instruments delays{};
+
+  const Engine& engine() const { return pipelined ? kPipelinedEngine : kFusedEngine; }
 };
 
 std::string describe(const CallSpec& call);
@@ -70,8 +73,8 @@ class Ranks {
     rig::Memory operands, results, scratch, verdict;
   };
 
-  Job place(int rank, std::span<const CallSpec> program, int index) const;
-  PipelinedCall pipelined_call(int rank, const CallSpec& call, const Operands& operands) const;
+  Drawn place(int rank, std::span<const CallSpec> program, int index) const;
+  Launch launch_of(int rank, const CallSpec& call, const Operands& operands) const;
   void enqueue_step(int rank, std::span<const CallSpec> program, int index);
   cudaStream_t stream(int rank) const { return options_.streams[rank].get(); }
 
@@ -82,17 +85,9 @@ class Ranks {
 // Gives each array of `call` the memory that `operand` or `result` returns for its bytes.
 template <typename Take, typename TakeResult>
 Operands lay_out(const CallSpec& call, Take operand, TakeResult result) {
-  const u64 bytes = element_bytes(call.problem.dtype);
-  const Sizes sizes = sizes_of(call.problem);
   Operands operands{};
-  for (int i = 0; i < call.problem.parts; ++i) {
-    if (i < sizes.inputs) operands.x[i] = operand(sizes.x[i] * bytes);
-    operands.w[i] = operand(sizes.w[i] * bytes);
-    if (i >= sizes.outputs) continue;
-    if (call.biased) operands.bias[i] = operand(call.problem.n[i] * bytes);
-    operands.out[i] = result(sizes.out[i] * bytes);
-  }
-  if (sizes.gathered > 0) operands.gathered = result(sizes.gathered * bytes);
+  for_each_input(call.problem, operands, [&](auto& array, u64 bytes) { array = operand(bytes); });
+  for_each_result(call.problem, operands, [&](auto& array, u64 bytes) { array = result(bytes); });
   return operands;
 }
 

@@ -10,11 +10,10 @@
 #include <map>
 #include <thread>
 
-#include "ffi/devices.h"
-#include "ffi/pipelined/layout.h"
-#include "kernels/fused.h"
-#include "kernels/limits.h"
-#include "kernels/plan.h"
+#include "ffi/cuda/devices.h"
+#include "ffi/engines/fused.h"
+#include "ffi/rig/crowd.h"
+#include "kernels/fused/fused.h"
 #include "tests/gpu/native/programs.h"
 
 namespace jax_overlap::streams {
@@ -23,6 +22,8 @@ namespace {
 void require(bool holds, const std::string& otherwise) {
   if (!holds) throw std::runtime_error(otherwise);
 }
+
+Target target(int clusters) { return {fused_kernel_for(architecture_of(0))->costs, clusters}; }
 
 void require_clean(Ranks& ranks, u64 calls) {
   const std::string complaints = ranks.complaints(calls);
@@ -66,6 +67,20 @@ u64 mixed(Engines engines) {
   return calls;
 }
 
+// Operands, results or both start off their alignment, at random.
+u64 misaligned(Engines engines) {
+  std::mt19937 random(6);
+  u64 calls = 0;
+  for (int ranks : {2, 4, 8}) {
+    Program program = random_calls(random, 100, ranks, 300, 600);
+    std::ranges::copy(random_calls(random, 5, ranks, 2048 / ranks, 2048), back_inserter(program));
+    // The check reads results in words of four bytes.
+    for (CallSpec& call : program) call.offsets = {int(random() % 8), int(random() % 2 * 2)};
+    calls += run_and_blame({.ranks = ranks, .skew_ns = 20000}, on(engines, program));
+  }
+  return calls;
+}
+
 // Holds back each rank's entry, each of its tiles and each of its transfers, in turn.
 u64 delays(Engines engines) {
   constexpr u32 kDelayNs = 100000;
@@ -78,7 +93,7 @@ u64 delays(Engines engines) {
         const int scale = collective == Collective::kAllReduce ? ranks : 1;
         shapes.push_back(plain_call(collective, ranks, rows * scale, 192, 320));
         shapes.back().tuning = {
-            .tile_strips = 1, .piece_rows = 64, .hop_bytes = -1, .by_shard = rows == 128 ? 1 : -1};
+            .hop_bytes = -1, .tile_strips = 1, .piece_rows = 64, .by_shard = rows == 128 ? 1 : -1};
       }
     }
     shapes.push_back(plain_call(Collective::kAllReduce, ranks, 24, 192, 320));
@@ -92,7 +107,7 @@ u64 delays(Engines engines) {
     }
     Program program;
     for (CallSpec call : shapes) {
-      const Plan plan = make_plan(call.problem, call.tuning, kClusters);
+      const Plan plan = make_plan(call.problem, call.tuning, target(kClusters));
       const bool fused = engines == Engines::kFused;
       const int tiles = fused ? plan.tile_pairs : ranks,
                 transfers = fused ? plan.transfers : 2 * ranks;
@@ -176,22 +191,12 @@ u64 crowded(Engines engines) {
   std::mt19937 random(4);
   const Program program = on(engines, random_calls(random, 60, 2, 400, 400));
   ranks.prepare(0, program), ranks.prepare(1, program);
-  const Stream stream = make_stream();
-  const rig::Memory memory = rig::allocate(sizeof(Crowd), /*on_host=*/true);
-  Crowd& crowd = *new (memory.get()) Crowd{};
-  const int blocks = (fused_clusters(0) - kFreeClusters) * kClusterBlocks;
-  hold_multiprocessors(blocks, &crowd, stream.get());
-  const auto deadline = deadline_after(5);
-  for (int block = 0; block < blocks; ++block) {
-    while (std::atomic_ref(crowd.arrived[block]).load() == 0) {
-      require(Clock::now() < deadline, "the other kernel did not start");
-    }
-  }
+  rig::Crowd crowd(0);
+  crowd.hold((fused_clusters(0) - kFreeClusters) * kClusterBlocks);
+  require(crowd.arrives(5), "the other kernel did not start");
   ranks.enqueue(program);
   ranks.wait();
-  std::atomic_ref(crowd.released).store(1);
-  check_cuda(cudaStreamSynchronize(stream.get()), "ending the other kernel");
-  require(crowd.gave_up == 0, "our calls did not end while the other kernel ran");
+  require(crowd.release(), "our calls did not end while the other kernel ran");
   require_clean(ranks, program.size());
   return program.size();
 }
@@ -202,11 +207,12 @@ int pulls_under_way(int clusters, float link_ns_per_byte) {
   Ranks ranks({.ranks = 2, .clusters = clusters, .link_ns_per_byte = link_ns_per_byte});
   CallSpec call = plain_call(Collective::kAllGather, 2, 2048, 512, 2048);
   call.tuning = {.tile_strips = 1, .group_rows = 4};
-  std::vector<TraceEvent> events(trace_events(call.problem, call.tuning, clusters));
+  std::vector<TraceEvent> events(
+      trace_events(make_plan(call.problem, call.tuning, target(clusters))));
   const u64 bytes = events.size() * sizeof(TraceEvent);
   const rig::Memory trace = rig::allocate(bytes, /*on_host=*/false);
   call.slow_rank = 0;
-  call.delays.trace = static_cast<u64*>(trace.get());
+  call.delays.trace = static_cast<TraceEvent*>(trace.get());
   ranks.enqueue({&call, 1});
   require_clean(ranks, 1);
   check_cuda(cudaMemcpy(events.data(), trace.get(), bytes, cudaMemcpyDefault), "reading a trace");
@@ -293,27 +299,24 @@ u64 mirror(Engines engines) {
                  "spoiling a result");
       return results.back().first;
     };
-    const ShardLayout layout(call.problem, call.tuning);
-    const u64 bytes = call.pipelined ? layout.workspace_bytes : workspace_needed(call.problem);
+    const Needs needs = call.engine().needs(call.problem, call.tuning);
+    const u64 bytes = needs.workspace_bytes;
     const auto endpoint = Endpoint::create({.key = "mirror",
                                             .ranks = kRanks,
                                             .workspace_bytes = bytes,
                                             .timeout_s = 2,
                                             .clusters = 3});
     for (int rank = 1; rank < kRanks; ++rank) {
-      endpoint->connect(rank, endpoint->mailbox(), take(bytes));
+      endpoint->connect(rank, Window{endpoint->window().mailbox, take(bytes)});
     }
     endpoint->activate();
     Operands operands = lay_out(call, take, take_result);
     operands.position = reinterpret_cast<int*>(take(sizeof(int)));
-    if (call.pipelined) {
-      endpoint->launch({call.problem, operands, call.tuning, {}, take(layout.scratch_bytes)}, 0,
-                       nullptr);
-    } else {
-      endpoint->launch(call.problem, operands, call.tuning, {}, 0, nullptr);
-    }
+    void* scratch = needs.scratch_bytes != 0 ? take(needs.scratch_bytes) : nullptr;
+    endpoint->launch(call.engine(), {call.problem, operands, call.tuning, {}, scratch}, {},
+                     nullptr);
     check_cuda(cudaDeviceSynchronize(), "running " + describe(call));
-    endpoint->check();
+    require(!endpoint->fault(), "a fault in " + describe(call));
     for (auto [array, bytes] : results) {
       std::vector<char> found(bytes);
       check_cuda(cudaMemcpy(found.data(), array, bytes, cudaMemcpyDefault), "reading a result");
@@ -327,6 +330,7 @@ u64 mirror(Engines engines) {
 
 const std::map<std::string, u64 (*)(Engines)> kScenarios = {{"edges", edges},
                                                             {"mixed", mixed},
+                                                            {"misaligned", misaligned},
                                                             {"delays", delays},
                                                             {"long-2", long_run<2, 100'000>},
                                                             {"long-4", long_run<4, 100'000>},
@@ -338,7 +342,7 @@ const std::map<std::string, u64 (*)(Engines)> kScenarios = {{"edges", edges},
                                                             {"mirror", mirror},
                                                             {"slow-link", slow_link}};
 
-const std::map<std::string, Engines> kEngines = {{"fused", Engines::kFused},
+const std::map<std::string, Engines> kChoices = {{"fused", Engines::kFused},
                                                  {"pipelined", Engines::kPipelined},
                                                  {"alternating", Engines::kAlternating}};
 
@@ -362,7 +366,7 @@ int main(int count, char** words) {
   using namespace jax_overlap::streams;
   const std::vector<std::string> names(words + std::min(count, 2), words + count);
   const auto known = [](const std::string& name) { return kScenarios.contains(name); };
-  if (names.empty() || !kEngines.contains(words[1]) || !std::ranges::all_of(names, known)) {
+  if (names.empty() || !kChoices.contains(words[1]) || !std::ranges::all_of(names, known)) {
     std::cerr << "usage: streams_rig fused|pipelined|alternating SCENARIO..., each one of";
     for (const auto& scenario : kScenarios) std::cerr << " " << scenario.first;
     std::cerr << "\n";
@@ -371,6 +375,6 @@ int main(int count, char** words) {
   // Streams that share a hardware queue would run one after the other.
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
   bool passed = true;
-  for (const std::string& name : names) passed &= passes(name, kEngines.at(words[1]));
+  for (const std::string& name : names) passed &= passes(name, kChoices.at(words[1]));
   return passed ? 0 : 1;
 }

@@ -6,9 +6,25 @@
 #include <sstream>
 #include <string>
 
-#include "kernels/problem.h"
+#include "kernels/common/problem.h"
+#include "kernels/common/tuning.h"
+#include "kernels/fused/sm90/costs.h"
 
 namespace jax_overlap {
+
+inline Target hopper(int clusters) { return {&sm90::kCosts, clusters}; }
+
+inline Problem plain_problem(Collective collective, int ranks, int outer, int rows, int n, int k) {
+  Problem problem{.collective = collective,
+                  .ranks = ranks,
+                  .outer = outer,
+                  .rows = rows,
+                  .parts = 1,
+                  .n{n},
+                  .k{k}};
+  problem.set_formats(DType::kBFloat16);
+  return problem;
+}
 
 struct Case {
   Problem problem;
@@ -17,19 +33,14 @@ struct Case {
 };
 
 inline std::string describe(const Case& c) {
-  constexpr const char* kNames[] = {"all_gather", "reduce_scatter", "all_reduce"};
   const Problem& p = c.problem;
-  const Tuning& t = c.tuning;
   std::ostringstream text;
-  text << kNames[int(p.collective)] << " ranks=" << p.ranks << " outer=" << p.outer
+  text << name_of(p.collective) << " ranks=" << p.ranks << " outer=" << p.outer
        << " rows=" << p.rows;
   for (int i = 0; i < p.parts; ++i) text << " (n=" << p.n[i] << " k=" << p.k[i] << ")";
-  text << " clusters=" << c.clusters << " tile_strips=" << t.tile_strips
-       << " tail_strips=" << t.tail_strips << " tail_columns=" << t.tail_columns
-       << " group_rows=" << t.group_rows << " lead_rows=" << t.lead_rows
-       << " piece_rows=" << t.piece_rows << " gather_lag=" << t.gather_lag
-       << " hop_bytes=" << t.hop_bytes << " pairing=" << t.pairing << " movers=" << t.movers
-       << " splits=" << t.splits;
+  text << " clusters=" << c.clusters;
+  Tuning::for_each_field(c.tuning,
+                         [&](const char* name, int knob) { text << ' ' << name << '=' << knob; });
   return text.str();
 }
 
@@ -53,6 +64,7 @@ class Dice {
   // About `most_rows` GEMM rows at most, and `most_width` for each of N and K.
   Problem problem(Collective collective, int ranks, int most_rows, int most_width) {
     Problem p{};
+    p.set_formats(DType::kBFloat16);
     p.collective = collective;
     p.ranks = ranks;
     const bool whole = collective == Collective::kAllReduce;

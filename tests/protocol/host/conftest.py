@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[3]
 def compile_host_test(tmp_path_factory):
     def build(name, *flags):
         program = tmp_path_factory.mktemp("host") / name
-        sources = [f"tests/protocol/host/{name}.cc", "kernels/plan.cc", "kernels/limits.cc"]
+        sources = [f"tests/protocol/host/{name}.cc", *ROOT.glob("kernels/*/*.cc")]
         command = ["g++", "-std=c++20", "-O1", "-Wall", "-I.", *flags, *sources, "-o", program]
         subprocess.run(command, cwd=ROOT, check=True)
         return program

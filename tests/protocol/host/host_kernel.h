@@ -8,8 +8,8 @@
 #include <thread>
 #include <vector>
 
-#include "kernels/protocol.h"
-#include "kernels/schedule.h"
+#include "kernels/fused/schedule.h"
+#include "kernels/protocol/protocol.h"
 #include "tests/protocol/host/expect.h"
 
 namespace jax_overlap {
@@ -18,7 +18,18 @@ using Word = u64;
 inline constexpr Word kNan = ~Word{0};
 
 // A wait that the controls leave out.
-enum class Wait { kNone, kSteward, kMover, kStaged, kArrival, kPartial, kInbox, kSummed, kShares };
+enum class Wait {
+  kNone,
+  kSteward,
+  kMover,
+  kStaged,
+  kArrival,
+  kPartial,
+  kInbox,
+  kSummed,
+  kShares,
+  kRealignment
+};
 
 // One rank's call.
 struct Launch {
@@ -31,6 +42,7 @@ struct Launch {
   std::function<void()> before_work;  // Before each tile and transfer.
   Wait omitted = Wait::kNone;
   std::vector<Word> gathered{}, out{};
+  std::vector<Word> stand_in{};  // A word for each piece, if an input is misaligned.
 };
 
 // One cluster. It has a thread for the tiles, which later joins in the transfers, and a mover.
@@ -41,6 +53,7 @@ class HostCluster {
   void run(int clusters) {
     begin_call(call_, launch_.group, plan_.ranks, plan_.signature, launch_.position);
     const int order = entry_order(launch_.group);
+    if (!launch_.stand_in.empty()) realign();
     std::thread mover([&] {
       if (order < plan_.movers) run_transfers();
     });
@@ -55,6 +68,17 @@ class HostCluster {
   bool gathers() const { return plan_.collective == Collective::kAllGather; }
   bool omits(Wait wait) const { return launch_.omitted == wait; }
   static int claim(u32& queue) { return within_rank(queue).fetch_add(1, kRelaxed); }
+
+  void realign() {
+    for (int piece; (piece = claim_realignment(call_)) < kRealignedPieces;) {
+      launch_.before_work();
+      launch_.stand_in[piece] = 1;
+      count_realignment(call_);
+    }
+    if (!omits(Wait::kRealignment)) await_realignment(call_);
+    const auto copied = std::ranges::count(launch_.stand_in, 1);
+    EXPECT(copied == kRealignedPieces || call_.has_failed() || omits(Wait::kRealignment));
+  }
 
   bool await_peers() {
     if (within_block(peers_entered_).load(kAcquire)) return true;
@@ -80,8 +104,7 @@ class HostCluster {
     return *reinterpret_cast<Word*>(base + offset);
   }
   Word& staged(int owner, int local, int slice) const {
-    const u64 element = u64(local) * plan_.depth + slice * kSliceDepth;
-    return word_at(call_.workspace[owner], element * kElementBytes);
+    return word_at(call_.workspace[owner], u64(local) * plan_.row_bytes + slice * kSliceBytes);
   }
   Word& partial(std::byte* base, int row, int strip) const {
     return word_at(base, partial_offset(plan_.total_rows, strip, row, 0));
@@ -255,7 +278,7 @@ class HostCluster {
 
   void tidy_up(bool failed) {
     if (gathers() && call_.own != nullptr) {
-      std::fill_n(call_.own->rows_done, plan_.blocks * plan_.slices, 0);
+      std::fill_n(call_.rows_done, plan_.blocks * plan_.slices, 0);
     }
     if (!failed) return;
     std::fill(launch_.out.begin(), launch_.out.end(), kNan);

@@ -12,7 +12,7 @@
 #include <latch>
 #include <map>
 
-#include "kernels/limits.h"
+#include "kernels/fused/limits.h"
 #include "tests/protocol/host/cases.h"
 #include "tests/protocol/host/host_kernel.h"
 
@@ -34,7 +34,7 @@ Plan random_plan(Dice& dice, Kind kind, int ranks) {
   while (true) {
     const Problem problem = dice.problem(collective, ranks, 600, kind == kGather ? 600 : 256);
     if (workspace_needed(problem) > kWorkspaceBytes) continue;
-    const Plan plan = make_plan(problem, tuning, kClusters);
+    const Plan plan = make_plan(problem, tuning, hopper(kClusters));
     if (plan.one_hop == (kind == kOneHop)) return plan;
   }
 }
@@ -83,6 +83,7 @@ class World {
       own.rank = own.position = rank;
       own.timeout_ns = 60 * kSecond;
       own.report = &memory_[rank].report;
+      own.rows_done = memory_[rank].rows_done;
       own.sequence = kFirstSequence;
       for (int peer = 0; peer < ranks; ++peer) {
         own.mailbox[peer] = &memory_[peer].mailbox;
@@ -109,8 +110,9 @@ class World {
 
   bool counters_are_zero(int rank) {
     const Group& own = group(rank);
-    return (own.blocks_entered | own.blocks_exited | own.next_tile | own.next_transfer) == 0 &&
-           std::ranges::count(own.mailbox[rank]->rows_done, 0u) == kRowCounters;
+    return (own.blocks_entered | own.blocks_exited | own.next_tile | own.next_transfer |
+            own.realignments_claimed | own.realignments_done) == 0 &&
+           std::ranges::count(memory_[rank].rows_done, 0u) == kRowCounters;
   }
 
  private:
@@ -118,6 +120,7 @@ class World {
     Mailbox mailbox;
     Group group;
     u64 report;
+    u32 rows_done[kRowCounters];
     alignas(1024) std::byte workspace[kWorkspaceBytes];
   };
 
@@ -153,6 +156,7 @@ void run_mixed(int ranks, int calls, Wait omitted) {
         std::this_thread::sleep_for(std::chrono::milliseconds(3));
       };
       launch.omitted = omitted;
+      if (skew.between(0, 7) == 0) launch.stand_in.resize(kRealignedPieces);
       run_kernel(launch, kClusters, skew.between(0, 3) == 0);
       wrong_calls[rank] += !is_right(launch, call, rank);
     }
@@ -216,7 +220,8 @@ const std::map<std::string, Wait> kWaits = {{"steward_signature", Wait::kSteward
                                             {"partial", Wait::kPartial},
                                             {"inbox", Wait::kInbox},
                                             {"summed", Wait::kSummed},
-                                            {"shares", Wait::kShares}};
+                                            {"shares", Wait::kShares},
+                                            {"realignment", Wait::kRealignment}};
 
 const std::map<std::string, FaultKind> kFaults = {{"absent", FaultKind::kAbsent},
                                                   {"silent", FaultKind::kSilent},

@@ -12,9 +12,9 @@
 #include <set>
 #include <vector>
 
-#include "kernels/group.h"
-#include "kernels/limits.h"
-#include "kernels/schedule.h"
+#include "kernels/fused/limits.h"
+#include "kernels/fused/schedule.h"
+#include "kernels/protocol/group.h"
 #include "tests/protocol/host/cases.h"
 #include "tests/protocol/host/expect.h"
 
@@ -102,7 +102,8 @@ void check_columns(const Problem& problem, const Plan& plan) {
     EXPECT(place.output < plan.outputs && place.column >= problem.n[place.output]);
   }
   for (int part = 0; part < (gather ? 1 : problem.parts); ++part) {
-    EXPECT(plan.part_steps[part] * plan.splits == ceil_div(int(problem.k[part]), kStepDepth));
+    EXPECT(plan.part_steps[part] * plan.splits ==
+           ceil_div(int(problem.k[part]) * problem.x.bytes(), kStepBytes));
     steps += plan.part_steps[part];
   }
   EXPECT(steps == plan.steps);
@@ -130,8 +131,8 @@ void check_tiles(const Plan& plan, int rank) {
 
 // Returns the ticket that posts each staged flag. Every rank has to stage alike.
 std::map<int, int> check_stages(const Problem& problem, const Plan& plan) {
-  EXPECT(u64(plan.owned_rows) * plan.depth * kElementBytes <= workspace_needed(problem));
-  EXPECT(plan.slices == ceil_div(int(problem.k[0]), kSliceDepth));
+  EXPECT(u64(plan.owned_rows) * plan.row_bytes <= workspace_needed(problem));
+  EXPECT(plan.slices == ceil_div(int(problem.k[0]) * problem.x.bytes(), kSliceBytes));
   Coverage staged(ceil_div(plan.owned_rows, kGatherRows), plan.slices);
   Indices flags(kFlagsPerPeer);
   std::map<int, int> ticket_of_flag;
@@ -311,7 +312,7 @@ std::map<std::string, int> tally;
 
 void check_plan(const Case& c) {
   EXPECT(check_limits(c.problem).empty());
-  const Plan plan = make_plan(c.problem, c.tuning, c.clusters);
+  const Plan plan = make_plan(c.problem, c.tuning, hopper(c.clusters));
   EXPECT(plan.movers >= 1);  // A gather's tiles wait for them.
   check_rows(c.problem, plan);
   check_columns(c.problem, plan);
@@ -357,7 +358,7 @@ void check_shape(Collective collective, int ranks, int rows, int n, int k) {
   Dice dice(1);
   for (int outer : {1, whole ? 1 : 4}) {
     const int segment = whole ? rows : rows / ranks / outer;
-    const Problem problem{collective, DType::kBFloat16, false, ranks, outer, segment, 1, {n}, {k}};
+    const Problem problem = plain_problem(collective, ranks, outer, segment, n, k);
     for (int clusters : {1, 8, 57, 66}) check({problem, {}, clusters});
     for (int i = 0; i < 4; ++i) check({problem, dice.tuning(), 66});
   }
@@ -370,7 +371,7 @@ void check_largest() {
     for (int ranks : {2, 5, 8}) {
       const bool gather = collective == Collective::kAllGather;
       const int wide = 32768, n = gather ? 64 : wide, k = gather ? wide : 64;
-      Problem problem{collective, DType::kBFloat16, false, ranks, 1, 0, 1, {n}, {k}};
+      Problem problem = plain_problem(collective, ranks, 1, 0, n, k);
       for (int step = 1 << 26; step > 0; step /= 2) {
         problem.rows += step;
         if (!check_limits(problem).empty()) problem.rows -= step;
@@ -387,10 +388,9 @@ void check_signatures() {
   for (int i = 0; i < 3000; ++i) {
     Case c = random_case(dice, Collective(i % 3));
     for (int variant = 0; variant < 4; ++variant) {
-      c.problem.dtype = DType(variant % 2);
-      c.problem.transposed = variant / 2;
+      c.problem.set_formats(DType(variant % 2), Layout(variant / 2));
       const Tuning tuning = dice.tuning();
-      const Plan plan = make_plan(c.problem, tuning, c.clusters);
+      const Plan plan = make_plan(c.problem, tuning, hopper(c.clusters));
       std::string meaning = describe({c.problem, {}, 0}) + std::to_string(variant);
       if (plan.collective != Collective::kAllGather) {
         for (int ticket = 0; ticket < plan.transfers; ticket += 1 + plan.transfers / 16) {

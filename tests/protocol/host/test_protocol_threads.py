@@ -20,6 +20,7 @@ WAITS = [
     "shares",
     "inbox",
     "summed",
+    "realignment",
 ]
 
 

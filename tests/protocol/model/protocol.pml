@@ -1,4 +1,4 @@
-/* The protocol of kernels/protocol.h, as the steward and mover warps use it.
+/* The protocol of kernels/protocol/protocol.h, as the steward and mover warps use it.
  *
  * Each rank runs CALLS kernels in order, and every sequence of the four kinds of call is explored.
  * A kernel has CLUSTERS clusters, each with a worker for its tiles and one for its transfers.

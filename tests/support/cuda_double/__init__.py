@@ -20,6 +20,7 @@ import jax
 from jax.interpreters import mlir
 
 from jax_overlap._base import compat, extension
+from jax_overlap._engines import gate
 from jax_overlap._op import primitive
 from jax_overlap._peers import machine
 
@@ -45,6 +46,7 @@ def install(cards, first_ordinal=0):
     machine.ordinal = lambda device: first_ordinal + jax.local_devices().index(device)
     for name, handler in native.cpu_handlers(first_ordinal).items():
         jax.ffi.register_ffi_target(name, handler, platform="cpu")
+    gate._register = functools.partial(gate._register, "cpu")
     as_on_cuda = mlir.lower_fun(functools.partial(primitive._lower, cuda=True))
     mlir.register_lowering(primitive.collective_matmul_p, as_on_cuda, platform="cpu")
     return native
@@ -63,9 +65,9 @@ def build():
 
     folder = _ROOT / f"build/cuda_double/{sys.implementation.cache_tag}-{jax.__version__}"
     folder.mkdir(parents=True, exist_ok=True)
-    sources = [*_ROOT.glob("ffi/*.cc"), *_ROOT.glob("ffi/pipelined/*.cc")]
+    sources = [*_ROOT.glob("ffi/**/*.cc"), *_ROOT.glob("kernels/*/*.cc")]
+    sources = [source for source in sources if source.parent.name != "rig"]
     sources += Path(__file__).parent.glob("*.cc")
-    sources += [_ROOT / "kernels/limits.cc", _ROOT / "kernels/plan.cc"]
     sources += [nanobind_root / "src/nb_combined.cpp"]
     with open(folder / "lock", "w") as lock, concurrent.futures.ThreadPoolExecutor(4) as pool:
         fcntl.flock(lock, fcntl.LOCK_EX)

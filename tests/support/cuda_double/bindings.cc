@@ -4,9 +4,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+#include <list>
 #include <utility>
 
-#include "ffi/handlers.h"
+#include "ffi/xla/handlers.h"
 #include "tests/support/cuda_double/machine.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -34,10 +36,41 @@ void lend(void** buffers, std::int64_t count) {
   }
 }
 
+// Moves a call's matrices and biases off their alignment for a while, as slices in place would be.
+class Shifted {
+ public:
+  void add(void** buffers, std::int64_t count, int offset) {
+    for (void*& each : std::span(buffers, offset != 0 ? count : 0)) {
+      auto* buffer = static_cast<XLA_FFI_Buffer*>(each);
+      if (buffer->dtype == XLA_FFI_DataType_S32 || buffer->dtype == XLA_FFI_DataType_U8) continue;
+      const u64 bytes = xla::ffi::AnyBuffer(buffer).size_bytes();
+      Array& array =
+          arrays_.emplace_back(buffer, buffer->data, std::vector<std::byte>(bytes + offset));
+      buffer->data = std::memcpy(array.room.data() + offset, array.home, bytes);
+    }
+  }
+
+  void put_back(bool with_data) {
+    for (Array& array : arrays_) {
+      const u64 bytes = xla::ffi::AnyBuffer(array.buffer).size_bytes();
+      if (with_data) std::memcpy(array.home, array.buffer->data, bytes);
+      array.buffer->data = array.home;
+    }
+  }
+
+ private:
+  struct Array {
+    XLA_FFI_Buffer* buffer;
+    void* home;
+    std::vector<std::byte> room;
+  };
+  std::list<Array> arrays_;
+};
+
 // Does what XLA does on a GPU: selects the device, then runs both stages with a stream.
 template <int kTarget>
 XLA_FFI_Error* bridge(XLA_FFI_CallFrame* original) {
-  const Target target = targets().at(kTarget);
+  const FfiTarget target = ffi_targets().at(kTarget);
   const auto execute = reinterpret_cast<XLA_FFI_Handler*>(target.execute);
   const auto* extension = original->extension_start;
   if (extension != nullptr && extension->type == XLA_FFI_Extension_Metadata) {
@@ -57,6 +90,9 @@ XLA_FFI_Error* bridge(XLA_FFI_CallFrame* original) {
   };
   XLA_FFI_CallFrame frame = *original;
   frame.api = &api;
+  Shifted operands, results;
+  operands.add(frame.args.args, frame.args.size, machine().settings.offset);
+  results.add(frame.rets.rets, frame.rets.size, machine().settings.offset);
   lend(frame.args.args, frame.args.size);
   lend(frame.rets.rets, frame.rets.size);
   frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
@@ -64,6 +100,8 @@ XLA_FFI_Error* bridge(XLA_FFI_CallFrame* original) {
   frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
   if (error == nullptr) error = execute(&frame);
   synchronize(stream_here());
+  operands.put_back(/*with_data=*/false);
+  results.put_back(/*with_data=*/true);
   lent_buffers().clear();
   current_device() = before;
   return error;
@@ -81,6 +119,7 @@ void bind_rig(nb::module_& module) {
       .def_rw("blas_version", &Settings::blas_version)
       .def_rw("memory_bytes", &Settings::memory_bytes)
       .def_rw("link", &Settings::link)
+      .def_rw("offset", &Settings::offset)
       .def_rw("fault", &Settings::fault);
   module.attr("settings") = nb::cast(&machine().settings, nb::rv_policy::reference);
   module.def("records", [] {
@@ -99,10 +138,11 @@ void bind_rig(nb::module_& module) {
   });
   module.def("cpu_handlers", [](int first) {
     first_ordinal = first;
-    const std::vector<XLA_FFI_Handler*> bridges{bridge<0>, bridge<1>, bridge<2>};
+    const std::vector<XLA_FFI_Handler*> bridges{bridge<0>, bridge<1>, bridge<2>, bridge<3>,
+                                                bridge<4>};
     nb::dict handlers;
-    for (std::size_t i = 0; i < targets().size(); ++i) {
-      handlers[targets()[i].name] = nb::capsule(reinterpret_cast<void*>(bridges.at(i)));
+    for (std::size_t i = 0; i < ffi_targets().size(); ++i) {
+      handlers[ffi_targets()[i].name] = nb::capsule(reinterpret_cast<void*>(bridges.at(i)));
     }
     return handlers;
   });

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <string_view>
 
-#include "ffi/pipelined/cublas_api.h"
+#include "ffi/engines/pipelined/cublas_api.h"
 #include "tests/support/cuda_double/elements.h"
 #include "tests/support/cuda_double/machine.h"
 
@@ -36,7 +36,7 @@ struct Description : Attributes {
   int compute;
 };
 
-struct Layout : Attributes {
+struct Matrix : Attributes {
   DType dtype;
   int64_t rows, columns, leading;
 
@@ -78,7 +78,7 @@ Status status_of(cudaError_t error) { return error == cudaSuccess ? 0 : kInvalid
 
 struct Matmul {
   Description description;
-  Layout a_layout, b_layout, d_layout;
+  Matrix a_layout, b_layout, d_layout;
   const void *a, *b, *c;
   void* d;
   float alpha, beta;
@@ -106,7 +106,7 @@ struct Matmul {
   }
 
   // One batch of an operand, with K innermost. TF32 keeps 10 bits of the mantissa.
-  std::vector<float> unpack(const void* array, const Layout& layout, int64_t batch,
+  std::vector<float> unpack(const void* array, const Matrix& layout, int64_t batch,
                             bool k_is_rows) const {
     const bool rounds = description.compute == kCompute32FFastTf32;
     std::vector<float> values(layout.rows * layout.columns);
@@ -172,7 +172,7 @@ const Api kLibrary{
           const DType dtype = type == CUDA_R_16BF  ? DType::kBFloat16
                               : type == CUDA_R_16F ? DType::kFloat16
                                                    : DType::kFloat32;
-          return create(object, Layout{{}, dtype, int64_t(rows), int64_t(columns), leading});
+          return create(object, Matrix{{}, dtype, int64_t(rows), int64_t(columns), leading});
         },
     .create_preference = [](Object* object) { return create(object, Attributes{}); },
     .destroy =
@@ -181,10 +181,10 @@ const Api kLibrary{
           return destroy<Handle>(handle);
         },
     .destroy_description = destroy<Description>,
-    .destroy_layout = destroy<Layout>,
+    .destroy_layout = destroy<Matrix>,
     .destroy_preference = destroy<Attributes>,
     .set_description = set<Description>,
-    .set_layout = set<Layout>,
+    .set_layout = set<Matrix>,
     .set_preference = set<Attributes>,
     .heuristic =
         [](Object handle, Object, Object, Object, Object, Object, Object, int, Heuristic* found,
@@ -199,9 +199,9 @@ const Api kLibrary{
            Object d_layout, const Algorithm* algorithm, void* workspace, std::size_t bytes,
            cudaStream_t stream) {
           const Matmul matmul{as<Description>(description),
-                              as<Layout>(a_layout),
-                              as<Layout>(b_layout),
-                              as<Layout>(d_layout),
+                              as<Matrix>(a_layout),
+                              as<Matrix>(b_layout),
+                              as<Matrix>(d_layout),
                               a,
                               b,
                               c,

@@ -127,3 +127,9 @@ cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned) {
   const bool fresh = machine().peer_access.emplace(current_device(), peer).second;
   return fresh ? cudaSuccess : cudaErrorPeerAccessAlreadyEnabled;
 }
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  const int architecture = machine().settings.architecture;
+  *value = attribute == cudaDevAttrComputeCapabilityMajor ? architecture / 10 : architecture % 10;
+  return cudaSuccess;
+}

@@ -4,7 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "kernels/problem.h"
+#include "kernels/common/problem.h"
 
 namespace jax_overlap::cuda_double {
 

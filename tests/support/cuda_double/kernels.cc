@@ -1,12 +1,13 @@
-// The double's kernels. The fused one takes the real steps of kernels/protocol.h on one thread,
-// around a plain matmul.
+// The double's kernels. The fused one takes the real steps of kernels/protocol/protocol.h on one
+// thread, around a plain matmul.
 #include <cstring>
 #include <string_view>
 #include <thread>
 
-#include "kernels/fused.h"
-#include "kernels/probe.h"
-#include "kernels/protocol.h"
+#include "kernels/fused/fused.h"
+#include "kernels/fused/sm90/costs.h"
+#include "kernels/protocol/probe.h"
+#include "kernels/protocol/protocol.h"
 #include "tests/support/cuda_double/elements.h"
 #include "tests/support/cuda_double/machine.h"
 
@@ -22,7 +23,8 @@ class FusedCall {
  public:
   FusedCall(const Problem& problem, const Operands& operands) : p_(problem), io_(operands) {}
 
-  void run(Group* group) {
+  void run(Group* group, const Realignment& copies) {
+    for (int i = 0; i < copies.inputs; ++i) copy(copies.input[i]);
     const int64_t shape[] = {int(p_.collective), p_.outer, p_.rows, p_.n[0], p_.k[0], p_.parts};
     const std::string_view bytes(reinterpret_cast<const char*>(shape), sizeof(shape));
     begin_call(call_, group, p_.ranks, std::hash<std::string_view>()(bytes), *io_.position);
@@ -31,19 +33,15 @@ class FusedCall {
     if (!call_.has_failed()) offer();
     each_peer([&](int peer) { post_flag(call_, Channel::kWorkspace, peer, 0); });
     each_peer([&](int peer) { await_flag(call_, Channel::kWorkspace, peer, 0); });
-    if (!call_.has_failed()) gathers() ? gather() : reduce();
-    if (!leave_call(call_, 1).failed) return;
-    for (int i = 0; i < (gathers() ? p_.parts : 1); ++i) {
-      std::memset(io_.out[i], 0xff, rows_out() * p_.n[i] * element_bytes(p_.dtype));
+    if (!call_.has_failed()) p_.gathers() ? gather() : reduce();
+    if (leave_call(call_, 1).failed) {
+      for_each_result(p_, io_, [](void* array, u64 bytes) { std::memset(array, 0xff, bytes); });
     }
-    if (gathers()) std::memset(io_.gathered, 0xff, rows_out() * p_.k[0] * element_bytes(p_.dtype));
+    for (int i = 0; i < copies.results; ++i) copy(copies.result[i]);
   }
 
  private:
-  bool gathers() const { return p_.collective == Collective::kAllGather; }
-  bool scatters() const { return p_.collective == Collective::kReduceScatter; }
-  int64_t rows_in() const { return p_.outer * p_.rows * (scatters() ? p_.ranks : 1); }
-  int64_t rows_out() const { return p_.outer * p_.rows * (gathers() ? p_.ranks : 1); }
+  static void copy(const Realignment::Copy& one) { std::memcpy(one.to, one.from, one.bytes); }
 
   void each_peer(auto step) {
     for (int peer = 0; peer < p_.ranks && !call_.has_failed(); ++peer) {
@@ -52,44 +50,44 @@ class FusedCall {
   }
 
   float dot(const void* x, int part, int64_t row, int64_t column) const {
-    const int64_t k = p_.k[gathers() ? 0 : part], n = p_.n[gathers() ? part : 0];
+    const int64_t k = p_.k_of(part), n = p_.n_of(part);
     float sum = 0;
     for (int64_t i = 0; i < k; ++i) {
-      sum += widen(p_.dtype, x, row * k + i) *
-             widen(p_.dtype, io_.w[part], p_.transposed ? column * k + i : i * n + column);
+      sum += widen(p_.x.dtype, x, row * k + i) *
+             widen(p_.w.dtype, io_.w[part], p_.transposed() ? column * k + i : i * n + column);
     }
     return sum;
   }
 
   void finish(int part, int64_t index, float sum) const {
-    const void* bias = io_.bias[part];
-    store(p_.dtype, io_.out[part], index,
-          sum + (bias != nullptr ? widen(p_.dtype, bias, index % p_.n[part]) : 0));
+    const void* bias = io_.epilogue[part].bias;
+    store(p_.out.dtype, io_.out[part], index,
+          sum + (bias != nullptr ? widen(p_.bias.dtype, bias, index % p_.n[part]) : 0));
   }
 
   void offer() const {
     std::byte* workspace = call_.workspace[call_.rank];
-    if (gathers()) {
-      std::memcpy(workspace, io_.x[0], rows_in() * p_.k[0] * element_bytes(p_.dtype));
+    if (p_.gathers()) {
+      std::memcpy(workspace, io_.x[0], p_.input_rows() * p_.k[0] * p_.x.bytes());
       return;
     }
-    for (int64_t i = 0; i < rows_in() * p_.n[0]; ++i) {
+    for (int64_t i = 0; i < p_.input_rows() * p_.n[0]; ++i) {
       float sum = 0;
       for (int part = 0; part < p_.parts; ++part) {
         sum += dot(io_.x[part], part, i / p_.n[0], i % p_.n[0]);
       }
-      store(p_.dtype, workspace, i, sum);
+      store(p_.partial.dtype, workspace, i, sum);
     }
   }
 
   void gather() const {
-    const int64_t shard = p_.rows * p_.k[0] * element_bytes(p_.dtype);
+    const int64_t shard = p_.rows * p_.k[0] * p_.x.bytes();
     for (int64_t i = 0; i < p_.outer * p_.ranks; ++i) {
       std::memcpy(static_cast<std::byte*>(io_.gathered) + i * shard,
                   call_.workspace[i % p_.ranks] + i / p_.ranks * shard, shard);
     }
     for (int part = 0; part < p_.parts; ++part) {
-      for (int64_t i = 0; i < rows_out() * p_.n[part]; ++i) {
+      for (int64_t i = 0; i < p_.output_rows() * p_.n[part]; ++i) {
         finish(part, i, dot(io_.gathered, part, i / p_.n[part], i % p_.n[part]));
       }
     }
@@ -98,10 +96,11 @@ class FusedCall {
   void reduce() const {
     const int64_t shard = p_.rows * p_.n[0];
     for (int64_t i = 0; i < p_.outer * shard; ++i) {
-      const int64_t from = scatters() ? (i / shard * p_.ranks + call_.rank) * shard + i % shard : i;
+      const int64_t from =
+          p_.scatters() ? (i / shard * p_.ranks + call_.rank) * shard + i % shard : i;
       float sum = 0;
       for (int rank = 0; rank < p_.ranks; ++rank)
-        sum += widen(p_.dtype, call_.workspace[rank], from);
+        sum += widen(p_.partial.dtype, call_.workspace[rank], from);
       finish(0, i, sum);
     }
   }
@@ -113,8 +112,6 @@ class FusedCall {
 
 std::set<int> loaded;
 
-}  // namespace
-
 cudaError_t load_fused(int* clusters) {
   const std::lock_guard lock(machine().mutex);
   if (machine().settings.architecture != 90) return violation("sm_90a code on another card");
@@ -123,17 +120,26 @@ cudaError_t load_fused(int* clusters) {
   return require_current("load_fused");
 }
 
-cudaError_t launch_fused(const Problem& problem, const Operands& operands, const Tuning&,
-                         const Instruments&, Group* group, int, cudaStream_t stream) {
+cudaError_t launch_fused(const Problem& problem, const Job& job, int, cudaStream_t stream) {
   const std::lock_guard lock(machine().mutex);
   if (machine().settings.architecture != 90) return violation("sm_90a code on another card");
   if (!loaded.contains(current_device())) return violation("a launch had to load its kernel");
-  RETURN_IF_FAILED(require_own_group(group, problem.ranks));
+  RETURN_IF_FAILED(require_own_group(job.group, problem.ranks));
+  u64 addresses = 0;
+  const auto note = [&](const void* array, u64) { addresses |= u64(array); };
+  for_each_input(problem, job.operands, note);
+  for_each_result(problem, job.operands, note);
+  RETURN_IF_FAILED(require_aligned("a launch", addresses));
   ++machine().records.launches;
   machine().records.launching_threads.insert(
       std::hash<std::thread::id>()(std::this_thread::get_id()));
-  return enqueue("a launch", stream, [=] { FusedCall(problem, operands).run(group); });
+  return enqueue("a launch", stream,
+                 [=] { FusedCall(problem, job.operands).run(job.group, job.realignment); });
 }
+
+}  // namespace
+
+const FusedKernel sm90::kKernel{90, &sm90::kCosts, load_fused, launch_fused};
 
 cudaError_t launch_word_moves(const WordMoves& moves, cudaStream_t stream) {
   const std::string fault = machine().settings.fault;

@@ -14,7 +14,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/group.h"
+#include "kernels/protocol/group.h"
 
 namespace jax_overlap::cuda_double {
 
@@ -28,6 +28,7 @@ struct Settings {
   u64 memory_bytes = u64{80} << 30;
   std::string link = "nvlink";  // Or "pcie", or "none".
   std::string fault{};          // "open", "lost_stores" or "lost_loads".
+  int offset = 0;               // Calls get their arrays this many bytes past an aligned address.
 };
 
 // What a test may look at.

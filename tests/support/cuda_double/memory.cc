@@ -146,6 +146,10 @@ cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   return cudaSuccess;
 }
 
+cudaError_t cudaMallocAsync(void** pointer, size_t bytes, cudaStream_t) {
+  return cudaMalloc(pointer, bytes);
+}
+
 cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) {
   RETURN_IF_FAILED(require_current("cudaHostAlloc"));
   const std::lock_guard lock(machine().mutex);

@@ -1,10 +1,11 @@
-// The double's kernels of the pipelined engine. They take the real steps of kernels/protocol.h.
-#include "kernels/steps.h"
+// The double's kernels of the pipelined engine. They take the real steps of
+// kernels/protocol/protocol.h.
+#include "kernels/pipelined/steps.h"
 
 #include <cstring>
 #include <thread>
 
-#include "kernels/protocol.h"
+#include "kernels/protocol/protocol.h"
 #include "tests/support/cuda_double/elements.h"
 #include "tests/support/cuda_double/machine.h"
 
@@ -57,7 +58,8 @@ void sum_runs(const Sum& sum) {
     for (const Runs& term : std::span(sum.from, sum.count)) {
       total += widen(sum.dtype, term.start + i / width * term.pitch, i % width);
     }
-    if (sum.bias != nullptr) total += widen(sum.dtype, sum.bias, i % (sum.row_bytes / bytes));
+    if (const void* bias = sum.epilogue.bias)
+      total += widen(sum.dtype, bias, i % (sum.row_bytes / bytes));
     store(sum.dtype, sum.to, i, total);
     if (sum.also_to != nullptr) store(sum.dtype, sum.also_to, i, total);
   }

@@ -87,6 +87,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t*) {
   return require_current("cudaStreamEndCapture", stream->device);
 }
 
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
+
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t*, cudaGraph_t, unsigned long long) {
   return require_current("cudaGraphInstantiate");
 }

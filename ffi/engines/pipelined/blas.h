@@ -1,0 +1,59 @@
+// Row-major matmuls on cuBLASLt, for one device. One thread at a time may use it.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <compare>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "kernels/common/problem.h"
+
+namespace jax_overlap {
+
+inline constexpr u64 kBlasWorkspaceBytes = 4 << 20;
+
+// `batches` products of [m, k] by one weight. Batches of x and of the result start `batch_rows`
+// rows apart.
+struct Gemm {
+  DType x;
+  Format w;
+  DType out;  // And the bias.
+  bool tf32;
+  bool biased;
+  bool adds;  // To what the result holds. cuBLAS has other kernels for that.
+  std::int64_t batches, batch_rows, m, n, k;
+
+  auto operator<=>(const Gemm&) const = default;
+};
+
+// All 16-byte aligned.
+struct GemmOperands {
+  const void *x, *w, *bias;
+  void *out, *workspace;
+};
+
+// Why cuBLASLt cannot be used, with the remedy. Empty when it can.
+std::string blas_trouble();
+
+class Blas {
+ public:
+  // Matmuls are sized for `sms` SMs. Zero is all.
+  explicit Blas(int sms);
+  ~Blas();
+
+  // Chooses the algorithm and loads its kernels, without running them. `idle` is a stream to
+  // capture on. A load can wait for the whole device, so no peer may be waiting for this thread.
+  void prepare(const Gemm& gemm, const GemmOperands& operands, cudaStream_t idle);
+  void enqueue(const Gemm& gemm, const GemmOperands& operands, cudaStream_t stream);
+
+ private:
+  struct Recipe;
+
+  const int sms_;
+  std::shared_ptr<void> handle_;
+  std::map<Gemm, std::unique_ptr<Recipe>> recipes_;
+};
+
+}  // namespace jax_overlap

@@ -1,0 +1,160 @@
+// An endpoint's launches.
+#include <bit>
+#include <stdexcept>
+
+#include "ffi/cuda/runtime.h"
+#include "ffi/group/endpoint.h"
+
+namespace jax_overlap {
+namespace {
+
+[[noreturn]] void refuse(const EndpointOptions& options, const std::string& reason) {
+  throw std::invalid_argument("jax_overlap: the peer group " + options.name +
+                              " cannot take this call: " + reason);
+}
+
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check_cuda(cudaStreamIsCapturing(stream, &status), "asking whether a stream is being captured");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+}  // namespace
+
+void Endpoint::admit(std::int64_t execution) {
+  const bool shared = options_.household->has_several() && execution != kNoExecution;
+  if (shared && admitted_ == execution) return;
+  const std::string verdict = shared ? options_.household->verdict(execution) : trouble();
+  if (!verdict.empty()) throw std::runtime_error(verdict);
+  admitted_ = execution;
+}
+
+void Endpoint::enter(std::int64_t execution) {
+  const std::lock_guard lock(launch_mutex_);
+  require_active();
+  meet(execution);
+}
+
+Needs Endpoint::needs(const Engine& engine, const Launch& launch) const {
+  const Problem& problem = launch.problem;
+  if (const std::string reason = engine.refusal(problem); !reason.empty()) refuse(options_, reason);
+  if (problem.ranks != options_.ranks) {
+    refuse(options_, "it is for " + std::to_string(problem.ranks) + " ranks and the group has " +
+                         std::to_string(options_.ranks) + "; compile it again");
+  }
+  const Needs needs = engine.needs(problem, launch.tuning);
+  if (needs.workspace_bytes > options_.workspace_bytes) {
+    refuse(options_, "it needs a workspace of " + std::to_string(needs.workspace_bytes) +
+                         " bytes and the group has " + std::to_string(options_.workspace_bytes) +
+                         "; pass a larger workspace_bytes");
+  }
+  return needs;
+}
+
+// A fault does not stop this: the kernel then returns NaN at once, and the rest of the program runs
+// on, so that no peer is left alone in one of XLA's own collectives.
+void Endpoint::launch(const Engine& engine, Launch launch, const Origin& origin,
+                      cudaStream_t stream) {
+  needs(engine, launch);
+  const std::lock_guard lock(launch_mutex_);
+  require_active();
+  try {
+    Launcher& ours = launcher(engine);
+    realign(launch);
+    const Member place = member();
+    ours.prepare(place, launch);
+    const bool first = is_first_launch(engine, launch, origin.site);
+    if (is_capturing(stream)) {
+      ++captures_;
+      return ours.enqueue(place, launch, stream);
+    }
+    meet(origin.execution);
+    step(first);
+    follow_last_call(stream);
+    ours.enqueue(place, launch, stream);
+    step(first);
+  } catch (const std::runtime_error&) {
+    fail({FaultKind::kAbsent, options_.rank, options_.rank, options_.first_sequence + launches_});
+    throw;
+  }
+  ++launches_;
+}
+
+Launcher& Endpoint::launcher(const Engine& engine) {
+  const std::lock_guard lock(launch_mutex_);
+  std::unique_ptr<Launcher>& launcher = launchers_[&engine];
+  if (!launcher) {
+    launcher = engine.make_launcher({options_.device, options_.clusters, options_.reserved_sms});
+  }
+  return *launcher;
+}
+
+Member Endpoint::member() const {
+  const std::lock_guard lock(mutex_);
+  Member member{slot_.group, options_.rank};
+  for (int rank = 0; rank < options_.ranks; ++rank) {
+    member.workspaces[rank] = peers_[rank].workspace;
+  }
+  return member;
+}
+
+void Endpoint::realign(Launch& launch) {
+  const std::lock_guard lock(launch_mutex_);
+  slot_.stand_ins.realign(launch, options_.device, patience());
+}
+
+void Endpoint::redirect(int rank, std::byte* workspace) {
+  const std::lock_guard lock(mutex_);
+  peers_.at(rank).workspace = workspace;
+}
+
+void Endpoint::require_active() const {
+  if (state_ != State::kActive) throw std::runtime_error(trouble());
+}
+
+bool Endpoint::is_first_launch(const Engine& engine, const Launch& launch, const void* site) {
+  constexpr std::size_t kMostSites = 1 << 15;
+  if (std::has_single_bit(local_ranks_)) return false;
+  if (launched_.size() == kMostSites) launched_.clear();
+  return launched_.emplace(site, &engine, launch.problem, launch.tuning).second;
+}
+
+void Endpoint::meet(std::int64_t execution) {
+  if (std::has_single_bit(local_ranks_) || execution_ == execution) return;
+  conclude(meeting_->attend(visit(), execution));
+  execution_ = execution;
+}
+
+void Endpoint::step(bool together) {
+  meeting_->step(options_.rank);
+  if (together) conclude(meeting_->await_steps(visit()));
+}
+
+Meeting::Visit Endpoint::visit() {
+  ++meetings_;
+  return {options_.rank, local_ranks_, options_.first_sequence + launches_,
+          deadline_after(options_.timeout_s)};
+}
+
+// Only a group that is closing launches nothing more.
+void Endpoint::conclude(const std::optional<Fault>& ended) {
+  if (!ended) return;
+  fail(*ended);
+  if (ended->kind == FaultKind::kClosed) {
+    throw std::runtime_error(fault_message(fault().value_or(*ended)));
+  }
+}
+
+// Two calls of one group must never run at once: they would share its counters.
+void Endpoint::follow_last_call(cudaStream_t stream) {
+  if (last_stream_ && *last_stream_ != stream && !is_capturing(*last_stream_)) {
+    cudaEvent_t event = nullptr;
+    check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+    const std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)> owner(event, cudaEventDestroy);
+    check_cuda(cudaEventRecord(event, *last_stream_), "marking the end of the last call");
+    check_cuda(cudaStreamWaitEvent(stream, event, 0), "ordering a call after the last one");
+  }
+  last_stream_ = stream;
+}
+
+}  // namespace jax_overlap

@@ -1,0 +1,122 @@
+// How an endpoint learns of a fault, words it, and tells its peers.
+#include <sstream>
+#include <stdexcept>
+
+#include "ffi/cuda/side_channel.h"
+#include "ffi/group/endpoint.h"
+#include "kernels/protocol/protocol.h"
+
+namespace jax_overlap {
+namespace {
+
+// If an abort word cannot be written in this time, the kernels' own deadlines end their waits.
+constexpr double kAbortSeconds = 2;
+
+}  // namespace
+
+std::optional<Fault> Endpoint::fault() const {
+  // The slot's word belongs to the next endpoint once we have detached.
+  const u64 live = std::atomic_ref(*slot_.report).load();
+  const u64 word = state_ == State::kDetached ? final_report_.load() : live;
+  return word == 0 ? std::nullopt : std::optional(Fault::unpack(word));
+}
+
+std::string Endpoint::fault_message(const Fault& fault) const {
+  const auto who = [&](int rank) {
+    const auto& labels = options_.rank_labels;
+    return "rank " + std::to_string(rank) +
+           (std::size_t(rank) < labels.size() ? " (" + labels[rank] + ")" : "");
+  };
+  std::ostringstream text;
+  text << "jax_overlap: the peer group " << options_.name << " has failed: ";
+  switch (fault.kind) {
+    case FaultKind::kAbsent:
+      text << who(fault.peer) << " did not enter call " << fault.call
+           << " within timeout_s=" << options_.timeout_s << ", as " << who(fault.rank)
+           << " found. See whether it died, failed or skipped the call; if it is only slow, raise "
+              "timeout_s.";
+      break;
+    case FaultKind::kSilent:
+      text << who(fault.peer) << " entered call " << fault.call << ", but its data did not reach "
+           << who(fault.rank) << " within timeout_s=" << options_.timeout_s
+           << ". See whether it died, and test the link with `jax-overlap doctor`.";
+      break;
+    case FaultKind::kMismatch:
+      text << who(fault.peer) << " and " << who(fault.rank) << " disagree on call " << fault.call
+           << ": its collective, shape, dtype or program differs, or the former closed the group "
+              "or exited without making it. Make the same calls in the same order on every rank, "
+              "from one thread at a time.";
+      break;
+    case FaultKind::kMisplaced:
+      text << who(fault.rank) << " ran call " << fault.call
+           << " at another mesh position than it was set up for. Run on the mesh that was passed "
+              "to initialize, with its devices in the same order.";
+      break;
+    case FaultKind::kClosed:
+      text << who(fault.rank)
+           << " closed the group while a call was pending. Wait for results before close(), and "
+              "make the same calls on every rank.";
+      break;
+    default:
+      text << "the kernel of " << who(fault.rank) << " stalled in call " << fault.call
+           << " for timeout_s=" << options_.timeout_s
+           << ". Raise timeout_s if the GPU is shared or being debugged; otherwise report a bug.";
+  }
+  text << " Results from that call on are invalid. To go on, close() the group on every process "
+          "and initialize it again.";
+  return text.str();
+}
+
+std::string Endpoint::trouble() const {
+  if (const auto found = fault()) return fault_message(*found);
+  if (state_ == State::kActive) return {};
+  return "jax_overlap: the peer group " + options_.name +
+         " is closed; call jax_overlap.initialize again";
+}
+
+void Endpoint::fail(const Fault& fault) {
+  meeting_->cancel(fault);
+  u64 none = 0;
+  if (state_ == State::kActive &&
+      std::atomic_ref(*slot_.report).compare_exchange_strong(none, fault.pack())) {
+    post_abort(fault);
+  }
+}
+
+// Enters the next call with a signature that no plan has. Its slot is free: we finished our last
+// call, so every peer had entered that one and is done with the call before.
+void Endpoint::take_leave() {
+  const std::lock_guard lock(mutex_);
+  if (state_ != State::kActive || fault()) return;
+  try {
+    SideChannel channel(options_.device, kAbortSeconds);
+    Group group{};
+    channel.read(&group, slot_.group, sizeof(group));
+    Call call{};
+    begin_call(call, &group, options_.ranks, 0, options_.position);
+    for (int peer = 0; peer < options_.ranks; ++peer) {
+      if (local_ranks_ >> peer & 1) continue;
+      channel.write(&call.mailbox[peer]->signature[call.parity()][call.distance_at(peer)],
+                    &call.signature, sizeof(call.signature));
+    }
+  } catch (const std::runtime_error&) {
+    // The peers' own deadlines end their waits.
+  }
+}
+
+void Endpoint::post_abort(const Fault& fault) {
+  const std::lock_guard lock(mutex_);
+  const u64 word = fault.pack();
+  // Our own mailbox comes first, since a write to a dead peer's may fail.
+  for (int distance = 0; distance < options_.ranks; ++distance) {
+    Mailbox* mailbox = peers_[(options_.rank + distance) % options_.ranks].mailbox;
+    if (mailbox == nullptr) continue;
+    try {
+      SideChannel(options_.device, kAbortSeconds).write(&mailbox->abort, &word, sizeof(word));
+    } catch (const std::runtime_error&) {
+      return;
+    }
+  }
+}
+
+}  // namespace jax_overlap

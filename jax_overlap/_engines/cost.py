@@ -1,0 +1,48 @@
+"""About how long a call takes, for XLA's scheduler. It is the same on every rank."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jax_overlap._base.state import GroupInfo
+from jax_overlap._engines.problem import Problem
+
+
+class _Rates(NamedTuple):
+    """What a large matmul sustains, per nanosecond."""
+
+    flops: float
+    """On operands of 16 bits."""
+    memory_bytes: float
+    nvlink_bytes: float
+
+
+# By architecture. The H100's were measured; the others are about 70% of the makers' figures.
+_RATES = {
+    80: _Rates(220e3, 1400, 210),
+    86: _Rates(105e3, 490, 40),
+    89: _Rates(250e3, 600, 40),
+    90: _Rates(690e3, 2800, 340),
+    100: _Rates(1570e3, 5600, 630),
+    120: _Rates(350e3, 1200, 40),
+}
+_PCIE_BYTES = 24
+_START_NS = 8000
+# How many times slower than 16 bits, by whether float32 may be multiplied as TF32.
+_FLOAT32_SLOWDOWN = {True: 2, False: 15}
+
+
+def nanoseconds(problem: Problem, group: GroupInfo) -> int:
+    """The longest of the multiplications, the reads and the transfer, since they overlap."""
+    rates = _RATES[max((a for a in _RATES if a <= group.architecture), default=min(_RATES))]
+    m, n, k = problem.m, sum(problem.n), sum(problem.k)
+    slowdown = _FLOAT32_SLOWDOWN[problem.tf32] if problem.x.dtype == "float32" else 1
+    touched = m * k * problem.x.bytes + k * n * problem.w.bytes + m * n * problem.out.bytes
+    received = problem.kind.link_bytes(problem.exchanged_bytes, problem.ranks)
+    return _START_NS + round(
+        max(
+            2 * m * n * k * slowdown / rates.flops,
+            touched / rates.memory_bytes,
+            received / (_PCIE_BYTES if group.link == "pcie" else rates.nvlink_bytes),
+        )
+    )

@@ -1,0 +1,113 @@
+"""What the engines on peer memory share: their native side, and the custom call that reaches it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from jax_overlap._base import extension
+from jax_overlap._base.state import GroupInfo, Link, Refusal
+from jax_overlap._engines import cost
+from jax_overlap._engines.interface import LARGEST_KNOB, Engine, Launch, Tuning
+from jax_overlap._engines.problem import Problem
+
+HOPS: list[Tuning] = [{"hop_bytes": -1}, {"hop_bytes": LARGEST_KNOB}]
+"""An all-reduce in two hops, and in one."""
+
+
+def completed(tuning: Tuning, link: Link) -> dict[str, int]:
+    """The engines' own choice suits NVLink. PCIe moves about a sixteenth as much during a hop."""
+    defaults = {"hop_bytes": 128 << 10} if link == "pcie" else {}
+    return {knob: value for knob, value in (defaults | dict(tuning)).items() if value}
+
+
+class PeerEngine(Engine):
+    dtypes: tuple[str, ...]
+    targets: tuple[str, ...]
+    """Those of ffi/xla/handlers.cc that its calls may take."""
+    graphs = False
+    """Its calls are recorded into XLA's CUDA graphs, where the group allows that."""
+    uses_blas = False
+
+    def card_refusal(self, architecture: int, clusters: int) -> str:
+        """Why a card that can use peer memory cannot run this engine, or nothing."""
+        return ""
+
+    def call_refusal(self, problem: Problem) -> str:
+        """Why no group could serve `problem`, or nothing."""
+        return str(extension.load().ENGINES[self.name].refusal(problem.attributes()))
+
+    def needs(self, problem: Problem, tuning: Tuning | None = None) -> Any:
+        """Its `workspace_bytes` and `scratch_bytes`, and whether the call takes `one_hop`."""
+        return extension.load().ENGINES[self.name].needs(problem.attributes(), dict(tuning or {}))
+
+    def futility(self, problem: Problem, link: Link) -> str:
+        """Why it would gain nothing over XLA on a call that it can serve, or nothing."""
+        return ""
+
+    def refusal(self, problem: Problem | Refusal, group: GroupInfo | Refusal) -> Refusal | None:
+        return self._refusal(problem, group, must_gain=False)
+
+    def reluctance(self, problem: Problem | Refusal, group: GroupInfo | Refusal) -> Refusal | None:
+        return self._refusal(problem, group, must_gain=True)
+
+    def _refusal(
+        self, problem: Problem | Refusal, group: GroupInfo | Refusal, must_gain: bool
+    ) -> Refusal | None:
+        """What set-up cannot mend comes first, so that no warning gives a remedy that fails."""
+        if isinstance(problem, Refusal):
+            return problem
+        if problem.x.dtype not in self.dtypes:
+            *others, last = self.dtypes
+            return Refusal(
+                f"the {self.name} engine takes {', '.join(others)} and {last}, not "
+                f"{problem.x.dtype}; pass dtype=jnp.{self.dtypes[0]}"
+            )
+        if isinstance(group, Refusal):
+            return group
+        of_group = group.refusal(self.name)
+        if of_group and not of_group.mendable:
+            return of_group
+        if reason := extension.missing():
+            return of_group or Refusal(reason, mendable=True)
+        if reason := self.call_refusal(problem):
+            return Refusal(reason)
+        if must_gain and (reason := self.futility(problem, group.link)):
+            return Refusal(reason)
+        return of_group or _workspace_refusal(self.needs(problem).workspace_bytes, group)
+
+    def custom_call(
+        self, target: str, call: Launch, trace: Sequence[jax.ShapeDtypeStruct] = ()
+    ) -> list[jax.Array]:
+        """XLA allocates the engine's scratch memory, as a result that is dropped."""
+        extension.register_handlers()
+        problem, tuning = call.problem, completed(call.tuning, call.group.link)
+        results, scratch_bytes = problem.results(), self.needs(problem, tuning).scratch_bytes
+        scratch = [jax.ShapeDtypeStruct((scratch_bytes,), jnp.uint8)] * bool(scratch_bytes)
+        operands = [call.mesh_position(), *call.xs, *call.ws, *call.biases]
+        # XLA's scheduler would take the call for free, and hide no other collective behind it.
+        with set_xla_metadata(latency_metadata=str(cost.nanoseconds(problem, call.group))):
+            found = jax.ffi.ffi_call(target, [*results, *scratch, *trace])(
+                *operands,
+                group=call.group.key,
+                tuning=tuning,
+                traced=bool(trace),
+                **problem.attributes(),
+            )
+        # To write one result into a scan's stack in place, XLA would make the whole call twice.
+        kept = [jax.lax.optimization_barrier(y) for y in found[: len(results)]]
+        return [*kept, *found[len(results) + len(scratch) :]]
+
+
+def _workspace_refusal(needed: int, group: GroupInfo) -> Refusal | None:
+    if needed <= group.workspace_bytes:
+        return None
+    return Refusal(
+        f"this call needs a workspace of {needed} bytes and the group has "
+        f"{group.workspace_bytes}; close the group and pass workspace_bytes={needed} to initialize",
+        mendable=True,
+    )

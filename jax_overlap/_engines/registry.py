@@ -1,0 +1,17 @@
+"""The one place that lists the engines."""
+
+from __future__ import annotations
+
+from jax_overlap._engines.fused import Fused
+from jax_overlap._engines.interface import Engine
+from jax_overlap._engines.peer import PeerEngine
+from jax_overlap._engines.pipelined import Pipelined
+from jax_overlap._engines.xla import Xla
+
+ON_PEERS: dict[str, PeerEngine] = {engine.name: engine for engine in (Fused(), Pipelined())}
+"""Fastest first."""
+FALLBACK = Xla()
+ENGINES: dict[str, Engine] = {**ON_PEERS, FALLBACK.name: FALLBACK}
+KNOBS = tuple(dict.fromkeys(knob for engine in ENGINES.values() for knob in engine.knobs))
+FFI_TARGETS = tuple(target for engine in ON_PEERS.values() for target in engine.targets)
+"""The names of our custom calls, which `jax.export` must be told to allow."""

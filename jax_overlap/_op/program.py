@@ -1,0 +1,70 @@
+"""What a call's lowering must know of the whole program, and tracing cannot tell it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
+
+from jax_overlap._base import compat, state
+from jax_overlap._base.state import GroupInfo, Refusal
+from jax_overlap._op.arguments import describe_axes
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    devices: tuple[int, ...] | None = None
+    """In the mesh's order. Meshes of one shape share their traces, so only lowering knows them."""
+    in_graphs: bool = True
+
+    def find(self, group: GroupInfo) -> GroupInfo | Refusal:
+        if self.devices is None or not group.meshes or self.devices in group.meshes:
+            return group
+        axes = describe_axes(group.axes)
+        return Refusal(
+            f"the peer group along {axes} of mesh {dict(group.mesh_shape)} is open on other "
+            f"devices than {list(self.devices)}, or in another order; call "
+            f"jax_overlap.initialize(mesh, {axes}) with this mesh on every process first",
+            mendable=True,
+        )
+
+
+# It is part of the key of JAX's caches, so one jaxpr is lowered again for other devices.
+_current = jax.make_user_context(default_value=None)
+
+
+def current() -> Program:
+    return _current.value or Program()
+
+
+def watch(primitive: Primitive) -> None:
+    """From now on, `current()` describes each program that lowers `primitive`."""
+
+    def context(jaxpr: Jaxpr, devices: Sequence[Any] | None) -> Any:
+        if not state.any_open() or (in_graphs := _suits_graphs(jaxpr, primitive, {})) is None:
+            return contextlib.nullcontext()
+        ids = None if devices is None else tuple(device.id for device in devices)
+        return _current(Program(ids, in_graphs))
+
+    compat.around_lowering(context)
+
+
+def _suits_graphs(jaxpr: Jaxpr, primitive: Primitive, known: dict[int, bool | None]) -> bool | None:
+    """None if `jaxpr` holds no call.
+
+    Two calls of a group must never run at once. Our handlers order launches on different streams,
+    but cannot order the branches of a graph.
+    """
+    if id(jaxpr) not in known:
+        verdicts = []
+        for eqn in jaxpr.eqns:
+            inner = [_suits_graphs(j, primitive, known) for j in jaxprs_in_params(eqn.params)]
+            found = [v for v in inner if v is not None] + [True] * (eqn.primitive is primitive)
+            if found:
+                verdicts.append(all(found) and not compat.has_own_stream(eqn))
+        known[id(jaxpr)] = all(verdicts) if verdicts else None
+    return known[id(jaxpr)]

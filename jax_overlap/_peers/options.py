@@ -1,0 +1,42 @@
+"""The options of `initialize`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+from jax_overlap._base.limits import LARGEST_WORKSPACE_BYTES
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    workspace_bytes: int
+    timeout_s: float
+    reserved_sms: int = 0
+
+    @classmethod
+    def checked(cls, workspace_bytes: Any, timeout_s: Any, reserved_sms: Any) -> Options:
+        if not _is_count(workspace_bytes) or workspace_bytes > LARGEST_WORKSPACE_BYTES:
+            raise ValueError(
+                f"workspace_bytes={workspace_bytes!r} must be an integer from 0 to 2**48, "
+                "such as 256 << 20"
+            )
+        if not isinstance(timeout_s, numbers.Real) or not 0 < float(timeout_s) < math.inf:
+            raise ValueError(
+                f"timeout_s={timeout_s!r} must be a positive, finite number of seconds"
+            )
+        if not _is_count(reserved_sms):
+            raise ValueError(
+                f"reserved_sms={reserved_sms!r} must be an integer from 0 up, such as 16"
+            )
+        return cls(int(workspace_bytes), float(timeout_s), int(reserved_sms))
+
+    def __str__(self) -> str:
+        reserved = f", reserved_sms={self.reserved_sms}" * bool(self.reserved_sms)
+        return f"workspace_bytes={self.workspace_bytes}{reserved} and timeout_s={self.timeout_s:g}"
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0

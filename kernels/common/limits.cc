@@ -1,0 +1,101 @@
+#include "kernels/common/limits.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace jax_overlap {
+namespace {
+
+using std::int64_t;
+using std::to_string;
+
+// Keeps every row, column and queue index within 31 bits.
+constexpr int64_t kMaxExtent = int64_t{1} << 26;
+// What NVLink moves in about the time that a second hop takes.
+constexpr int kDefaultHopBytes = 2 << 20;
+// Rows are whole vectors, and never shorter steps than these, so wider dtypes take the same shapes.
+constexpr int kFewestRowElements = 8;
+
+std::string check_extent(const std::string& engine, const char* name, int64_t size) {
+  if (size < 1 || size > kMaxExtent) {
+    return engine + " needs " + name + " between 1 and " + to_string(kMaxExtent) + ", and it is " +
+           to_string(size) + "; use engine='xla'";
+  }
+  return {};
+}
+
+std::string check_width(const std::string& engine, const char* name, int64_t size,
+                        std::initializer_list<Format> arrays) {
+  int64_t unit = kFewestRowElements;
+  for (const Format& array : arrays) unit = std::max<int64_t>(unit, vector_elements(array.dtype));
+  if (size % unit != 0) {
+    return engine + " needs " + name + " to be a multiple of " + to_string(unit) +
+           " on each rank, and it is " + to_string(size) + "; pad it to " +
+           to_string(ceil_div(size, unit) * unit);
+  }
+  return check_extent(engine, name, size);
+}
+
+struct Hash {
+  u64 value = 0;
+
+  void mix(auto word) { value = (std::rotl(value, 29) ^ u64(word)) * 0x9E3779B97F4A7C15; }
+  void mix(const Format& format) { mix(format.dtype), mix(format.layout); }
+  void mix(const PartSizes& sizes) {
+    for (int64_t size : sizes) mix(size);
+  }
+};
+
+}  // namespace
+
+std::string check_sizes(const Problem& problem, const std::string& engine) {
+  if (problem.ranks < 2 || problem.ranks > kMaxRanks) {
+    return engine + " takes 2 to " + to_string(kMaxRanks) + " ranks, and the axis has " +
+           to_string(problem.ranks) + "; use a smaller axis or engine='xla'";
+  }
+  if (problem.parts < 1 || problem.parts > kMaxParts) {
+    return engine + " takes at most " + to_string(kMaxParts) + " weights, and got " +
+           to_string(problem.parts) + "; concatenate some of them";
+  }
+  std::string reason = check_extent(engine, "the leading size", problem.outer);
+  if (reason.empty()) reason = check_extent(engine, "the number of rows", problem.rows);
+  if (reason.empty()) reason = check_extent(engine, "the number of rows", problem.gemm_rows());
+  for (int part = 0; part < problem.parts && reason.empty(); ++part) {
+    reason =
+        check_width(engine, "the contracted size K", problem.k_of(part), {problem.x, problem.w});
+    if (reason.empty()) {
+      reason = check_width(engine, "the output size N", problem.n_of(part),
+                           {problem.w, problem.partial, problem.out});
+    }
+  }
+  return reason;
+}
+
+std::string check_uniform(const Problem& problem, const std::string& engine,
+                          std::initializer_list<DType> dtypes) {
+  const DType dtype = problem.x.dtype;
+  if (std::ranges::count(dtypes, dtype) == 0) {
+    return engine + " does not take " + std::string(name_of(dtype)) + "; pass dtype=jnp." +
+           std::string(name_of(*dtypes.begin()));
+  }
+  Problem uniform = problem;
+  uniform.set_formats(dtype, problem.w.layout);
+  if (uniform == problem) return {};
+  return engine + " takes row-major arrays of one dtype; pass dtype= to cast them";
+}
+
+bool fits_one_hop(int64_t bytes, int ranks, const Tuning& tuning, int splits) {
+  // One hop sends each split ranks - 1 times; two hops send the result 2 (ranks - 1) / ranks times.
+  const int64_t extra = bytes * (ranks - 1) * (ranks * splits - 2) / ranks;
+  return bytes * splits <= kInboxSlotBytes &&
+         extra <= (tuning.hop_bytes != 0 ? tuning.hop_bytes : kDefaultHopBytes);
+}
+
+u64 hash_call(const Problem& problem, std::initializer_list<int> schedule) {
+  Hash hash;
+  Problem::for_each_field(problem, [&](const char*, const auto& field) { hash.mix(field); });
+  for (int choice : schedule) hash.mix(choice);
+  return hash.value;
+}
+
+}  // namespace jax_overlap

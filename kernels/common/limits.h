@@ -1,0 +1,30 @@
+// The limits and choices that all engines share.
+#pragma once
+
+#include <initializer_list>
+#include <string>
+
+#include "kernels/common/problem.h"
+#include "kernels/common/tuning.h"
+
+namespace jax_overlap {
+
+// An all-reduce whose result fits one inbox slot may be pushed to every peer in one hop.
+inline constexpr int kInboxSlotBytes = 512 << 10;
+inline constexpr u64 kLargestWorkspace = u64{1} << 48;
+// As in sm_80. CMakeLists.txt builds for no older one.
+inline constexpr int kOldestArchitecture = 80;
+
+// Each says why no engine can take `problem`, with the remedy, or nothing. `engine` starts it.
+std::string check_sizes(const Problem& problem, const std::string& engine);
+// For an engine whose arrays all have one of `dtypes`, and are row-major but for the weight.
+std::string check_uniform(const Problem& problem, const std::string& engine,
+                          std::initializer_list<DType> dtypes);
+
+// Whether an all-reduce of `bytes`, sent as `splits` partial products, should take one hop.
+bool fits_one_hop(std::int64_t bytes, int ranks, const Tuning& tuning, int splits = 1);
+
+// For a call's signature. `schedule` holds the choices on which the ranks must agree.
+u64 hash_call(const Problem& problem, std::initializer_list<int> schedule);
+
+}  // namespace jax_overlap

@@ -1,0 +1,59 @@
+// Where a call's arrays are.
+#pragma once
+
+#include "kernels/common/problem.h"
+
+namespace jax_overlap {
+
+// What becomes of an output's float32 sums before they are rounded. epilogue.cuh applies it.
+struct Epilogue {
+  const void* bias;  // Or null.
+};
+
+// Device pointers. Kernels take them aligned to kVectorBytes.
+struct Operands {
+  const void* x[kMaxParts];
+  const void* w[kMaxParts];
+  Epilogue epilogue[kMaxParts];  // One for each output.
+  void* out[kMaxParts];
+  void* gathered;
+  const int* position;  // The caller's row-major index in the mesh.
+};
+
+// Both call visit(pointer, bytes) for each array, in the order of a custom call's buffers.
+template <typename Visit>
+constexpr void for_each_input(const Problem& problem, auto& operands, Visit visit) {
+  for (int i = 0; i < problem.inputs(); ++i) {
+    visit(operands.x[i], u64(problem.input_rows()) * problem.k[i] * problem.x.bytes());
+  }
+  for (int i = 0; i < problem.parts; ++i) {
+    visit(operands.w[i], u64(problem.k_of(i)) * problem.n_of(i) * problem.w.bytes());
+  }
+  for (int i = 0; problem.biased && i < problem.outputs(); ++i) {
+    visit(operands.epilogue[i].bias, u64(problem.n[i]) * problem.bias.bytes());
+  }
+}
+
+template <typename Visit>
+constexpr void for_each_result(const Problem& problem, auto& operands, Visit visit) {
+  const u64 rows = problem.output_rows();
+  for (int i = 0; i < problem.outputs(); ++i) {
+    visit(operands.out[i], rows * problem.n[i] * problem.out.bytes());
+  }
+  if (problem.gathers()) visit(operands.gathered, rows * problem.k[0] * problem.x.bytes());
+}
+
+// XLA passes a slice of a larger buffer in place, at any offset. Operands then points at an aligned
+// stand-in, which the engine fills before it reads an input, and empties after it wrote a result.
+struct Realignment {
+  struct Copy {
+    std::byte* to;
+    const std::byte* from;
+    u64 bytes;
+  };
+
+  int inputs, results;
+  Copy input[3 * kMaxParts], result[kMaxParts + 1];
+};
+
+}  // namespace jax_overlap

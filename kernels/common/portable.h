@@ -1,0 +1,39 @@
+// What the headers that serve both the device and plain host builds have in common.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define JO_DEVICE __device__ __forceinline__
+#define JO_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define JO_HOST_DEVICE inline
+#endif
+
+#ifdef __CUDA_ARCH__
+#define JO_NO_UNROLL _Pragma("unroll 1")
+#else
+#define JO_NO_UNROLL
+#endif
+
+// For a list of FIELD(type, name): a struct's members, and the body of its for_each_field().
+#define JO_DECLARE_FIELD(type, name) type name;
+#define JO_VISIT_FIELD(type, name) visit(#name, self.name);
+
+namespace jax_overlap {
+
+using u32 = std::uint32_t;
+using u64 = std::uint64_t;
+
+template <typename T>
+JO_HOST_DEVICE constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+template <typename T>
+JO_HOST_DEVICE constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+}  // namespace jax_overlap

@@ -1,0 +1,49 @@
+// Instructions that sm_80 and every later architecture have, by name.
+#pragma once
+
+#include "kernels/common/portable.h"
+
+namespace jax_overlap::ptx {
+
+inline constexpr u32 kAllLanes = 0xffffffff;
+
+JO_DEVICE int lane() { return threadIdx.x % 32; }
+
+// Tells the compiler that a value is the same on every lane, or makes it so.
+template <typename T>
+JO_DEVICE T from_lane_0(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+// How L2 treats what an access touches: data that is read `once` makes way first.
+JO_DEVICE u64 cache_policy(bool once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return once ? first : normal;
+}
+
+// Reads, once, from wherever the memory lives, past any cache of this card that could be stale.
+JO_DEVICE uint4 load_fresh(const std::byte* address) {
+  uint4 value;
+  asm volatile("ld.relaxed.sys.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address), "l"(cache_policy(true)));
+  return value;
+}
+
+JO_DEVICE void store_vector(std::byte* address, uint4 value) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.x),
+               "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
+// Unlike atomicAdd, this leaves the result in flight until it is used.
+JO_DEVICE int take_ticket(u32* counter) {
+  int ticket;
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0x7fffffff;"
+               : "=r"(ticket)
+               : "l"(counter));
+  return ticket;
+}
+
+}  // namespace jax_overlap::ptx

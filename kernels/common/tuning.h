@@ -1,0 +1,41 @@
+// Overrides of an engine's own choices. Zero leaves a choice to it. Every rank passes the same.
+#pragma once
+
+#include <compare>
+
+#include "kernels/common/portable.h"
+
+namespace jax_overlap {
+
+// A new knob goes here, and in its engine's `knobs` in jax_overlap/_engines/.
+#define JO_KNOBS(KNOB)                                                                           \
+  /* Both engines. */                                                                            \
+  KNOB(int,                                                                                      \
+       hop_bytes) /* Extra bytes that an all-reduce may send to save a hop; negative: none. */   \
+  /* The fused engine. */                                                                        \
+  KNOB(int, tile_strips)  /* Tile width, in strips of 64 columns: 1 to 4. */                     \
+  KNOB(int, tail_strips)  /* Width of the last tiles. */                                         \
+  KNOB(int, tail_columns) /* How many tile columns are cut to that width; negative for none. */  \
+  KNOB(int, group_rows)   /* Blocks of 128 rows that sweep the weight together. */               \
+  KNOB(int, lead_rows)    /* The same, for an all-gather's first sweep. */                       \
+  KNOB(int, piece_rows)   /* Rows that a warp sums at a time: 8, 16, 32, 64 or 128. */           \
+  KNOB(int, gather_lag)   /* Pieces by which an all-reduce's gather trails its sum. */           \
+  KNOB(int, pairing) /* A cluster's two tiles: side by side if positive, stacked if negative. */ \
+  KNOB(int, movers)  /* Warps that transfer while tiles are being multiplied. */                 \
+  KNOB(int, splits)  /* Ranges of K that a one-hop all-reduce multiplies and sends apart. */     \
+  /* The pipelined engine. */                                                                    \
+  KNOB(int, by_shard)     /* A matmul for each shard if positive, one for all if negative. */    \
+  KNOB(int, shard_pieces) /* Matmuls for the shard that nothing hides, up to 8. */
+
+struct Tuning {
+  JO_KNOBS(JO_DECLARE_FIELD)
+
+  template <typename Visit>
+  static constexpr void for_each_field(auto& self, Visit visit) {
+    JO_KNOBS(JO_VISIT_FIELD)
+  }
+
+  friend auto operator<=>(const Tuning&, const Tuning&) = default;
+};
+
+}  // namespace jax_overlap

@@ -1,0 +1,28 @@
+// What the planner knows about one architecture's fused kernel. Each kernels/fused/sm*/ has one.
+#pragma once
+
+namespace jax_overlap {
+
+// Times are in cycles of an SM under load.
+struct Costs {
+  // A step takes as long as its multiplications, as its bytes from L2, or as the loader's loop.
+  double cycles_per_strip, cycles_per_step;
+  double l2_bytes_per_cycle;
+  double shortest_step;
+  double cycles_per_tile;  // Beside its steps.
+
+  double link_bytes_per_cycle;   // The card's NVLink.
+  double mover_bytes_per_cycle;  // One warp's.
+  int fewest_movers;
+
+  int band_blocks;     // Blocks of rows that sweep the weight together.
+  int resident_steps;  // Up to this depth a band's rows stay in L2 while the weight passes through.
+};
+
+// The part of a card that a group's calls run on. All ranks agree on it, since it shapes the plan.
+struct Target {
+  const Costs* costs;
+  int clusters;
+};
+
+}  // namespace jax_overlap

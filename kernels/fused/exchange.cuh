@@ -1,0 +1,66 @@
+// What a thread block's warps share of the exchange with the peers, on any architecture.
+#pragma once
+
+#include "kernels/common/ptx.cuh"
+#include "kernels/fused/job.h"
+#include "kernels/fused/schedule.h"
+#include "kernels/protocol/protocol.h"
+
+namespace jax_overlap {
+
+// It lives in shared memory.
+struct Exchange {
+  Call call;
+  const std::byte* partials[kMaxRanks];  // What a sum reads: by range of K, then by rank.
+  float link_ns_per_byte;
+  u32 link_latency_ns;
+  u32 entry_order;
+  int peers_entered;
+  u32 piece_began_ns;  // When the spare mover's piece was ready to be loaded.
+  int slow_pieces;     // Its last ones that were slow.
+  int realigned_piece;
+  Departure departure;
+};
+
+// By one whole warp.
+JO_DEVICE void read_group(const Job& job, Exchange& exchange) {
+  const Plan& plan = job.plan;
+  if (ptx::lane() == 0) {
+    const float link_ns_per_byte = job.group->link_ns_per_byte;
+    const u32 link_latency_ns = job.group->link_latency_ns;
+    begin_call(exchange.call, job.group, plan.ranks, plan.signature, *job.operands.position);
+    exchange.link_ns_per_byte = link_ns_per_byte;
+    exchange.link_latency_ns = link_latency_ns;
+    exchange.peers_entered = 0;
+    exchange.slow_pieces = 0;
+  }
+  __syncwarp();
+  if (const int source = ptx::lane(); source < plan.ranks * plan.splits) {
+    const int rank = plan.by_ranks.remainder(source), split = plan.by_ranks.quotient(source);
+    exchange.partials[source] = plan.one_hop
+                                    ? inbox_from(exchange.call, rank) + split_offset(plan, split)
+                                    : exchange.call.workspace[rank];
+  }
+}
+
+JO_DEVICE void pause_until(u64 time_ns) {
+  while (clock_ns() < time_ns) nap(40);
+}
+
+// Whether every rank has entered this call with the same signature, and so has left the last one.
+JO_DEVICE bool await_peers(Exchange& exchange) {
+  Call& call = exchange.call;
+  // Pairs with the release below, by which one warp's acquire serves the whole block.
+  if (__all_sync(ptx::kAllLanes, within_block(exchange.peers_entered).load(kAcquire))) return true;
+  if (__any_sync(ptx::kAllLanes, call.has_failed())) return false;
+  const int peer = ptx::lane();
+  const bool entered = peer >= call.ranks || peer == call.rank || await_signature(call, peer);
+  __syncwarp();
+  if (!__all_sync(ptx::kAllLanes, entered)) return false;
+  if (exchange.link_latency_ns != 0) pause_until(clock_ns() + exchange.link_latency_ns);
+  if (peer == 0) within_block(exchange.peers_entered).store(1, kRelease);
+  __syncwarp();
+  return true;
+}
+
+}  // namespace jax_overlap

@@ -1,0 +1,327 @@
+#include "kernels/fused/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "kernels/fused/limits.h"
+#include "kernels/protocol/group.h"
+
+namespace jax_overlap {
+namespace {
+
+void measure_rows(const Problem& problem, Plan& plan) {
+  int segment = int(problem.rows);
+  plan.total_rows = int(problem.gemm_rows());
+  plan.output_rows = int(problem.output_rows());
+  if (problem.all_reduces()) {
+    segment = plan.one_hop ? plan.total_rows : ceil_div(plan.total_rows, plan.ranks);
+    plan.owned_rows = segment;
+    plan.dealt_rows = plan.one_hop ? segment : segment * plan.ranks;
+  } else {
+    plan.owned_rows = int(problem.outer) * segment;
+    plan.dealt_rows = plan.total_rows;
+  }
+  plan.segment = Divisor::of(segment);
+  plan.blocks = ceil_div(plan.dealt_rows, kBlockRows);
+  const bool on_grid = segment % kBlockRows == 0;
+  if (plan.collective == Collective::kAllGather) {
+    plan.own_blocks = (on_grid ? segment : std::max(0, segment - kBlockRows + 1)) / kBlockRows;
+  } else {
+    plan.chunks = ceil_div(plan.owned_rows, kBlockRows);
+    plan.striped = !plan.one_hop && (on_grid || segment == plan.owned_rows);
+  }
+}
+
+void measure_columns(const Problem& problem, Plan& plan) {
+  plan.outputs = problem.outputs();
+  plan.depth_parts = problem.inputs();
+  for (int i = 0; i < plan.outputs; ++i) {
+    plan.columns[i] = int(problem.n[i]);
+    plan.strip_end[i] = plan.strips += ceil_div(plan.columns[i], kStripColumns);
+  }
+  for (int i = 0; i < plan.depth_parts; ++i) {
+    plan.steps += plan.part_steps[i] = ceil_div(int(problem.k[i]) * problem.x.bytes(), kStepBytes);
+  }
+  if (problem.gathers()) {
+    plan.row_bytes = int(problem.exchanged_row_bytes());
+    plan.slices = ceil_div(plan.row_bytes, kSliceBytes);
+  }
+}
+
+// Splits K while SMs are idle. Every range travels on its own, so all must fit the hop.
+void split_depth(const Problem& problem, const Tuning& tuning, int clusters, Plan& plan) {
+  constexpr int kFewestSteps = 8;
+  plan.splits = 1;
+  if (!plan.one_hop || plan.blocks > 1 || plan.depth_parts > 1) return;
+  for (int splits = 2; splits * plan.ranks <= kMaxRanks; ++splits) {
+    const bool wanted = tuning.splits > 0 ? splits <= tuning.splits
+                                          : plan.steps / splits >= kFewestSteps &&
+                                                splits * plan.strips <= clusters * kClusterBlocks;
+    if (wanted && plan.steps % splits == 0 &&
+        fits_one_hop(workspace_needed(problem), plan.ranks, tuning, splits)) {
+      plan.splits = splits;
+    }
+  }
+  plan.blocks = plan.splits;
+  plan.steps = plan.part_steps[0] /= plan.splits;
+}
+
+// ---- Tiles ----
+
+int blocks_per_pair(const Plan& plan) { return plan.side_by_side ? 1 : kClusterBlocks; }
+int tiles_across(const Plan& plan) { return plan.side_by_side ? kClusterBlocks : 1; }
+
+// The first band is the rank's own rows, and no later band outgrows what the link delivers in the
+// meantime. The last is `waves` waves. Only one can follow the last slices as they arrive, and more
+// leave room for narrow tiles.
+Sweep gather_bands(const Plan& plan, const Tuning& tuning, const Target& target, int rows,
+                   int columns, int waves) {
+  const int per_row = blocks_per_pair(plan), band_blocks = target.costs->band_blocks;
+  const int wave = std::max(target.clusters / columns, band_blocks / 4 / per_row);
+  int lead = std::max(std::min(plan.own_blocks, band_blocks) / per_row, wave);
+  int band = std::max(std::min(2 * lead, band_blocks / per_row), wave);
+  if (tuning.lead_rows > 0) lead = ceil_div(tuning.lead_rows, per_row);
+  if (tuning.group_rows > 0) band = ceil_div(tuning.group_rows, per_row);
+  if (rows <= lead || rows * per_row <= band_blocks / 2) return Sweep::of(0, 0, 1, rows, columns);
+  const int last = std::min(waves * wave, rows - lead);
+  return Sweep::of(lead, rows - lead - last, band, last, columns);
+}
+
+// A band holds whole rounds of the owners, so it finishes whole chunks.
+Sweep reduction_bands(const Plan& plan, const Tuning& tuning, const Target& target, int rows,
+                      int columns) {
+  const int round = plan.ranks % blocks_per_pair(plan) == 0 ? plan.ranks : 2 * plan.ranks;
+  const int wanted = tuning.group_rows > 0 ? tuning.group_rows : target.costs->band_blocks;
+  const int band = std::max(1, (wanted + round / 2) / round) * round / blocks_per_pair(plan);
+  const int middle = plan.one_hop ? 0 : std::max(0, (rows + band / 2) / band - 1) * band;
+  return Sweep::of(0, middle, band, rows - middle, columns);
+}
+
+// A pair's time in SM cycles: a step is bound by the tensor cores or by its bytes from L2.
+double tile_cost(const Plan& plan, const Costs& costs, int strips) {
+  const double row_bytes = std::min(plan.total_rows, kBlockRows) * kStepBytes;
+  const double weight_bytes = strips * kStripColumns * kStepBytes;
+  const double bytes = plan.side_by_side ? row_bytes / kClusterBlocks + weight_bytes
+                                         : row_bytes + weight_bytes / kClusterBlocks;
+  const double step = std::max({strips * costs.cycles_per_strip + costs.cycles_per_step,
+                                bytes / costs.l2_bytes_per_cycle, costs.shortest_step + strips});
+  return plan.steps * step + costs.cycles_per_tile;
+}
+
+double gemm_cycles(const Plan& plan, const Target& target) {
+  return tile_cost(plan, *target.costs, plan.tile_strips) * plan.tile_sweep.rows() *
+         plan.tile_sweep.columns / target.clusters;
+}
+
+// Through a rank's movers.
+double moved_bytes(const Plan& plan) {
+  const double rows = plan.total_rows;
+  if (plan.collective == Collective::kAllGather) return rows * plan.row_bytes;
+  const int passes = plan.one_hop ? plan.ranks : plan.collective == Collective::kAllReduce ? 2 : 1;
+  return passes * rows * plan.strips * kStripRowBytes;
+}
+
+// When the last pair ends, if each goes to the first free cluster.
+double finish_time(int clusters, int wide, double wide_cost, int narrow, double narrow_cost) {
+  const int late_clusters = wide % clusters;
+  double early = wide / clusters * wide_cost;
+  double late = late_clusters > 0 ? early + wide_cost : 0;
+  while (narrow > 0) {
+    const bool late_is_free = late_clusters > 0 && late < early;
+    (late_is_free ? late : early) += narrow_cost;
+    narrow -= late_is_free ? late_clusters : clusters - late_clusters;
+  }
+  return std::max(early, late);
+}
+
+// Narrows the last `replaced` tile columns of the last band. Returns the time that this predicts.
+double set_tail(Plan& plan, int tail_strips, int replaced, const Target& target) {
+  const Sweep& sweep = plan.tile_sweep;
+  plan.tail_strips = tail_strips;
+  plan.wide_columns = sweep.columns - replaced;
+  const int rest = plan.strips - plan.wide_columns * plan.tile_strips * tiles_across(plan);
+  const int narrow = ceil_div(std::max(rest, 0), tail_strips * tiles_across(plan)) * sweep.last;
+  const int wide = sweep.rows() * sweep.columns - replaced * sweep.last;
+  plan.tile_pairs = wide + narrow;
+  return finish_time(target.clusters, wide, tile_cost(plan, *target.costs, plan.tile_strips),
+                     narrow, tile_cost(plan, *target.costs, tail_strips));
+}
+
+// Keeps the tiling that ends soonest. It is offered the plainest first, and a later one must be
+// clearly better.
+class TileChoice {
+ public:
+  TileChoice(const Tuning& tuning, const Target& target) : tuning_(tuning), target_(target) {}
+
+  Plan choose(Plan trial) {
+    const int pairing = trial.splits > 1 ? 1 : tuning_.pairing;  // Ranges of K share no weight.
+    for (bool side_by_side : {false, true}) {
+      if (pairing != 0 && side_by_side != (pairing > 0)) continue;
+      trial.side_by_side = side_by_side;
+      for (trial.tile_strips = kMaxTileStrips; trial.tile_strips > 0; --trial.tile_strips) {
+        if (allowed(tuning_.tile_strips, trial.tile_strips)) try_bands(trial);
+      }
+    }
+    return best_;
+  }
+
+ private:
+  static bool allowed(int forced, int strips) {
+    return forced <= 0 || std::min(forced, kMaxTileStrips) == strips;
+  }
+
+  void try_bands(Plan trial) {
+    const int rows = ceil_div(trial.blocks, blocks_per_pair(trial));
+    const int columns = ceil_div(trial.strips, trial.tile_strips * tiles_across(trial));
+    const bool gathers = trial.collective == Collective::kAllGather;
+    for (int waves = 1; waves <= (gathers ? 3 : 1); ++waves) {
+      trial.tile_sweep = gathers ? gather_bands(trial, tuning_, target_, rows, columns, waves)
+                                 : reduction_bands(trial, tuning_, target_, rows, columns);
+      try_tails(trial);
+    }
+  }
+
+  void try_tails(Plan& trial) {
+    const Sweep& sweep = trial.tile_sweep;
+    if (tuning_.tail_columns > 0) {
+      return consider(trial, std::clamp(tuning_.tail_strips, 1, trial.tile_strips),
+                      std::min(tuning_.tail_columns, sweep.columns));
+    }
+    consider(trial, trial.tile_strips, 0);
+    if (tuning_.tail_columns < 0) return;
+    // Without a wide tile, the ring would have fewer stages than it could.
+    const bool one_band = sweep.last == sweep.rows();
+    const int most = std::min(sweep.columns - one_band, ceil_div(3 * target_.clusters, sweep.last));
+    for (int tail = trial.tile_strips - 1; tail > 0; --tail) {
+      if (!allowed(tuning_.tail_strips, tail)) continue;
+      for (int replaced = 1; replaced <= most; ++replaced) consider(trial, tail, replaced);
+    }
+  }
+
+  void consider(Plan& trial, int tail_strips, int replaced) {
+    constexpr double kWorthwhile = 0.997;
+    double time = set_tail(trial, tail_strips, replaced, target_);
+    if (trial.collective == Collective::kAllGather) {
+      // Where it waits for the link, the last band's later waves start after the last byte. The
+      // share of `time` only breaks ties.
+      const Sweep& sweep = trial.tile_sweep;
+      const int last_pairs = trial.tile_pairs - (sweep.lead + sweep.middle) * sweep.columns;
+      const int later_waves = ceil_div(last_pairs, target_.clusters) - 1;
+      const Costs& costs = *target_.costs;
+      const double link =
+          moved_bytes(trial) * (trial.ranks - 1) / trial.ranks / costs.link_bytes_per_cycle;
+      time = std::max(time, link + later_waves * tile_cost(trial, costs, tail_strips) + time / 8);
+    }
+    if (time < best_time_ * kWorthwhile) {
+      best_time_ = time;
+      best_ = trial;
+    }
+  }
+
+  const Tuning& tuning_;
+  const Target target_;
+  Plan best_{};
+  double best_time_ = std::numeric_limits<double>::infinity();
+};
+
+// ---- Transfers ----
+
+// Loads that queue for a slow link hold up the GEMM's own, so no more movers work than it takes to
+// keep well ahead of the tiles on a fast one.
+int count_movers(const Plan& plan, const Tuning& tuning, const Target& target) {
+  // A gather must deliver its second band while the first is multiplied.
+  const double margin = plan.collective == Collective::kAllGather ? 3 : 2;
+  const int all = target.clusters * kClusterBlocks * kMoverWarps;
+  if (tuning.movers > 0) return std::min(tuning.movers, all);
+  const double wanted =
+      margin * moved_bytes(plan) / target.costs->mover_bytes_per_cycle / gemm_cycles(plan, target);
+  return int(std::min<double>(std::max<double>(wanted, target.costs->fewest_movers), all));
+}
+
+// Pulls follow the tiles' bands, slice by slice, without the blocks that tiles read from x.
+void order_pulls(Plan& plan) {
+  const Sweep& tiles = plan.tile_sweep;
+  const int per_row = blocks_per_pair(plan), band = tiles.band * per_row;
+  const int last_from = std::max((tiles.lead + tiles.middle) * per_row, plan.own_blocks);
+  int lead_end = tiles.lead * per_row;
+  if (lead_end < plan.own_blocks) lead_end += ceil_div(plan.own_blocks - lead_end, band) * band;
+  lead_end = std::min(lead_end, last_from);
+  plan.transfer_sweep = Sweep::of(lead_end - plan.own_blocks, last_from - lead_end, band,
+                                  plan.blocks - last_from, plan.slices);
+  const int staged = ceil_div(plan.owned_rows, kGatherRows);
+  plan.staged = Divisor::of(staged);
+  plan.turn = Divisor::of(staged + plan.transfer_sweep.first_band() * kGatherPiecesPerBlock);
+  plan.stage_lead = std::min(plan.slices, ceil_div(plan.movers, 3 * staged));
+  plan.transfers = (staged + plan.blocks * kGatherPiecesPerBlock) * plan.slices;
+}
+
+// Sums follow the tiles' bands, strip by strip.
+void order_sums(Plan& plan, const Tuning& tuning) {
+  const Sweep& tiles = plan.tile_sweep;
+  const int band = std::max(1, tiles.band * blocks_per_pair(plan) / plan.ranks);
+  int before_last = tiles.middle * blocks_per_pair(plan) / plan.ranks;
+  if (plan.segment.value % kBlockRows != 0 && before_last > 0) {
+    // A chunk off the block grid ends up to two rounds after the one that bears its number.
+    plan.first_chunk = plan.striped ? 1 : 0;
+    before_last = std::max(0, before_last - 2);
+  }
+  before_last = std::min(before_last, plan.chunks - 1);
+  const int lead = before_last % band;
+  plan.transfer_sweep =
+      Sweep::of(lead, before_last - lead, band, plan.chunks - before_last, plan.strips);
+
+  // A warp keeps 64 rows of a strip in flight, over all ranks. A piece is two such batches, or one
+  // where that occupies more warps.
+  const int movers = plan.movers;
+  const int batch_rows = 64 / int(std::bit_ceil(unsigned(plan.ranks * plan.splits)));
+  const auto cut = [&](int piece_rows) {
+    plan.piece_rows = piece_rows;
+    plan.pieces_per_chunk =
+        Divisor::of(ceil_div(std::min(plan.owned_rows, kBlockRows), piece_rows));
+    plan.sums = plan.chunks * plan.strips * plan.pieces_per_chunk.value;
+  };
+  cut(2 * batch_rows);
+  if (plan.sums < 2 * movers) cut(batch_rows);
+  if (tuning.piece_rows > 0) {
+    cut(int(std::bit_floor(unsigned(std::clamp(tuning.piece_rows, 8, kBlockRows)))));
+  }
+  plan.gather_lag = plan.transfers = plan.sums;
+  if (plan.collective == Collective::kAllReduce && !plan.one_hop) {
+    while (plan.chunks * plan.strips + plan.sums > kFlagsPerPeer) cut(2 * plan.piece_rows);
+    plan.gather_lag = std::min(plan.sums, tuning.gather_lag > 0 ? tuning.gather_lag : movers);
+    plan.transfers = 2 * plan.sums;
+  }
+}
+
+u64 signature_of(const Problem& problem, const Plan& plan) {
+  const Sweep& sweep = plan.transfer_sweep;
+  return hash_call(problem, {plan.one_hop, plan.splits, plan.side_by_side, plan.tile_strips,
+                             plan.tile_pairs, plan.piece_rows, plan.first_chunk, plan.gather_lag,
+                             plan.stage_lead, sweep.lead, sweep.middle, sweep.band});
+}
+
+}  // namespace
+
+Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& target) {
+  Plan plan{};
+  plan.collective = problem.collective;
+  plan.ranks = problem.ranks;
+  plan.by_ranks = Divisor::of(problem.ranks);
+  plan.one_hop = takes_one_hop(problem, tuning);
+  measure_rows(problem, plan);
+  measure_columns(problem, plan);
+  split_depth(problem, tuning, target.clusters, plan);
+  plan = TileChoice(tuning, target).choose(plan);
+  plan.streams_weight = plan.blocks <= kClusterBlocks || plan.steps <= target.costs->resident_steps;
+  plan.movers = count_movers(plan, tuning, target);
+  if (plan.collective == Collective::kAllGather) {
+    order_pulls(plan);
+  } else {
+    order_sums(plan, tuning);
+  }
+  plan.signature = signature_of(problem, plan);
+  return plan;
+}
+
+}  // namespace jax_overlap

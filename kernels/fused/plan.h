@@ -1,0 +1,153 @@
+// How one call is cut into tiles and transfers. The host makes the plan, the same on every rank;
+// schedule.h reads a rank's order of work from it.
+#pragma once
+
+#include "kernels/common/problem.h"
+#include "kernels/common/tuning.h"
+#include "kernels/fused/costs.h"
+#include "kernels/fused/workspace.h"
+
+namespace jax_overlap {
+
+// A tile is a block of rows by one to four strips. A cluster of two thread blocks takes a pair.
+inline constexpr int kBlockRows = 128;
+inline constexpr int kMaxTileStrips = 4;
+inline constexpr int kStepBytes = 128;  // Of each row of x, per pipeline stage.
+inline constexpr int kClusterBlocks = 2;
+inline constexpr int kMoverWarps = 2;  // Per thread block.
+
+// An all-gather moves pieces of kGatherRows by kSliceBytes, so a tile can start on its first slice.
+inline constexpr int kGatherRows = 32;
+inline constexpr int kSliceBytes = 512;
+inline constexpr int kStepsPerSlice = kSliceBytes / kStepBytes;
+inline constexpr int kGatherPiecesPerBlock = kBlockRows / kGatherRows;
+
+// Division of numbers below 2^31 by a fixed divisor, as a multiplication. A real one costs a lone
+// warp some 200 cycles.
+struct Divisor {
+  int value;
+  u32 multiplier;
+  int shift;
+
+  static constexpr Divisor of(int value) {
+    int shift = 31;
+    while ((u64{1} << (shift - 31)) < u64(value)) ++shift;
+    return {value, u32(ceil_div(u64{1} << shift, u64(value))), shift};
+  }
+  JO_HOST_DEVICE int quotient(int number) const { return int(u64(number) * multiplier >> shift); }
+  JO_HOST_DEVICE int remainder(int number) const { return number - quotient(number) * value; }
+};
+
+// An order over a grid: band by band, and within a band column by column, so that the work in
+// flight shares rows and columns in L2. The bands are `lead` rows, then `middle` rows in bands of
+// `band`, then `last` rows. The last band may have its own number of columns.
+struct Sweep {
+  int lead, middle, band, last;
+  int columns;
+  Divisor band_cells;
+  Divisor heights[4];  // Of the lead, a whole band, the middle's short band and the last.
+
+  static constexpr Sweep of(int lead, int middle, int band, int last, int columns) {
+    const auto by = [](int value) { return Divisor::of(value > 0 ? value : 1); };
+    return {lead,
+            middle,
+            band,
+            last,
+            columns,
+            by(lesser(band, middle) * columns),
+            {by(lead), by(band), by(middle % band), by(last)}};
+  }
+
+  struct Place {
+    int row, column;
+    bool in_last_band;
+  };
+
+  JO_HOST_DEVICE int rows() const { return lead + middle + last; }
+  JO_HOST_DEVICE int first_band() const {
+    return lead > 0 ? lead : middle > 0 ? lesser(band, middle) : last;
+  }
+
+  JO_HOST_DEVICE Place at(int index) const {
+    const bool in_last_band = index >= (lead + middle) * columns;
+    int first = 0;
+    Divisor height = heights[0];
+    if (in_last_band) {
+      first = lead + middle;
+      height = heights[3];
+    } else if (index >= lead * columns) {
+      first = lead + band_cells.quotient(index - lead * columns) * band;
+      height = first + band <= lead + middle ? heights[1] : heights[2];
+    }
+    index -= first * columns;
+    return {first + height.remainder(index), height.quotient(index), in_last_band};
+  }
+};
+
+struct Plan {
+  Collective collective;
+  bool one_hop;
+  int ranks;
+  Divisor by_ranks;
+  u64 signature;  // A hash of the problem and of this plan.
+
+  // Rows. The GEMM's rows are dealt to the ranks in turn, `segment` at a time. In a one-hop
+  // all-reduce every rank owns them all.
+  Divisor segment;
+  int owned_rows;  // Per rank.
+  int total_rows;  // Those that exist.
+  int output_rows;
+  int dealt_rows;  // Those that have an owner: more, where an all-reduce's rows do not divide.
+  int blocks;      // Of dealt rows.
+  int own_blocks;  // All-gather: the leading blocks in a rank's order that lie in its own x.
+  bool striped;    // Reductions: successive blocks go to successive owners.
+
+  // Columns and depth. An all-gather's parts lie side by side in strips; a reduction's follow one
+  // another along K.
+  int outputs;
+  int columns[kMaxParts];
+  int strip_end[kMaxParts];
+  int strips;
+  int depth_parts;
+  int part_steps[kMaxParts];
+  int steps;
+  // A one-hop all-reduce of one block may cut K into ranges, to keep more SMs reading the weight.
+  // Each counts as a block, has `steps` steps, and is summed as if it came from another rank.
+  int splits;
+  int row_bytes;  // All-gather: of x.
+  int slices;     // All-gather: slices of K.
+
+  // Tiles. A pair is two blocks that share the weight's tile, or, with `side_by_side`, two tiles
+  // of one block that share its rows.
+  bool side_by_side;
+  int tile_strips;
+  int tail_strips;   // The width after the first `wide_columns` of the last band, which fills the
+  int wide_columns;  // last wave of tiles evenly.
+  Sweep tile_sweep;
+  int tile_pairs;
+  bool streams_weight;  // L2 should keep a band's rows rather than the weight.
+
+  // Transfers. A reduction's rows are flagged in chunks: kBlockRows of one owner's rows by a strip.
+  Sweep transfer_sweep;
+  int chunks;       // Per owner and strip.
+  int first_chunk;  // Where the sums start. Rows off the block grid finish chunk 0 last.
+  int piece_rows;
+  Divisor pieces_per_chunk;
+  Divisor staged;  // All-gather: pieces of the shard in a slice.
+  Divisor turn;    // All-gather: those and the first band's pulls.
+  int stage_lead;  // All-gather: slices by which staging runs ahead of the first band's pulls.
+  int sums;
+  int gather_lag;
+  int transfers;
+  int movers;  // Mover warps at work, in the blocks that start first.
+};
+
+// `problem` must have passed check_limits(), and `target` has at least one cluster.
+Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& target);
+
+// A trace has a row for each half of each tile pair, then one for each transfer.
+inline u64 trace_events(const Plan& plan) {
+  return u64(plan.tile_pairs) * kClusterBlocks + plan.transfers;
+}
+
+}  // namespace jax_overlap

@@ -1,0 +1,65 @@
+#include "kernels/fused/sm90/arguments.h"
+
+#include <cudaTypedefs.h>
+
+#include <algorithm>
+#include <atomic>
+
+namespace jax_overlap::sm90 {
+namespace {
+
+std::atomic<PFN_cuTensorMapEncodeTiled_v12000> encoder;
+
+// A row-major array, read or written in boxes of `box_rows` by 128 bytes. What a box covers past an
+// edge reads as zero and is not written. The copy engine only moves bits, so one type serves both.
+bool encode(CUtensorMap& map, const void* base, u64 rows, u64 columns, u32 box_rows) {
+  const cuuint64_t shape[] = {columns, rows}, stride[] = {columns * kOperandBytes};
+  const cuuint32_t box[] = {kStripColumns, box_rows}, steps[] = {1, 1};
+  return encoder.load()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(base), shape,
+                        stride, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+}  // namespace
+
+cudaError_t load_map_encoder() {
+  void* function = nullptr;
+  cudaDriverEntryPointQueryResult found;
+  const cudaError_t error = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function,
+                                                             12000, cudaEnableDefault, &found);
+  if (error != cudaSuccess) return error;
+  if (found != cudaDriverEntryPointSuccess) return cudaErrorInsufficientDriver;
+  encoder = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  return cudaSuccess;
+}
+
+cudaError_t make_arguments(const Problem& problem, const Job& job, Arguments& arguments) {
+  if (encoder.load() == nullptr) return cudaErrorInitializationError;
+  static_cast<Job&>(arguments) = job;
+  const Plan& plan = job.plan;
+  const Operands& operands = job.operands;
+  constexpr int kSwizzleRows = 8;
+  const int box_rows = arguments.box_rows = std::min(plan.total_rows, kBlockRows);
+  arguments.last_box_row = ceil_div(plan.total_rows - box_rows, kSwizzleRows) * kSwizzleRows;
+  arguments.rows_bytes = ceil_div(box_rows, kSwizzleRows) * kSwizzleRows * kStepBytes;
+  arguments.stage_bytes = arguments.rows_bytes + plan.tile_strips * kStageStripBytes;
+  arguments.stages = std::min(kMaxStages, kRingBytes / arguments.stage_bytes);
+
+  const bool gather = problem.gathers();
+  bool encoded = true;
+  if (gather) {
+    encoded &= encode(arguments.x[0], operands.gathered, plan.total_rows, problem.k[0], box_rows);
+    encoded &= encode(arguments.x[1], operands.x[0], plan.owned_rows, problem.k[0], box_rows);
+  }
+  for (int i = 0; i < problem.parts; ++i) {
+    const u64 n = problem.n_of(i), k = problem.k_of(i);
+    encoded &= problem.transposed() ? encode(arguments.w[i], operands.w[i], n, k, kStripColumns)
+                                    : encode(arguments.w[i], operands.w[i], k, n, kStepDepth);
+    encoded &= gather ? encode(arguments.out[i], operands.out[i], plan.total_rows, n, kBlockRows)
+                      : encode(arguments.x[i], operands.x[i], plan.total_rows, k, box_rows);
+  }
+  return encoded ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+}  // namespace jax_overlap::sm90

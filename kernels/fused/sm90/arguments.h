@@ -1,0 +1,40 @@
+// The fused kernel's one argument, and how the host fills it.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include "kernels/fused/job.h"
+
+namespace jax_overlap::sm90 {
+
+// The tensor maps and the multiplications here are for x and w of 16 bits.
+inline constexpr int kOperandBytes = 2;
+inline constexpr int kStepDepth = kStepBytes / kOperandBytes;
+
+// Shared memory: a ring of stages, each one step of a block's rows and of its tile's strips.
+inline constexpr int kRingBytes = 192 << 10;
+inline constexpr int kMaxStages = 16;
+inline constexpr int kStageStripBytes = kStripColumns * kStepBytes;
+
+struct Maps {
+  // A reduction's x, by part. A gather has the gathered x first, then its own shard.
+  CUtensorMap x[kMaxParts];
+  CUtensorMap w[kMaxParts];
+  CUtensorMap out[kMaxParts];  // Gathers only.
+};
+
+struct Arguments : Maps, Job {
+  int stages;
+  int stage_bytes;
+  int rows_bytes;    // Of a stage; the strips follow.
+  int box_rows;      // Fewer than a block's where the whole call has fewer.
+  int last_box_row;  // No load of x starts after this row.
+};
+
+// Finds the driver's tensor-map encoder, so that make_arguments() need not.
+cudaError_t load_map_encoder();
+
+cudaError_t make_arguments(const Problem& problem, const Job& job, Arguments& arguments);
+
+}  // namespace jax_overlap::sm90

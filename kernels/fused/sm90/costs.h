@@ -1,0 +1,21 @@
+// Measured on an H100 SXM.
+#pragma once
+
+#include "kernels/fused/costs.h"
+
+namespace jax_overlap::sm90 {
+
+inline constexpr Costs kCosts{
+    .cycles_per_strip = 250,
+    .cycles_per_step = 30,
+    .l2_bytes_per_cycle = 35,
+    .shortest_step = 480,
+    .cycles_per_tile = 700,
+    .link_bytes_per_cycle = 280,
+    .mover_bytes_per_cycle = 1.2,
+    .fewest_movers = 56,
+    .band_blocks = 16,  // By 8 tile columns, that makes a wave of tiles about square.
+    .resident_steps = 64,
+};
+
+}  // namespace jax_overlap::sm90

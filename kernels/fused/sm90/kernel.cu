@@ -1,0 +1,175 @@
+// The fused kernel: one persistent launch multiplies tiles and exchanges them with the peers.
+
+#include "kernels/fused/ends.cuh"
+#include "kernels/fused/fused.h"
+#include "kernels/fused/mover.cuh"
+#include "kernels/fused/sm90/costs.h"
+#include "kernels/fused/sm90/loader.cuh"
+#include "kernels/fused/sm90/math.cuh"
+#include "kernels/fused/sm90/steward.cuh"
+
+namespace jax_overlap::sm90 {
+namespace {
+
+// Per thread. The three warpgroups start with equal shares of the SM's, and then trade.
+constexpr int kLightRegisters = 120, kMathRegisters = 192;
+constexpr int kLaunchRegisters = (kLightRegisters + 2 * kMathRegisters) / 3;
+static_assert(sizeof(Shared) <= 227 << 10, "a Hopper block has 227 KB of shared memory");
+
+JO_DEVICE void prefetch_maps(const Arguments& arguments) {
+  const Plan& plan = arguments.plan;
+  const bool gather = plan.collective == Collective::kAllGather;
+  if (ptx::elected()) {
+    ptx::prefetch_map(&arguments.x[0]);
+    ptx::prefetch_map(&arguments.w[0]);
+    if (gather) ptx::prefetch_map(&arguments.x[1]);
+  }
+}
+
+// While the tickets are drawn, each cluster calls the start of one of the first tiles into L2.
+template <bool kTransposed>
+JO_DEVICE void prefetch_weight(const Arguments& arguments) {
+  const Plan& plan = arguments.plan;
+  constexpr int kSteps = 12;
+  if (plan.total_rows > kClusterBlocks * kBlockRows) return;
+  const Tile tile = tile_at(plan, 0, blockIdx.x / kClusterBlocks, ptx::block_in_cluster());
+  const int steps = min(plan.part_steps[0], kSteps);
+  const int start = first_step(plan, tile) * kStepDepth;
+  if (!ptx::elected()) return;
+#pragma unroll 1
+  for (int depth = start; depth < start + steps * kStepDepth; depth += kStepDepth) {
+#pragma unroll 1
+    for (int i = 0; i < min(tile.strips, plan.strips - tile.strip); ++i) {
+      const StripPlace strip = locate_strip(plan, tile.strip + i);
+      ptx::prefetch_box(&arguments.w[strip.output], kTransposed ? depth : strip.column,
+                        kTransposed ? strip.column : depth);
+    }
+  }
+}
+
+template <typename Formats>
+__global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads, 1)
+    fused_collective_matmul(const __grid_constant__ Arguments arguments) {
+  constexpr bool kTransposed = Formats::kTransposed;
+  Shared& block = shared();
+  const int warp = ptx::from_lane_0(threadIdx.x / 32);
+
+  // The start-up's round trips to memory run side by side, each on its own warp.
+  int first_ticket = 0;
+  if (warp == kStewardWarp) {
+    if (ptx::lane() == 0 && ptx::block_in_cluster() == 0) {
+      first_ticket = ptx::take_ticket(&arguments.group->next_tile);
+    }
+  } else if (warp == kLoaderWarp) {
+    prefetch_maps(arguments);
+  } else if (warp == kFirstMoverWarp) {
+    if (ptx::lane() == 0) block.exchange.entry_order = entry_order(arguments.group);
+  } else if (warp == kFirstMoverWarp + 1) {
+    read_group(arguments, block.exchange);
+    if (ptx::lane() == 0) {
+      block.patience = u32(local_timeout_ns(block.exchange.call) >> (ptx::kPatienceShift - 1)) + 2;
+    }
+  } else if (warp == kFirstMathWarp) {
+    init_barriers();
+  } else if (warp == kFirstMathWarp + 1) {
+    prefetch_weight<kTransposed>(arguments);
+  }
+  __syncwarp();
+  ptx::cluster_arrive();
+  __syncthreads();
+  ptx::cluster_wait();
+  if (arguments.realignment.inputs != 0) [[unlikely]] {
+    realign_inputs(arguments, block.exchange);
+    ptx::fence_engine_global();  // The copy engine reads what ordinary stores wrote.
+  }
+
+  bool moves = true;
+  if (warp >= kFirstMathWarp) {
+    ptx::grow_registers<kMathRegisters>();
+    MathWarp<Formats>(arguments, warp - kFirstMathWarp).run();
+  } else {
+    ptx::shrink_registers<kLightRegisters>();
+    if (warp == kStewardWarp) run_steward(arguments, first_ticket);
+    if (warp == kLoaderWarp && ptx::elected()) {
+      arguments.plan.side_by_side ? run_loader<kTransposed, true>(arguments)
+                                  : run_loader<kTransposed, false>(arguments);
+    }
+    __syncwarp();
+    const int place =
+        (warp - kFirstMoverWarp) * gridDim.x + ptx::from_lane_0(block.exchange.entry_order);
+    moves = warp >= kFirstMoverWarp && place < arguments.plan.movers;
+  }
+  __syncwarp();
+  if (moves) Mover<Formats, 32 * (kFirstMoverWarp + 1)>(arguments, block.exchange).run();
+  // A block stays until the other has stopped signalling its barriers and loading into its ring.
+  // Arriving before the transfers would do, but under compute-sanitizer it holds the movers up.
+  __syncwarp();
+  ptx::cluster_arrive();
+  ptx::cluster_wait();
+  __syncthreads();
+
+  if (threadIdx.x == 0) {
+    if (stalled()) fail(block.exchange.call, FaultKind::kStalled, block.exchange.call.rank);
+    block.exchange.departure = leave_call(block.exchange.call, gridDim.x);
+  }
+  __syncthreads();
+  if (block.exchange.departure.last) tidy_up<Formats>(arguments, block.exchange);
+}
+
+struct Variant {
+  bool (*describes)(const Problem&);
+  void (*kernel)(Arguments);
+};
+
+template <DType kDType, Layout kWeight>
+constexpr Variant kVariant{Formats<kDType, kWeight>::describe,
+                           fused_collective_matmul<Formats<kDType, kWeight>>};
+
+// check_limits() admits these and no others.
+constexpr Variant kVariants[] = {
+    kVariant<DType::kBFloat16, Layout::kRowMajor>, kVariant<DType::kBFloat16, Layout::kColumnMajor>,
+    kVariant<DType::kFloat16, Layout::kRowMajor>, kVariant<DType::kFloat16, Layout::kColumnMajor>};
+
+cudaLaunchConfig_t launch_config(int clusters, cudaStream_t stream) {
+  cudaLaunchConfig_t config{};
+  config.gridDim = clusters * kClusterBlocks;
+  config.blockDim = kBlockThreads;
+  config.dynamicSmemBytes = sizeof(Shared);
+  config.stream = stream;
+  return config;
+}
+
+cudaError_t load(int* clusters) {
+  cudaError_t error = load_map_encoder();
+  for (const auto& [describes, kernel] : kVariants) {
+    const cudaLaunchConfig_t config = launch_config(1, nullptr);
+    if (error != cudaSuccess) return error;
+    error =
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared));
+    if (error != cudaSuccess) return error;
+    cudaFuncAttributes attributes;
+    error = cudaFuncGetAttributes(&attributes, kernel);
+    if (error != cudaSuccess) return error;
+    // With fewer, the math warps would wait for theirs for ever.
+    if (attributes.numRegs != kLaunchRegisters) return cudaErrorInvalidKernelImage;
+    error = cudaOccupancyMaxActiveClusters(clusters, kernel, &config);
+  }
+  return error;
+}
+
+cudaError_t launch(const Problem& problem, const Job& job, int clusters, cudaStream_t stream) {
+  Arguments arguments{};
+  const cudaError_t error = make_arguments(problem, job, arguments);
+  if (error != cudaSuccess) return error;
+  const cudaLaunchConfig_t config = launch_config(clusters, stream);
+  for (const auto& [describes, kernel] : kVariants) {
+    if (describes(problem)) return cudaLaunchKernelEx(&config, kernel, arguments);
+  }
+  return cudaErrorInvalidDeviceFunction;
+}
+
+}  // namespace
+
+const FusedKernel kKernel{90, &kCosts, load, launch};
+
+}  // namespace jax_overlap::sm90

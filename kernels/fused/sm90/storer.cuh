@@ -1,0 +1,102 @@
+// Sends finished tiles from the outbox to memory, and flags a reduction's readers.
+// Waiting for stores and fencing at system scope take microseconds, so no math warp does either.
+#pragma once
+
+#include "kernels/fused/sm90/block.cuh"
+
+namespace jax_overlap::sm90 {
+
+// One strip of a tile, from the outbox. In a one-hop all-reduce each lane serves one rank.
+JO_DEVICE void store_strip(const Arguments& arguments, int row_block, int strip, u32 from) {
+  const Plan& plan = arguments.plan;
+  const Call& call = shared().exchange.call;
+  const int split = plan.splits > 1 ? row_block : 0;
+  const int row = (row_block - split) * kBlockRows, lane = ptx::lane();
+  if (row >= plan.total_rows || strip >= plan.strips) return;
+  if (plan.collective == Collective::kAllGather) {
+    const StripPlace place = locate_strip(plan, strip);
+    if (lane == 0) ptx::store_box(&arguments.out[place.output], place.column, row, from);
+  } else if (lane < (plan.one_hop ? plan.ranks : 1)) {
+    std::byte* base = plan.one_hop ? inbox_at(call, wrap(call.rank + lane, plan.ranks))
+                                   : call.workspace[call.rank];
+    ptx::store_bytes(
+        base + split_offset(plan, split) + partial_offset(plan.total_rows, strip, row, 0), from,
+        min(kBlockRows, plan.total_rows - row) * kStripRowBytes);
+  }
+}
+
+// Each lane flags one strip of one share, so a tile's round trips to the counters overlap.
+inline constexpr int kSharesPerRound = 32 / kMaxTileStrips;
+
+// The row at which the block's share `shares` after that of `row` starts; past its last, -1.
+JO_DEVICE int skip_shares(const Plan& plan, int row_block, int row, int shares) {
+  const int end = min((row_block + 1) * kBlockRows, plan.dealt_rows);
+#pragma unroll 1
+  for (; shares > 0 && row < end; --shares) row += share_from(plan, row).rows;
+  return row < end ? row : -1;
+}
+
+// `row` starts this lane's first share.
+JO_DEVICE void flag_partial_tile(const Plan& plan, const Tile& tile, int row) {
+  const Call& call = shared().exchange.call;
+  const int lane = ptx::lane(), end = min(tile.strip + tile.strips, plan.strips);
+  ChunkShare share = row >= 0 ? share_from(plan, row) : ChunkShare{};
+  // The bulk stores have completed, not only been read, before the flags that readers acquire.
+  ptx::wait_stores_done();
+  ptx::fence_engine_global();
+  __syncwarp();
+  release_data();
+
+  if (plan.one_hop) {
+#pragma unroll 1
+    for (int strip = tile.strip; strip < end && lane < plan.ranks; ++strip) {
+      post_flag(call, Channel::kInbox, lane, partial_flag(plan, tile.block, strip));
+    }
+    return;
+  }
+  const int strip = tile.strip + lane % kMaxTileStrips;
+#pragma unroll 1
+  while (row >= 0 && strip < end) {
+    const bool shared_chunk = share.rows != share.chunk_rows;
+    const int counter = partial_counter(plan, share.owner, share.chunk, strip);
+    if (!shared_chunk || finishes_chunk(call, counter, share.rows, share.chunk_rows)) {
+      if (shared_chunk) release_data();
+      post_flag(call, Channel::kWorkspace, share.owner, partial_flag(plan, share.chunk, strip));
+    }
+    row = skip_shares(plan, tile.block, row, kSharesPerRound);
+    if (row >= 0) share = share_from(plan, row);
+  }
+}
+
+// Tiles that may not be stored are still drained, so that the math warps run to the end.
+JO_DEVICE void store_tile(const Arguments& arguments, const Tile& tile, bool may_store,
+                          u32& parity) {
+  const Plan& plan = arguments.plan;
+  Shared& block = shared();
+  const bool reduces = plan.collective != Collective::kAllGather;
+  const int share_row =
+      reduces && !plan.one_hop
+          ? skip_shares(plan, tile.block, tile.block * kBlockRows, ptx::lane() / kMaxTileStrips)
+          : -1;
+  __syncwarp();
+  for (int first = 0; first < tile.strips; first += kOutboxStrips, parity ^= 1) {
+    wait_for(block.outbox_filled, parity);
+    const Instruments& instruments = arguments.instruments;
+    if (instruments.delay_ns != 0 && tile.ticket == instruments.delayed_tile) {
+      pause_until(clock_ns() + instruments.delay_ns);
+    }
+    may_store = __all_sync(ptx::kAllLanes, may_store && !stalled());
+    for (int i = 0; may_store && i < min(kOutboxStrips, tile.strips - first); ++i) {
+      store_strip(arguments, tile.block, tile.strip + first + i,
+                  ptx::shared_address(block.outbox[i]));
+    }
+    ptx::commit_stores();
+    ptx::wait_stores_read();
+    __syncwarp();
+    ptx::arrive_if(ptx::lane() == 0, address_of(block.outbox_drained));
+  }
+  if (reduces && may_store && tile.block < plan.blocks) flag_partial_tile(plan, tile, share_row);
+  __syncwarp();
+}
+
+}  // namespace jax_overlap::sm90

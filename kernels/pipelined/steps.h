@@ -1,0 +1,67 @@
+// The pipelined engine's kernels: the protocol's steps, each a launch of its own, and the copies
+// and sums between them. They run on sm_80 and newer. Only a signal waits, and it is one warp.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/common/operands.h"
+#include "kernels/protocol/group.h"
+
+namespace jax_overlap {
+
+// What every step of one call knows.
+struct CallName {
+  Group* group;
+  const int* position;
+  int ranks;
+  u64 hash;  // Of the problem and its schedule.
+};
+
+// In this order: pauses, enters the call, posts `flag` and awaits it. Sets of ranks are bit masks.
+struct Signal {
+  u32 pause_ns;
+  bool enters;
+  int flag;
+  u32 readers;
+  u32 writers;
+};
+
+// Runs of bytes, `pitch` apart. Every address, pitch and width is a multiple of 16.
+struct Runs {
+  std::byte* start;
+  u64 pitch;
+};
+
+struct Copies {
+  int count;
+  u64 runs;
+  Runs from[kMaxRanks], to[kMaxRanks];
+  u64 width[kMaxRanks];
+};
+
+// Adds `from` in order, then applies the epilogue. `to` is dense, and so is `also_to` if not null.
+struct Sum {
+  DType dtype;  // Of the terms and of their sum.
+  int count;
+  u64 runs, width, row_bytes;
+  Runs from[kMaxRanks];
+  Epilogue epilogue;
+  std::byte *to, *also_to;
+};
+
+// What a failed call fills with NaN.
+struct Results {
+  int count;
+  void* start[kMaxParts + 1];
+  u64 bytes[kMaxParts + 1];
+};
+
+// Loads them on the current device, so that no launch has to.
+cudaError_t load_steps();
+
+cudaError_t launch_signal(const CallName& name, const Signal& signal, cudaStream_t stream);
+cudaError_t launch_copies(const Copies& copies, cudaStream_t stream);
+cudaError_t launch_sum(const Sum& sum, cudaStream_t stream);
+cudaError_t launch_leave(const CallName& name, const Results& results, cudaStream_t stream);
+
+}  // namespace jax_overlap

@@ -1,0 +1,298 @@
+// The steps by which ranks enter a call, hand over data, fail and leave. Each function is one
+// thread's step, and runs on the device or on host threads. docs/protocol.md argues the order.
+#pragma once
+
+#include <cuda/atomic>
+
+#include "kernels/protocol/group.h"
+
+#ifndef __CUDA_ARCH__
+#include <chrono>
+#include <thread>
+#endif
+
+namespace jax_overlap {
+
+inline constexpr auto kRelaxed = cuda::std::memory_order_relaxed;
+inline constexpr auto kAcquire = cuda::std::memory_order_acquire;
+inline constexpr auto kRelease = cuda::std::memory_order_release;
+inline constexpr auto kAcquireRelease = cuda::std::memory_order_acq_rel;
+
+// On the device a fence or the end of a kernel carries these orders. ThreadSanitizer sees neither.
+#ifdef __CUDA_ARCH__
+inline constexpr auto kPostOrder = kRelaxed, kCountOrder = kRelaxed;
+#else
+inline constexpr auto kPostOrder = kRelease, kCountOrder = kAcquireRelease;
+#endif
+
+template <typename T>
+JO_HOST_DEVICE auto across_ranks(T& word) {
+  return cuda::atomic_ref<T, cuda::thread_scope_system>(word);
+}
+
+template <typename T>
+JO_HOST_DEVICE auto within_rank(T& word) {
+  return cuda::atomic_ref<T, cuda::thread_scope_device>(word);
+}
+
+template <typename T>
+JO_HOST_DEVICE auto within_block(T& word) {
+  return cuda::atomic_ref<T, cuda::thread_scope_block>(word);
+}
+
+JO_HOST_DEVICE u64 clock_ns() {
+#ifdef __CUDA_ARCH__
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+#else
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+#endif
+}
+
+JO_HOST_DEVICE void nap([[maybe_unused]] u32 ns) {
+#ifdef __CUDA_ARCH__
+  __nanosleep(ns);
+#else
+  std::this_thread::yield();
+#endif
+}
+
+// One thread block's copy of its Group, for one call.
+struct Call {
+  Group* group;
+  int rank;
+  int ranks;
+  u64 sequence;
+  u64 signature;
+  u64 timeout_ns;
+  Mailbox* own;  // Null in a closed group.
+  Mailbox* mailbox[kMaxRanks];
+  std::byte* workspace[kMaxRanks];
+  u32* rows_done;
+  int failed;  // Some wait of this block gave up, or the group had failed before.
+
+  JO_HOST_DEVICE int parity() const { return int(sequence & 1); }
+  JO_HOST_DEVICE int distance_from(int writer) const {
+    return writer - rank + (writer < rank ? ranks : 0);
+  }
+  JO_HOST_DEVICE int distance_at(int owner) const {
+    return rank - owner + (rank < owner ? ranks : 0);
+  }
+  JO_HOST_DEVICE bool has_failed() { return within_block(failed).load(kRelaxed) != 0; }
+};
+
+// ---- Faults ----
+
+// Keeps the first fault. The block that leaves last tells the host and the peers.
+JO_HOST_DEVICE void fail(Call& call, u64 packed_fault) {
+  u64 none = 0;
+  within_rank(call.group->fault).compare_exchange_strong(none, packed_fault, kRelaxed);
+  within_block(call.failed).store(1, kRelaxed);
+}
+
+JO_HOST_DEVICE void fail(Call& call, FaultKind kind, int peer) {
+  fail(call, Fault{kind, call.rank, peer, call.sequence}.pack());
+}
+
+// Only the call that failed tells the peers: by the next they may have freed their memory.
+JO_HOST_DEVICE void announce_fault(const Call& call) {
+  Group& group = *call.group;
+  if (call.own == nullptr || across_ranks(*group.report).load(kRelaxed) != 0) return;
+  const u64 fault = within_rank(group.fault).load(kRelaxed);
+  across_ranks(*group.report).store(fault, kRelaxed);
+  JO_NO_UNROLL
+  for (int peer = 0; peer < call.ranks; ++peer) {
+    across_ranks(call.mailbox[peer]->abort).store(fault, kRelaxed);
+  }
+}
+
+// Polls until `arrived()`. Gives up on a fault here or at a peer, or blames `peer` at the deadline.
+template <typename Condition>
+JO_HOST_DEVICE bool await(Call& call, u64 timeout_ns, FaultKind kind, int peer, Condition arrived) {
+  constexpr u32 kEagerPolls = 16, kPollsPerCheck = 64;
+  u64 deadline = 0;
+  JO_NO_UNROLL
+  for (u32 polls = 1; !arrived(); ++polls) {
+    if (polls > kEagerPolls) nap(100);
+    if (polls % kPollsPerCheck != 0) continue;
+    u64 fault = within_rank(call.group->fault).load(kRelaxed);
+    if (fault == 0) fault = across_ranks(call.own->abort).load(kRelaxed);
+    const u64 now = clock_ns();
+    if (deadline == 0) deadline = now + timeout_ns;
+    if (fault == 0 && now > deadline && !arrived()) {
+      fault = Fault{kind, call.rank, peer, call.sequence}.pack();
+    }
+    if (fault != 0) {
+      fail(call, fault);
+      return false;
+    }
+  }
+  return true;
+}
+
+// A wait on this rank's own warps outlasts theirs on peers, so that the peer gets the blame.
+JO_HOST_DEVICE u64 local_timeout_ns(const Call& call) { return 4 * call.timeout_ns + 1000000000; }
+
+// ---- Entering ----
+
+// A signature is one word: a set top bit, so that zeroed memory never matches, 15 bits of the
+// sequence number and 48 of the plan's hash. A slot holds this call's or that of the call before
+// last, so 15 bits tell them apart.
+inline constexpr int kSignatureHashBits = 48;
+
+JO_HOST_DEVICE void begin_call(Call& call, Group* group, int ranks, u64 plan_hash, int position) {
+  // All loads come before any store, so that they overlap.
+  Call fresh;
+  const bool open = group->open != 0, misplaced = group->position != position;
+  fresh.group = group;
+  fresh.rank = group->rank;
+  fresh.ranks = ranks;
+  fresh.sequence = group->sequence;
+  fresh.timeout_ns = group->timeout_ns;
+  fresh.rows_done = group->rows_done;
+  fresh.failed = within_rank(group->fault).load(kRelaxed) != 0;
+  for (int peer = 0; peer < kMaxRanks; ++peer) {
+    fresh.mailbox[peer] = group->mailbox[peer];
+    fresh.workspace[peer] = group->workspace[peer];
+  }
+  fresh.signature =
+      u64{1} << 63 | fresh.sequence << kSignatureHashBits | plan_hash >> (64 - kSignatureHashBits);
+  call = fresh;
+  call.own = open ? call.mailbox[call.rank] : nullptr;
+  if (!open || misplaced) fail(call, open ? FaultKind::kMisplaced : FaultKind::kClosed, call.rank);
+}
+
+// How many blocks of this call started before this one. The first posts the signature.
+JO_HOST_DEVICE u32 entry_order(Group* group) {
+  return within_rank(group->blocks_entered).fetch_add(1, kRelaxed);
+}
+
+// Also says that this rank has left the call before. Pairs with await_signature's acquire: this
+// rank's reads of the peer's workspace in that call come before the peer's writes in this one.
+// On the device those reads ended with their kernel, so the store needs no fence.
+JO_HOST_DEVICE void post_signature(const Call& call, int peer) {
+  across_ranks(call.mailbox[peer]->signature[call.parity()][call.distance_at(peer)])
+      .store(call.signature, kPostOrder);
+}
+
+JO_HOST_DEVICE bool await_signature(Call& call, int peer) {
+  u64& slot = call.own->signature[call.parity()][call.distance_from(peer)];
+  u64 seen = 0;
+  if (!await(call, call.timeout_ns, FaultKind::kAbsent, peer, [&] {
+        seen = across_ranks(slot).load(kAcquire);
+        return (seen ^ call.signature) >> kSignatureHashBits == 0;
+      })) {
+    return false;
+  }
+  if (seen != call.signature) fail(call, FaultKind::kMismatch, peer);
+  return seen == call.signature;
+}
+
+// ---- Realigning inputs ----
+
+// The blocks that are running claim these pieces, so the wait depends on none that has yet to
+// start.
+inline constexpr int kRealignedPieces = 256;
+
+JO_HOST_DEVICE int claim_realignment(const Call& call) {
+  return int(within_rank(call.group->realignments_claimed).fetch_add(1, kRelaxed));
+}
+
+// Pairs with await_realignment(): a piece is copied before any block reads the inputs.
+JO_HOST_DEVICE void count_realignment(const Call& call) {
+  within_rank(call.group->realignments_done).fetch_add(1, kRelease);
+}
+
+JO_HOST_DEVICE void await_realignment(Call& call) {
+  if (call.has_failed()) return;
+  await(call, local_timeout_ns(call), FaultKind::kStalled, call.rank, [&] {
+    return within_rank(call.group->realignments_done).load(kAcquire) == kRealignedPieces;
+  });
+}
+
+// ---- Handing over data ----
+
+// Flags of the workspace, or of this call's inbox.
+enum class Channel { kWorkspace, kInbox };
+
+JO_HOST_DEVICE u64& flag_in(Mailbox& mailbox, const Call& call, Channel channel, int distance,
+                            int index) {
+  return channel == Channel::kInbox ? mailbox.inbox_flag[call.parity()][distance][index]
+                                    : mailbox.flag[distance][index];
+}
+
+JO_HOST_DEVICE std::byte* inbox_at(const Call& call, int owner) {
+  return call.mailbox[owner]->inbox[call.parity()][call.distance_at(owner)];
+}
+
+JO_HOST_DEVICE std::byte* inbox_from(const Call& call, int writer) {
+  return call.own->inbox[call.parity()][call.distance_from(writer)];
+}
+
+// One fence serves all the post_flag and finishes_chunk steps that follow it on this thread; with
+// them it forms the release that await_flag acquires.
+JO_HOST_DEVICE void release_data() {
+#ifdef __CUDA_ARCH__
+  cuda::atomic_thread_fence(kAcquireRelease, cuda::thread_scope_system);
+#endif
+}
+
+JO_HOST_DEVICE void post_flag(const Call& call, Channel channel, int reader, int index) {
+  across_ranks(flag_in(*call.mailbox[reader], call, channel, call.distance_at(reader), index))
+      .store(call.sequence, kPostOrder);
+}
+
+JO_HOST_DEVICE bool await_flag(Call& call, Channel channel, int writer, int index) {
+  u64& flag = flag_in(*call.own, call, channel, call.distance_from(writer), index);
+  const u64 sequence = call.sequence;
+  return await(call, call.timeout_ns, FaultKind::kSilent, writer,
+               [&] { return across_ranks(flag).load(kAcquire) >= sequence; });
+}
+
+// Counts `rows` toward a chunk that several tiles share. True for the tile that completes it, which
+// then calls release_data again: that acquires the other tiles' rows and releases them all.
+JO_HOST_DEVICE bool finishes_chunk(const Call& call, int counter, int rows, int chunk_rows) {
+  const auto done = within_rank(call.rows_done[counter]);
+  if (done.fetch_add(rows, kCountOrder) + rows != u32(chunk_rows)) return false;
+  done.store(0, kRelaxed);
+  return true;
+}
+
+// Pairs with arrivals(): a pulled piece is written before a tile reads it.
+JO_HOST_DEVICE void count_arrival(const Call& call, int counter) {
+  within_rank(call.rows_done[counter]).fetch_add(1, kRelease);
+}
+
+JO_HOST_DEVICE u32 arrivals(const Call& call, int counter) {
+  return within_rank(call.rows_done[counter]).load(kAcquire);
+}
+
+// ---- Leaving ----
+
+struct Departure {
+  bool last;    // Every other block has left, and its writes are visible.
+  bool failed;  // For the last block: the call's outputs are not to be trusted.
+};
+
+// Called once per block, after all its threads have finished. Nobody waits on the counter.
+JO_HOST_DEVICE Departure leave_call(Call& call, u32 blocks) {
+  constexpr u32 kFailedBlock = 1 << 16;
+  Group& group = *call.group;
+  if (call.own != nullptr) {
+    if (const u64 abort = across_ranks(call.own->abort).load(kRelaxed)) fail(call, abort);
+  }
+  const u32 mine = call.has_failed() ? kFailedBlock + 1 : 1;
+  // Each block's release pairs with the last block's acquire.
+  const u32 left = within_rank(group.blocks_exited).fetch_add(mine, kAcquireRelease) + mine;
+  if (left % kFailedBlock != blocks) return {false, false};
+
+  group.blocks_entered = group.blocks_exited = group.next_tile = group.next_transfer = 0;
+  group.realignments_claimed = group.realignments_done = 0;
+  group.link_busy_until = 0;
+  group.sequence = call.sequence + 1;
+  if (left >= kFailedBlock) announce_fault(call);
+  return {true, left >= kFailedBlock};
+}
+
+}  // namespace jax_overlap
