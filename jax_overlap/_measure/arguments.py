@@ -49,27 +49,27 @@ def add_common(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--rounds",
-        type=_at_least(int, 1),
+        type=at_least(int, 1),
         default=default.rounds,
         metavar="N",
         help="samples of each time (default: %(default)s)",
     )
     add(
         "--pause-ms",
-        type=_at_least(float, 0),
+        type=at_least(float, 0),
         default=default.pause_ms,
         metavar="MS",
         help="idle time before each sample (default: %(default)s)",
     )
     add(
         "--timeout-s",
-        type=_at_least(float, 0.001),
+        type=at_least(float, 0.001),
         metavar="S",
         help=f"the deadline of the kernel's waits (default: {default.timeout_s} on the mirror rig)",
     )
     add(
         "--jobs",
-        type=_at_least(int, 1),
+        type=at_least(int, 1),
         default=default.jobs,
         metavar="N",
         help="programs compiled at a time (default: %(default)s)",
@@ -106,17 +106,21 @@ def choose_rig(args: argparse.Namespace, options: Options) -> tuple[bool, Option
     distributed_init()
     native.require_gpu()
     if jax.device_count() > 1 and not args.link:
-        return True, dataclasses.replace(options, timeout_s=args.timeout_s or _RANKS_TIMEOUT_S)
+        return True, for_real_ranks(args, options)
     if jax.process_count() > 1:
         raise UsageError("the mirror rig is one process; run it without the launcher")
     return False, options
+
+
+def for_real_ranks(args: argparse.Namespace, options: Options) -> Options:
+    return dataclasses.replace(options, timeout_s=args.timeout_s or _RANKS_TIMEOUT_S)
 
 
 def split(text: str) -> list[str]:
     return [word.strip() for word in text.split(",") if word.strip()]
 
 
-def _at_least(kind: Callable[[str], float], least: float) -> Callable[[str], float]:
+def at_least(kind: Callable[[str], float], least: float) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not least <= (value := kind(text)) < math.inf:
             raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")

@@ -33,7 +33,11 @@ _WORKSPACE_SLACK = 1 << 20
 
 def ranks_cases(shapes: Sequence[Shape], engine: str, options: Options) -> list[RanksCase]:
     """Sets up a group for each rank count that divides the GPUs. All GPUs work in every case."""
-    _require_separate_cards()
+    if share_a_card():
+        raise UsageError(
+            "these processes share a GPU and take turns on it, so their times would mean "
+            "nothing; run the benchmark in one process, which uses the mirror rig"
+        )
     devices = jax.devices()
     stopwatch = Stopwatch(devices)
     largest = max(2 * reference.workspace_elements(shape) for shape in shapes)
@@ -49,15 +53,12 @@ def ranks_cases(shapes: Sequence[Shape], engine: str, options: Options) -> list[
     return cases
 
 
-def _require_separate_cards() -> None:
+def share_a_card() -> bool:
+    """Whether any two of all processes' devices are one GPU. Every process calls it."""
     own = [extension.load().device_facts(machine.ordinal(d)) for d in jax.local_devices()]
     words = np.array([list(facts.uuid.encode()) for facts in own], np.uint8)
     cards = multihost_utils.process_allgather(words).reshape(-1, words.shape[1])
-    if len(np.unique(cards, axis=0)) < len(cards):
-        raise UsageError(
-            "these processes share a GPU and take turns on it, so their times would mean "
-            "nothing; run the benchmark in one process, which uses the mirror rig"
-        )
+    return len(np.unique(cards, axis=0)) < len(cards)
 
 
 def _in_turn(function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:

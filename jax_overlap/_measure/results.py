@@ -119,12 +119,17 @@ class Row:
         )
 
 
-def write_rows(path: Path, rows: Iterable[Row]) -> None:
+def write_rows(path: Path, rows: Iterable[Any]) -> None:
     lines = ",\n".join(json.dumps(dataclasses.asdict(row)) for row in rows)
     path.write_text(f"[\n{lines}\n]\n")
 
 
 def read_rows(path: Path) -> list[Row]:
+    return read_records(path, [Row])
+
+
+def read_records(path: Path, kinds: Sequence[type]) -> list[Any]:
+    """Rows of one of these dataclasses: the one that has most of the first row's fields."""
     try:
         data = files.read_bytes(path, _MOST_ROWS_BYTES)
         # An empty one takes twenty times more memory than text.
@@ -132,12 +137,14 @@ def read_rows(path: Path) -> list[Row]:
         files.require_count(containers, _MOST_CONTAINERS, "lists and objects")
         if not isinstance(saved := json.loads(data), list):
             raise ValueError("it is not a list of rows")
-        checks = {name: _check_for(kind) for name, kind in typing.get_type_hints(Row).items()}
+        first = set(saved[0]) if saved else set()
+        record = max(kinds, key=lambda kind: len(first.intersection(kind.__annotations__)))
+        checks = {name: _check_for(kind) for name, kind in typing.get_type_hints(record).items()}
         # A call that is slower than the sequence hides less than nothing.
         checks["hidden"] = lambda v: v is None or (type(v) in (int, float) and _is_figure(abs(v)))
         rows = []
         for number, fields in enumerate(saved, start=1):
-            rows.append(Row(**fields))
+            rows.append(record(**fields))
             for name, value in fields.items():
                 if not checks[name](value):
                     raise ValueError(f"row {number}: {name} is {reprlib.repr(value)}")
@@ -149,7 +156,7 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def _check_for(kind: Any) -> Callable[[Any], bool]:
-    """Tells whether a JSON value suits a field of `Row` with this annotation."""
+    """Tells whether a JSON value suits a field with this annotation."""
     if kind in (int, float):
         return _is_figure
     if not (parts := [_check_for(part) for part in typing.get_args(kind)]):

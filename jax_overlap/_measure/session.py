@@ -18,6 +18,8 @@ from jax_overlap._measure import text
 from jax_overlap._measure.results import Row, TraceKey, write_rows, write_traces
 from jax_overlap._measure.shapes import Shape
 
+_PROGRESS_S = 10.0
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -66,25 +68,39 @@ def use_compilation_cache(folder: Path) -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def run(cases: Sequence[Case], options: Options) -> tuple[list[Row], dict[TraceKey, np.ndarray]]:
-    """A shape that fails gives rows that say why, and the run goes on."""
+def progress() -> Callable[[str], None]:
+    """A function that prints a line with the time since now, on process 0 alone."""
     started = time.monotonic()
-    leads = jax.process_index() == 0
 
     def say(message: str) -> None:
-        if leads:
+        if jax.process_index() == 0:
             text.say(f"[{time.monotonic() - started:3.0f} s] {text.printable(message)}", sys.stderr)
 
-    lowerings = [case.lowerings() for case in cases]
-    say(f"compiling {sum(map(len, lowerings))} programs, {options.jobs} at a time")
-    # Leaving the pool waits for it: XLA's autotuner must be off the GPU before timing starts.
-    with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
+    return say
+
+
+def compile_all(
+    lowerings: Sequence[Lowerings], jobs: int, say: Callable[[str], None]
+) -> list[Programs]:
+    """Returns when all are done: XLA's autotuner must be off the GPU before timing starts."""
+    total = sum(map(len, lowerings))
+    say(f"compiling {total} programs, {jobs} at a time")
+    with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
         try:
             programs = [Programs(each, pool) for each in lowerings]
-            pool.shutdown()
+            pending = {future for each in programs for future in each._futures.values()}
+            while pending := concurrent.futures.wait(pending, _PROGRESS_S).not_done:
+                say(f"compiled {total - len(pending)}/{total}")
         except KeyboardInterrupt:
             pool.shutdown(cancel_futures=True)
             raise
+    return programs
+
+
+def run(cases: Sequence[Case], options: Options) -> tuple[list[Row], dict[TraceKey, np.ndarray]]:
+    """A shape that fails gives rows that say why, and the run goes on."""
+    say, leads = progress(), jax.process_index() == 0
+    programs = compile_all([case.lowerings() for case in cases], options.jobs, say)
 
     rows: list[Row] = []
     traces: dict[TraceKey, np.ndarray] = {}

@@ -1,4 +1,4 @@
-"""Time the collective matmuls beside jnp.dot and the link alone."""
+"""Time the collective matmuls beside jnp.dot and the link alone, or a whole block."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import dataclasses
 import importlib.util
 import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -14,9 +15,11 @@ from jax_overlap._engines import choice
 from jax_overlap._measure import arguments, session
 from jax_overlap._measure.mirror_case import Variant, mirror_cases
 from jax_overlap._measure.ranks_case import ranks_cases
-from jax_overlap._measure.results import BACKWARD, FORWARD, Row, Traces, read_rows, read_traces
+from jax_overlap._measure.results import BACKWARD, FORWARD, Row, Traces, read_records, read_traces
 from jax_overlap._measure.shapes import UsageError, matches, read_shapes, select
+from jax_overlap.bench.model.rows import StepRow
 from jax_overlap.bench.report import print_report
+from jax_overlap.cli import _bench_model
 
 _PICTURES = (".png", ".svg", ".pdf")
 
@@ -30,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="ENGINES",
-        help=f"what to time, of {', '.join(choice.NAMES)} (default: fused)",
+        help=f"what to time, of {', '.join(choice.NAMES)} (default: fused; with --model, auto)",
     )
     add(
         "--backward",
@@ -41,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeline", type=Path, metavar="FILE", help="draw the tiles and transfers of one call")
     add("--from-json", type=Path, metavar="FILE", help="print or plot saved rows, with no GPU")
     add("--from-traces", type=Path, metavar="FILE", help="draw saved traces, with no GPU")
+    _bench_model.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -49,7 +53,16 @@ def run(args: argparse.Namespace) -> int:
         outputs = args.json, args.traces, args.plot, args.timeline
         arguments.require_writable(*outputs, keep=[args.shapes, args.from_json, args.from_traces])
         _require_drawable(args.plot, args.timeline)
-        rows, traces = _saved(args) if args.from_json or args.from_traces else _measured(args)
+        _bench_model.check_flags(args)
+        if args.model is not None:
+            return _bench_model.run(args, _engines(args, default="auto"))
+        if args.from_json or args.from_traces:
+            saved = _read_saved(args)
+            if saved and isinstance(saved[0], StepRow):
+                return _show_saved_model(args, saved)
+            rows, traces = _chosen(args, saved)
+        else:
+            rows, traces = _measured(args)
     except UsageError as error:
         print(f"jax-overlap bench: {error}", file=sys.stderr)
         return 2
@@ -71,20 +84,32 @@ def _require_drawable(*paths: Path | None) -> None:
             raise UsageError(f"drawing {path} needs matplotlib; pip install 'jax-overlap[plot]'")
 
 
-def _saved(args: argparse.Namespace) -> tuple[list[Row], Traces]:
+def _read_saved(args: argparse.Namespace) -> list[Any]:
     if args.plot and not args.from_json:
         raise UsageError("--plot has no rows to draw from traces; add --from-json FILE")
     if bool(args.timeline) != bool(args.from_traces):
         raise UsageError("a saved timeline takes both --from-traces FILE and --timeline FILE")
     if args.json or args.traces:
         raise UsageError("--json and --traces save a new run; leave them out to draw a saved one")
+    return read_records(args.from_json, [Row, StepRow]) if args.from_json else []
+
+
+def _show_saved_model(args: argparse.Namespace, rows: list[StepRow]) -> int:
+    if args.only or args.link or args.from_traces:
+        raise UsageError(
+            f"{args.from_json} is a run of --model; leave out --only, --link and --from-traces"
+        )
+    _bench_model.show(rows, args.plot)
+    return int(any(row.error for row in rows))
+
+
+def _chosen(args: argparse.Namespace, rows: list[Row]) -> tuple[list[Row], Traces]:
     links = arguments.links(args)
 
     def wanted(name: str, link: str, category: str = "") -> bool:
         named = any(matches(pattern, name, category) for pattern in args.only or ["*"])
         return named and (link in links or not args.link)
 
-    rows = read_rows(args.from_json) if args.from_json else []
     rows = [row for row in rows if wanted(row.name, row.link, row.category)]
     traces = read_traces(args.from_traces) if args.from_traces else {}
     traces = {key: events for key, events in traces.items() if wanted(key.name, key.link)}
@@ -94,14 +119,18 @@ def _saved(args: argparse.Namespace) -> tuple[list[Row], Traces]:
     return rows, traces
 
 
+def _engines(args: argparse.Namespace, default: str) -> list[str]:
+    if unknown := [engine for engine in args.engine if engine not in choice.NAMES]:
+        raise UsageError(f"--engine is {unknown[0]!r}; choose from {', '.join(choice.NAMES)}")
+    return list(dict.fromkeys(args.engine or [default]))
+
+
 def _measured(args: argparse.Namespace) -> tuple[list[Row], Traces]:
     shapes = select(read_shapes(args.shapes), args.only)
     links = arguments.links(args)
     options = arguments.options(args)
     options = dataclasses.replace(options, trace=options.trace or args.timeline is not None)
-    engines = list(dict.fromkeys(args.engine or ["fused"]))
-    if unknown := [engine for engine in engines if engine not in choice.NAMES]:
-        raise UsageError(f"--engine is {unknown[0]!r}; choose from {', '.join(choice.NAMES)}")
+    engines = _engines(args, default="fused")
     real_ranks, options = arguments.choose_rig(args, options)
     if real_ranks:
         if args.backward or options.trace:

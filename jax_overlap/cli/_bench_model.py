@@ -1,0 +1,143 @@
+"""`jax-overlap bench --model`: its flags, the devices that it runs on, and its files."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import importlib.util
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+from jax_overlap._launch.joining import distributed_init
+from jax_overlap._measure import arguments, native, ranks_case
+from jax_overlap._measure.results import write_rows
+from jax_overlap._measure.shapes import BUILT_IN
+from jax_overlap._measure.text import UsageError, say
+from jax_overlap._peers.errors import PeerError
+from jax_overlap.bench.model import sizes
+from jax_overlap.bench.model.report import print_report
+from jax_overlap.bench.model.rows import StepRow
+
+_WORK = {
+    "batch": "sequences in a training step",
+    "sequence": "tokens in a sequence, and in the cache of a decode step",
+    "decode_batch": "sequences in a decode step",
+}
+_OF_SHAPES = ("only", "link", "backward", "traces", "timeline", "from_json", "from_traces")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("a whole transformer block").add_argument
+    add(
+        "--model",
+        metavar="NAME",
+        help="time a block's training and decode steps under stock XLA, XLA's overlap flags and "
+        f"our layers: {', '.join(sizes.MODELS)}",
+    )
+    for name, meaning in _WORK.items():
+        default = getattr(sizes.Workload, name)
+        add(
+            _flag(name),
+            type=arguments.at_least(int, 1),
+            metavar="N",
+            help=f"{meaning} (default: {default})",
+        )
+
+
+def check_flags(args: argparse.Namespace) -> None:
+    if args.model is None:
+        if given := [name for name in _WORK if getattr(args, name)]:
+            raise UsageError(f"{_flag(given[0])} sizes a model's step; add --model NAME")
+        return
+    given = [name for name in _OF_SHAPES if getattr(args, name)]
+    given += ["shapes"] * (args.shapes != BUILT_IN)
+    if given:
+        raise UsageError(f"{_flag(given[0])} does not go with --model; leave one of them out")
+
+
+def run(args: argparse.Namespace, engines: Sequence[str]) -> int:
+    model = sizes.find_model(args.model)
+    try:
+        from jax_overlap.bench.model.programs import variants
+        from jax_overlap.bench.model.run import Run
+    except ImportError as error:
+        raise UsageError(str(error)) from None
+    json = args.json or Path(f"bench-{model.name}.json")
+    can_draw = importlib.util.find_spec("matplotlib") is not None
+    plot = args.plot or (Path(f"bench-{model.name}.png") if can_draw else None)
+    arguments.require_writable(json, plot)
+    options = arguments.for_real_ranks(args, arguments.options(args))
+
+    distributed_init()
+    shared, caveat = _judge_devices(model)
+    given = {name: getattr(args, name) for name in _WORK if getattr(args, name)}
+    work = dataclasses.replace(sizes.default_workload(model, shared), **given)
+    sizes.require_divisible(model, work, jax.device_count())
+    if jax.process_count() > 1 and not caveat:
+        # Processes share out XLA's autotuning, so they must compile in one order.
+        options = dataclasses.replace(options, jobs=1)
+
+    leads = jax.process_index() == 0
+    rows: list[StepRow] = []
+    try:
+        for of_step in Run(model, work, variants(engines), options, caveat).rows():
+            rows += of_step
+            if leads:
+                _save(json, rows)
+    except (PeerError, jax.errors.JaxRuntimeError) as error:
+        say(f"jax-overlap bench: the run failed: {error}", sys.stderr)
+        if "RESOURCE_EXHAUSTED" in str(error):
+            say("Lower --batch or --sequence, or choose a smaller --model.", sys.stderr)
+        print_report(rows if leads else [])
+        return 1
+    if leads:
+        show(rows, plot)
+        say(f"\nWrote {json} and {plot}." if plot else f"\nWrote {json}.")
+        if not plot:
+            say(
+                "To draw it, pip install 'jax-overlap[plot]' and run "
+                f"`jax-overlap bench --from-json {json} --plot FILE`."
+            )
+    return int(any(row.error for row in rows))
+
+
+def show(rows: Sequence[StepRow], plot: Path | None) -> None:
+    print_report(rows)
+    if not plot:
+        return
+    from jax_overlap.bench.model.plot import draw_rows
+
+    try:
+        if left_out := draw_rows(rows, plot):
+            say(f"{plot} has no room for {left_out} of the rows.", sys.stderr)
+    except OSError as error:
+        raise UsageError(f"cannot draw ({error}); name another file") from None
+
+
+def _judge_devices(model: sizes.Model) -> tuple[bool, str | None]:
+    """Whether ranks share a card, and any reason why times here mean nothing."""
+    if (platform := jax.default_backend()) != "gpu":
+        if model != sizes.TINY:
+            raise UsageError(
+                f"--model {model.name} needs NVIDIA GPUs, and JAX runs on {platform!r} here; "
+                "install jax[cuda13] on a machine with GPUs, or try the command with --model tiny"
+            )
+        return False, f"the ranks are {platform} devices, where our kernels do not run"
+    native.require_gpu()
+    if ranks_case.share_a_card():
+        return True, "the ranks share a GPU and take turns on it"
+    return False, None
+
+
+def _save(path: Path, rows: Sequence[StepRow]) -> None:
+    try:
+        write_rows(path, rows)
+    except OSError as error:
+        raise UsageError(f"cannot save the run ({error}); name another file") from None
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
