@@ -38,11 +38,19 @@ _BY_FEATURE = P(None, None, AXIS)
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    name: str
+    engine: str | None = None
+    """None takes Flax's own layers."""
+    shares_gathers: bool = False
+    """Left alone, XLA gathers for each matmul anew. It overlaps only gathers of its own making."""
+
+
 class Block(nn.Module):
     model: Model
     mesh: Mesh
-    engine: str | None
-    """None takes Flax's own layers."""
+    variant: Variant
 
     @nn.compact
     def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
@@ -56,17 +64,22 @@ class Block(nn.Module):
         return x + self._down(nn.silu(gate) * up, "down")
 
     def _up(self, x: jax.Array, **features: int) -> list[jax.Array]:
-        x = self._place_tokens(x)
+        x = self._whole(self._place_tokens(x))
         layers = [self._dense(name, size, "all_gather") for name, size in features.items()]
-        ys = ours.apply_shared(layers, x) if self.engine else [layer(x) for layer in layers]
+        ys = ours.apply_shared(layers, x) if self.variant.engine else [layer(x) for layer in layers]
         return [self._place(y, _BY_FEATURE) for y in ys]
 
     def _down(self, x: jax.Array, name: str) -> jax.Array:
-        return self._place_tokens(self._dense(name, self.model.hidden, "reduce_scatter")(x))
+        y = self._dense(name, self.model.hidden, "reduce_scatter")(x)
+        return self._place_tokens(self._whole(y))
+
+    def _whole(self, x: jax.Array) -> jax.Array:
+        """Every token on every rank, for the value and for its gradient."""
+        return self._place(x, P()) if self.variant.shares_gathers else x
 
     def _dense(self, name: str, features: int, collective: str) -> Any:
         stock: dict[str, Any] = {"name": name, "use_bias": False, "dtype": DTYPE}
-        if not self.engine:
+        if not self.variant.engine:
             return nn.Dense(features, **stock)
         return ours.Dense(
             features,
@@ -74,7 +87,7 @@ class Block(nn.Module):
             collective=collective,
             axis=1,
             mesh=self.mesh,
-            engine=self.engine,
+            engine=self.variant.engine,
             **stock,
         )
 
@@ -93,23 +106,23 @@ class Steps:
     work: Workload
     mesh: Mesh
 
-    def train(self, engine: str | None, blocks: Sequence[Any], x: Any, dy: jax.Array) -> Any:
+    def train(self, variant: Variant, blocks: Sequence[Any], x: Any, dy: jax.Array) -> Any:
         """The forward and backward passes of one block."""
         (weights,) = blocks
 
         def forward(weights: Any, x: jax.Array) -> Any:
-            block = Block(self.model, self.mesh, engine)
+            block = Block(self.model, self.mesh, variant)
             return block.apply({"params": weights}, x, self._attend_causally)
 
         y, backward = jax.vjp(forward, weights, x)
         dw, dx = backward(dy)
         return {"y": y, "dx": dx, "dw": dw}
 
-    def decode(self, engine: str | None, blocks: Sequence[Any], x: Any) -> Any:
+    def decode(self, variant: Variant, blocks: Sequence[Any], x: Any) -> Any:
         """One new token of each sequence, through blocks with weights and a cache of their own."""
         for weights, cache in blocks:
             attend = functools.partial(self._attend_to_cache, *cache)
-            x = Block(self.model, self.mesh, engine).apply({"params": weights}, x, attend)
+            x = Block(self.model, self.mesh, variant).apply({"params": weights}, x, attend)
         return {"y": x}
 
     def weights_type(self) -> dict[str, Any]:

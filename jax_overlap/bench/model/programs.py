@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_overlap
 from jax_overlap.bench.model import block
-from jax_overlap.bench.model.block import Steps
+from jax_overlap.bench.model.block import Steps, Variant
 from jax_overlap.bench.model.rows import DECODE, OVERLAP, STOCK, TRAIN
 
 XLA_OVERLAP_FLAGS = {
@@ -24,17 +24,10 @@ XLA_OVERLAP_FLAGS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Variant:
-    name: str
-    engine: str | None = None
-    """None takes Flax's own layers."""
-
-
 def variants(engines: Sequence[str]) -> list[Variant]:
     """Stock XLA comes first, as the reference of the others."""
     ours = [Variant("jax_overlap" if e == "auto" else f"jax_overlap {e}", e) for e in engines]
-    return [Variant(STOCK), Variant(OVERLAP), *ours]
+    return [Variant(STOCK, shares_gathers=True), Variant(OVERLAP), *ours]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,14 +43,14 @@ class Step:
 
     def lower(self, variant: Variant) -> jax.stages.Lowered:
         return jax.jit(
-            functools.partial(self.function, variant.engine),
+            functools.partial(self.function, variant),
             out_shardings=_shardings(self.result_types),
             compiler_options=XLA_OVERLAP_FLAGS if variant.name == OVERLAP else None,
         ).lower(*self._argument_types())
 
     def engines(self, variant: Variant) -> list[str]:
         """Those that run the calls which exchange something."""
-        function = functools.partial(self.function, variant.engine)
+        function = functools.partial(self.function, variant)
         report = jax_overlap.explain(function, *self._argument_types())
         return sorted({call.engine for call in report if call.collective})
 

@@ -21,7 +21,8 @@ from jax_overlap._measure.results import Timing
 from jax_overlap._measure.session import Options, Programs
 from jax_overlap._peers import machine
 from jax_overlap.bench.model import block, programs
-from jax_overlap.bench.model.programs import Step, Variant
+from jax_overlap.bench.model.block import Variant
+from jax_overlap.bench.model.programs import Step
 from jax_overlap.bench.model.rows import STOCK, TRAIN, StepRow
 from jax_overlap.bench.model.sizes import Model, Workload
 
