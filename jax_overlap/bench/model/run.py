@@ -101,7 +101,7 @@ class Run:
                 calls[variant.name] = call
         got = expected = None
 
-        for name, (count, seconds) in self._time(step, calls).items():
+        for name, (count, seconds) in self._time(step.name, calls).items():
             timing = Timing(tuple(s * 1e6 / (count * step.blocks) for s in seconds))
             rows[name] = dataclasses.replace(
                 rows[name],
@@ -115,7 +115,7 @@ class Run:
         return list(rows.values())
 
     def _time(
-        self, step: Step, calls: Mapping[str, Callable[[], Any]]
+        self, step: str, calls: Mapping[str, Callable[[], Any]]
     ) -> dict[str, tuple[int, list[float]]]:
         """For each variant, the calls in a sample and the seconds of each sample."""
         counts = dict.fromkeys(calls, 1)
@@ -128,13 +128,13 @@ class Run:
         order, shuffler = list(calls), random.Random(0)
         budget_s = _BUDGET_WITH_CAVEAT_S if self.caveat else _BUDGET_S
         for index in range(1, self.options.rounds + 1):
-            self.say(f"{step.name}: timing, round {index}/{self.options.rounds}")
+            self.say(f"{step}: timing, round {index}/{self.options.rounds}")
             shuffler.shuffle(order)
             for name in order:
                 time.sleep(self.options.pause_ms / 1e3)
                 samples[name].append(_sample(calls[name], counts[name]))
             if index < self.options.rounds and sum(map(sum, samples.values())) > budget_s:
-                self.say(f"{step.name}: its {budget_s:g} s are spent, so this round is the last")
+                self.say(f"{step}: its {budget_s:g} s are spent, so this round is the last")
                 break
         return {name: (counts[name], samples[name]) for name in calls}
 

@@ -1,0 +1,27 @@
+"""`jax-overlap bench --model`, as a user launches it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from launching import worker_environment
+
+
+@pytest.mark.parametrize("processes", [2, pytest.param(4, marks=pytest.mark.long)])
+def test_llama3_8b_is_checked_and_timed_in_each_variant(processes, gpu_count, tmp_path, capsys):
+    command = [sys.executable, "-m", "jax_overlap", "launch", "-n", str(processes)]
+    command += ["--timeout", "120", "-m", "jax_overlap", "bench", "--model", "llama3-8b"]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=worker_environment(), capture_output=True, text=True
+    )
+    with capsys.disabled():
+        print(f"\n{done.stderr}{done.stdout}", end="")
+    assert done.returncode == 0
+
+    rows = json.loads((tmp_path / "bench-llama3-8b.json").read_text())
+    assert [row["engines"] for row in rows] == [[], [], ["fused"]] * 2
+    assert all(row["block_us"] > 0 and row["ranks"] == processes for row in rows)
+    assert ("These times mean nothing: the ranks share" in done.stdout) == (gpu_count < processes)
+    assert (tmp_path / "bench-llama3-8b.png").exists() or "jax-overlap[plot]" in done.stdout

@@ -1,0 +1,153 @@
+"""`jax-overlap bench --model`, on CPU devices and through XLA's GPU compiler."""
+
+import dataclasses
+import importlib.util
+import json
+import sys
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_overlap
+from jax_overlap import cli
+from jax_overlap.bench.model import sizes
+from launching import launch
+from preview_support import collectives, needs_preview, our_calls, preview_mesh
+
+needs_flax = pytest.mark.skipif(not importlib.util.find_spec("flax"), reason="Flax is absent")
+VARIANTS = ["stock XLA", "XLA with overlap flags", "jax_overlap"]
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+
+@needs_flax
+def test_two_processes_check_time_and_save_and_the_file_can_be_drawn(capsys, tmp_path):
+    Path("command.py").write_text("import sys, jax_overlap.cli as cli; sys.exit(cli.main())")
+    run = launch(tmp_path / "command.py", 2, "bench", "--model", "tiny", "--rounds", 2)
+    assert "These times mean nothing: the ranks are cpu devices" in run.stdout[0]
+    assert "decoding: timing, round 1/2" in run.stderr[0]
+    assert "XLA with" not in run.stdout[1] + run.stderr[1]
+    assert Path("bench-tiny.png").read_bytes().startswith(b"\x89PNG")
+
+    rows = json.loads(Path("bench-tiny.json").read_text())
+    assert [(row["step"], row["variant"]) for row in rows] == [
+        (step, variant) for step in ("training", "decoding") for variant in VARIANTS
+    ]
+    assert [row["engines"] for row in rows] == [[], [], ["xla"]] * 2
+    for index, row in enumerate(rows):
+        assert (row["error"], row["ranks"], row["processes"]) == (None, 2, 2)
+        assert row["block_us"] == pytest.approx(np.median(row["samples_us"]), abs=0.01)
+        assert row["speedup"] == pytest.approx(rows[index // 3 * 3]["block_us"] / row["block_us"])
+        assert row["difference"] < 0.02
+
+    assert cli.main(["bench", "--from-json", "bench-tiny.json", "--plot", "again.svg"]) == 0
+    assert capsys.readouterr().out in run.stdout[0]
+    assert "These times mean nothing" in Path("again.svg").read_text()
+
+
+@needs_flax
+def test_a_wrong_or_refused_variant_is_not_timed_and_the_others_keep_to_the_budget(
+    monkeypatch, capsys
+):
+    from jax_overlap import linen
+    from jax_overlap.bench.model import programs, run
+
+    shared, steps_of = linen.apply_shared, programs.steps_of
+    monkeypatch.setattr(linen, "apply_shared", lambda *a: [y.at[1].set(0) for y in shared(*a)])
+    monkeypatch.setattr(programs, "steps_of", lambda steps: steps_of(steps)[1:])
+    monkeypatch.setattr(run, "_BUDGET_WITH_CAVEAT_S", 0)
+    flags = ["--engine", "auto,fused", "--json", "rows.json", "--decode-batch", "3"]
+    assert cli.main(["bench", "--model", "tiny", *flags]) == 1
+
+    stock, flagged, wrong, refused = json.loads(Path("rows.json").read_text())
+    assert len(stock["samples_us"]) == len(flagged["samples_us"]) == 1 and stock["batch"] == 3
+    assert "from stock XLA's; the limit is 5%" in wrong["error"]
+    assert "engine='fused' cannot serve" in refused["error"]
+    assert wrong["block_us"] is refused["block_us"] is None
+    assert "FAILED decoding, jax_overlap fused" in capsys.readouterr().out
+
+
+@needs_flax
+def test_a_sample_on_real_cards_holds_enough_calls_to_fill_its_time(monkeypatch):
+    from jax_overlap._measure.session import Options
+    from jax_overlap.bench.model import run
+
+    clock = [0.0]
+
+    def taking(seconds):
+        return lambda: clock.append(clock.pop() + seconds)
+
+    monkeypatch.setattr(run.time, "perf_counter", lambda: clock[0])
+    timer = run.Run(sizes.TINY, sizes.Workload(), [], Options(rounds=3, pause_ms=0), None)
+    found = timer._time("training", {"slow": taking(2**-3), "fast": taking(2**-10)})
+    assert found == {"slow": (1, [2**-3] * 3), "fast": (52, [52 * 2**-10] * 3)}
+
+
+@needs_flax
+@pytest.mark.parametrize(("value", "least"), [(0.0, 0.24), (np.nan, np.inf)])
+def test_the_check_sees_one_wrong_tile(value, least):
+    from jax_overlap.bench.model.programs import worst_row
+
+    expected = jnp.ones((2048, 4096), jnp.bfloat16)
+    assert worst_row(expected.at[:8, :256].set(value), expected) >= least
+
+
+@needs_flax
+@needs_preview
+def test_llama3_8b_compiles_for_one_process_of_8_h100s():
+    from jax_overlap.bench.model import block, programs
+
+    mesh = preview_mesh(tensor=8)
+    work = dataclasses.replace(sizes.Workload(), decode_blocks=2)
+    train, decode = programs.steps_of(block.Steps(sizes.MODELS["llama3-8b"], work, mesh))
+    variants = programs.variants(["auto"])
+    with jax_overlap.initialize(mesh, "tensor"):
+        assert train.engines(variants[2]) == decode.engines(variants[2]) == ["fused"]
+        stock, flagged, ours = (train.lower(variant).compile() for variant in variants)
+        decodes = [decode.lower(variant).compile() for variant in variants]
+    # The all-reduce sums the norms' gradients.
+    assert collectives(stock)["all-gather"] == 4 and collectives(stock)["all-reduce"] == 1
+    assert 1 <= collectives(stock)["reduce-scatter"] <= 4
+    assert collectives(flagged)["collective-permute"] >= 7 * 8
+    assert collectives(ours) == {"all-reduce": 1} and our_calls(ours).total() == 8
+    assert [collectives(each) for each in decodes] == [{"all-reduce": 4}, {"all-reduce": 4}, {}]
+    assert [our_calls(each).total() for each in decodes] == [0, 0, 4]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model gpt5", "--model is 'gpt5'; choose from llama3-8b, llama3-70b"),
+        ("--model tiny --link card", "--link does not go with --model"),
+        ("--model tiny --shapes a.csv", "--shapes does not go with --model"),
+        ("--model tiny --engine fast", "--engine is 'fast'"),
+        ("--model tiny --json absent/rows.json", "cannot write absent/rows.json"),
+        ("--decode-batch 2", "--decode-batch sizes a model's step; add --model"),
+        pytest.param("--model llama3-8b", "needs NVIDIA GPUs", marks=needs_flax),
+        pytest.param("--model tiny --sequence 3", "cannot share 2 x 3 tokens", marks=needs_flax),
+    ],
+)
+def test_a_bad_request_is_named(flags, message, capsys):
+    assert cli.main(["bench", *flags.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("ranks", "message"), [(1, "launch -n 2"), (3, "choose 2, 4 or 8")])
+def test_a_number_of_devices_that_cannot_share_the_block_is_named(ranks, message):
+    with pytest.raises(ValueError, match=message):
+        sizes.require_divisible(sizes.TINY, sizes.Workload(), ranks)
+
+
+def test_without_flax_the_command_names_the_extra(monkeypatch, capsys):
+    for name in ("block", "programs", "run"):
+        monkeypatch.delitem(sys.modules, f"jax_overlap.bench.model.{name}", raising=False)
+        monkeypatch.delattr(f"jax_overlap.bench.model.{name}", raising=False)
+    monkeypatch.setitem(sys.modules, "flax", None)
+    assert cli.main(["bench", "--model", "tiny"]) == 2
+    error = capsys.readouterr().err
+    assert "--model needs Flax" in error and "pip install 'jax-overlap[flax]'" in error
