@@ -146,6 +146,6 @@ def _verdict(layout: Layout, card: CardFacts) -> topology.Verdict:
     verdict = topology.decide(dataclasses.replace(layout, platform="cuda"), facts)
     # Real set-up learns this only when mapping fails.
     if not verdict.refusal and any(len({s.process for s in group}) > 1 for group in layout.groups):
-        reason = "the ranks of a group are on different hosts; put the axis within one host"
+        reason = "the axis spans hosts; order the mesh so that each group lies on one host"
         return topology.Verdict(Refusal(reason, mendable=True))
     return verdict

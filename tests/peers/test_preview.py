@@ -68,7 +68,7 @@ def test_an_axis_across_hosts_is_refused_as_it_would_be_there():
     with jax_overlap.initialize(mesh, "tp") as within, jax_overlap.initialize(mesh, "dp") as across:
         assert within.engines[0] == "fused"
         assert across.engines == ("xla",)
-        assert "different hosts" in repr(across)
+        assert "spans hosts" in repr(across)
 
 
 @needs_preview

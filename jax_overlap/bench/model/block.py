@@ -181,7 +181,7 @@ def draw(types: Any, seed: jax.Array) -> Any:
     for key, leaf in zip(jax.random.split(jax.random.key(seed), len(leaves)), leaves, strict=True):
         noise = jax.random.uniform(key, leaf.shape, jnp.float32, -(3**0.5), 3**0.5)
         arrays.append((noise * (leaf.shape[0] ** -0.5 if leaf.ndim == 2 else 1)).astype(DTYPE))
-    return tree.unflatten(arrays)
+    return jax.tree.unflatten(tree, arrays)
 
 
 def _rotate(x: jax.Array, positions: jax.Array) -> jax.Array:

@@ -64,9 +64,12 @@ class Run:
         self.say("done")
 
     def _compile(self, steps: Sequence[Step]) -> list[Programs]:
-        lowerings = [
-            {variant: functools.partial(step.lower, variant) for variant in self.variants}
-            | {_DRAW: step.lower_drawing, _COMPARE: step.lower_comparison}
+        lowerings: list[session.Lowerings] = [
+            {
+                **{variant: functools.partial(step.lower, variant) for variant in self.variants},
+                _DRAW: step.lower_drawing,
+                _COMPARE: step.lower_comparison,
+            }
             for step in steps
         ]
         return session.compile_all(lowerings, self.options.jobs, self.say)
