@@ -28,15 +28,18 @@ class Refusal:
 
 
 class CallShape(NamedTuple):
-    """What a tuned choice is for. `m`, `n` and `k` give each rank's whole matmul."""
+    """What a tuned choice is for. `m`, `n` and `k` give each rank's whole matmul.
+
+    With several weights, `n` of a gather or `k` of a reduction is a tuple of their sizes.
+    """
 
     collective: str
     dtype: str
     transposed: bool
     ranks: int
     m: int
-    n: int
-    k: int
+    n: int | tuple[int, ...]
+    k: int | tuple[int, ...]
 
 
 class Winner(NamedTuple):

@@ -22,7 +22,7 @@ VARIABLE = "JAX_OVERLAP_TUNING_CACHE"
 FORMAT, VERSION = "jax_overlap tuning", 1
 
 _KEY_TYPES = {"card": str, "link": str, "collective": str, "dtype": str, "transposed": bool}
-_KEY_TYPES |= dict.fromkeys(("ranks", "m", "n", "k"), int)
+_KEY_TYPES |= dict.fromkeys(("ranks", "m"), int)
 _MOST_BYTES = 32 << 20
 
 
@@ -113,8 +113,17 @@ def store(path: Path, entries: Sequence[Entry]) -> None:
 
 def _key_of(fields: Any) -> tuple[Any, ...] | None:
     if isinstance(fields, dict) and all(type(fields.get(n)) is t for n, t in _KEY_TYPES.items()):
-        return tuple(fields[name] for name in _KEY_TYPES)
+        sizes = [_sizes(fields.get(name)) for name in ("n", "k")]
+        if None not in sizes:
+            return *(fields[name] for name in _KEY_TYPES), *sizes
     return None
+
+
+def _sizes(value: Any) -> int | tuple[int, ...] | None:
+    """One size, or that of each of several weights."""
+    if isinstance(value, list | tuple) and len(value) > 1:
+        return tuple(value) if all(type(size) is int for size in value) else None
+    return value if type(value) is int else None
 
 
 def _load(path: Path) -> dict[str, Any]:

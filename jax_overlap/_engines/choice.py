@@ -65,7 +65,7 @@ def _choose_tuned(
     """The cache's choice, if it can serve. A named engine takes only knobs that were its own."""
     if isinstance(problem, Refusal) or isinstance(group, Refusal):
         return None
-    winner = dict(group.tuned).get(problem.shape) if problem.parts == 1 else None
+    winner = dict(group.tuned).get(problem.shape)
     if not winner or requested not in ("auto", winner.engine):
         return None
     if ENGINES[winner.engine].refusal(problem, group):

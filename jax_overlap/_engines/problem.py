@@ -95,12 +95,14 @@ class Problem:
 
     @classmethod
     def from_shape(cls, shape: CallShape) -> Problem:
-        """A call on one weight, with no bias."""
+        """A call with no bias."""
         kind = COLLECTIVES[shape.collective]
         rows = shape.m // shape.ranks if kind.gathers else shape.m
-        x = jax.ShapeDtypeStruct((1, rows, shape.k), shape.dtype)
-        w = jax.ShapeDtypeStruct((shape.k, shape.n)[:: -1 if shape.transposed else 1], shape.dtype)
-        return cls.of(shape.collective, shape.ranks, [x], [w], transposed=shape.transposed)
+        ns, ks = ((size,) if isinstance(size, int) else size for size in (shape.n, shape.k))
+        order = -1 if shape.transposed else 1
+        xs = [jax.ShapeDtypeStruct((1, rows, k), shape.dtype) for k in ks]
+        ws = [jax.ShapeDtypeStruct((k, n)[::order], shape.dtype) for k in ks for n in ns]
+        return cls.of(shape.collective, shape.ranks, xs, ws, transposed=shape.transposed)
 
     @property
     def kind(self) -> Collective:
@@ -124,9 +126,9 @@ class Problem:
 
     @property
     def shape(self) -> CallShape:
-        """Of the first weight."""
+        n, k = (sizes[0] if len(sizes) == 1 else sizes for sizes in (self.n, self.k))
         kind = self.collective, self.x.dtype, self.transposed
-        return CallShape(*kind, self.ranks, self.m, self.n[0], self.k[0])
+        return CallShape(*kind, self.ranks, self.m, n, k)
 
     def results(self) -> list[jax.ShapeDtypeStruct]:
         rows = self.rows * (self.ranks if self.kind.gathers else 1)

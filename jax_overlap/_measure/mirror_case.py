@@ -24,6 +24,8 @@ from jax_overlap._measure.shapes import ELEMENT_BYTES, Shape, UsageError
 from jax_overlap._measure.stopwatch import Burst, Stopwatch, calls_per_burst
 
 _seeds = itertools.count()
+_Parts = tuple[list[jax.Array], list[jax.Array]]
+"""The xs and the weights of one call."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +106,7 @@ class MirrorCase:
         scalar = jax.ShapeDtypeStruct((), jnp.int32)
         draw = functools.partial(reference.draw, shape, [v.backward for v in self._variants])
         x, whole_x, weights, peers = jax.eval_shape(draw, scalar)
-        product = jax.ShapeDtypeStruct((shape.m, shape.n), reference.DTYPE)
+        product = jax.ShapeDtypeStruct((shape.m, shape.n), shape.dtype)
 
         def lowering(function: Callable[..., Any], *args: Any) -> Callable[[], jax.stages.Lowered]:
             return lambda: jax.jit(function).lower(*args)
@@ -115,15 +117,15 @@ class MirrorCase:
             "link": lowering(transfer(shape.link_bytes, calls), scalar),
         }
         for variant in self._variants:
-            w = weights[variant.backward]
+            parts = jax.eval_shape(functools.partial(self._cut, variant), x, weights)
             burst = functools.partial(self._burst, variant)
-            lowerings["burst", variant] = lowering(burst, scalar, [x] * calls, [w] * calls)
+            lowerings["burst", variant] = lowering(burst, scalar, [parts] * calls)
             results = shape.problem().results()[: self._kept(variant)]
             check = functools.partial(self._check, self._form(variant))
             lowerings[self._check_key(variant)] = lowering(check, results, product, whole_x, peers)
             if self._traces(variant):
                 traced = functools.partial(self._call, variant, trace=True)
-                lowerings["trace", variant] = lowering(traced, scalar, x, w)
+                lowerings["trace", variant] = lowering(traced, scalar, parts)
         return lowerings
 
     def measure(self, programs: Programs, options: Options) -> list[Row]:
@@ -187,25 +189,29 @@ class MirrorCase:
         return self._trace and self._form(variant).fused
 
     def _kept(self, variant: Variant) -> int:
-        return 2 if variant.backward and self.shape.collective == "all_gather" else 1
+        problem = self.shape.problem()
+        return len(problem.n) + (variant.backward and problem.kind.gathers)
+
+    def _cut(self, variant: Variant, x: jax.Array, weights: Mapping[bool, jax.Array]) -> _Parts:
+        return reference.cut(self.shape, x, weights[variant.backward], variant.backward)
 
     def _check_key(self, variant: Variant) -> Hashable:
         return "check", self._form(variant), self._kept(variant)
 
     def _call(
-        self, variant: Variant, position: jax.Array, x: jax.Array, w: jax.Array, trace: bool = False
+        self, variant: Variant, position: jax.Array, parts: _Parts, trace: bool = False
     ) -> list[jax.Array]:
         info = self._mirror.info(self.shape.ranks)
         problem = self.shape.problem(variant.backward)
         tuning = dict(variant.knobs)
-        call = Launch(info, problem, [x], [w], tuning=tuning, position=position, traced=trace)
+        call = Launch(info, problem, *parts, tuning=tuning, position=position, traced=trace)
         return registry.ON_PEERS[self._engine(variant)].launch(call)
 
     def _burst(
-        self, variant: Variant, position: jax.Array, xs: list[jax.Array], ws: list[jax.Array]
+        self, variant: Variant, position: jax.Array, calls: list[_Parts]
     ) -> list[list[jax.Array]]:
         kept = self._kept(variant)
-        return [self._call(variant, position, x, w)[:kept] for x, w in zip(xs, ws, strict=True)]
+        return [self._call(variant, position, parts)[:kept] for parts in calls]
 
     def _check(
         self, form: reference.Form, results: list[jax.Array], *operands: jax.Array
@@ -229,7 +235,7 @@ class MirrorCase:
         mirror.use(link)
         mirror.fill(peers)
         try:
-            results = burst(mirror.position, [x] * calls, [weights[variant.backward]] * calls)
+            results = burst(mirror.position, [self._cut(variant, x, weights)] * calls)
             jax.block_until_ready(results)
             fault = mirror.fault()
         except jax.errors.JaxRuntimeError as error:
@@ -250,7 +256,11 @@ class MirrorCase:
         for _ in range(calls):
             drawn = jax.block_until_ready(programs["draw"](np.int32(next(_seeds))))
             weights.append(drawn.weights)
-        xs = [drawn.x] * calls
+        by_layout = {variant.backward: variant for _, variant in passed}
+        operands = {
+            backward: [self._cut(variant, drawn.x, w) for w in weights]
+            for backward, variant in by_layout.items()
+        }
         dot = functools.partial(
             programs["dot"], [drawn.whole_x] * calls, [w[False] for w in weights]
         )
@@ -259,8 +269,8 @@ class MirrorCase:
         bursts: dict[Hashable, Burst] = {"dot": Burst(calls, dot)}
         for link, variant in passed:
             use = functools.partial(mirror.use, link)
-            ws = [w[variant.backward] for w in weights]
-            fused = functools.partial(programs["burst", variant], mirror.position, xs, ws)
+            parts = operands[variant.backward]
+            fused = functools.partial(programs["burst", variant], mirror.position, parts)
             bursts[link, variant] = Burst(calls, fused, use)
             if not LINKS[link].ns_per_byte:
                 _, link_key, sequence_key = _timing_keys(link)
@@ -279,16 +289,14 @@ class MirrorCase:
                 )
         for link, variant in passed:
             if self._traces(variant):
-                self._record(programs, link, variant, xs[0], weights[0][variant.backward])
+                self._record(programs, link, variant, operands[variant.backward][0])
         return timings
 
-    def _record(
-        self, programs: Programs, link: str, variant: Variant, x: jax.Array, w: jax.Array
-    ) -> None:
+    def _record(self, programs: Programs, link: str, variant: Variant, parts: _Parts) -> None:
         mirror = self._mirror
         mirror.use(link)
         for _ in range(2):  # The first run warms the program up.
-            words = jax.device_get(programs["trace", variant](mirror.position, x, w)[-1])
+            words = jax.device_get(programs["trace", variant](mirror.position, parts)[-1])
         events = np.ascontiguousarray(words).view(np.uint64)
         key = TraceKey(self.shape.name, variant.label, link, mirror.card)
         self.traces[key] = events[events[:, 0] != 0]

@@ -61,6 +61,10 @@ def share_a_card() -> bool:
     return len(np.unique(cards, axis=0)) < len(cards)
 
 
+def _dots(x: jax.Array, ws: Sequence[jax.Array]) -> list[jax.Array]:
+    return [jnp.dot(x, w) for w in ws]
+
+
 def _in_turn(function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
     """`map`, where each call waits for the last. XLA would merge independent calls' collectives."""
     results: list[Any] = []
@@ -93,7 +97,7 @@ class RanksCase:
             return {}
         draw, (x, whole_x, w, payload) = self._drawing()
         return {
-            "dot": self._burst_lowering(jnp.dot, whole_x, w),
+            "dot": self._burst_lowering(_dots, whole_x, w),
             "link": self._burst_lowering(self._collective, payload),
             "sequence": self._burst_lowering(functools.partial(self._op, "xla"), x, w),
             "measured": self._burst_lowering(functools.partial(self._op, self.engine), x, w),
@@ -141,21 +145,21 @@ class RanksCase:
         )
         return [row.timed(**timings)]
 
-    def _drawing(self) -> tuple[Callable[[], Any], list[jax.ShapeDtypeStruct]]:
+    def _drawing(self) -> tuple[Callable[[], Any], Any]:
         """The lowering of `_draw` on every GPU, and the types of its results."""
         assert self.mesh is not None
         draw, seed = self._spread(self._draw, P()), jax.ShapeDtypeStruct((), jnp.int32)
         sharding = jax.NamedSharding(self.mesh, P(self.mesh.axis_names))
-        return lambda: draw.lower(seed), [
-            jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding)
-            for each in jax.eval_shape(draw, seed)
-        ]
+        return lambda: draw.lower(seed), jax.tree.map(
+            lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding),
+            jax.eval_shape(draw, seed),
+        )
 
-    def _burst_lowering(self, function: Callable[..., jax.Array], *args: Any) -> Callable[[], Any]:
+    def _burst_lowering(self, function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
         mapped = self._spread(functools.partial(_in_turn, function))
         return lambda: mapped.lower(*([arg] * calls_per_burst(self.shape) for arg in args))
 
-    def _operands(self, programs: Programs) -> tuple[list[jax.Array], ...]:
+    def _operands(self, programs: Programs) -> tuple[list[Any], ...]:
         """Each result of `_draw`, once for every call of a burst. Only the weights differ."""
         calls, ws = calls_per_burst(self.shape), []
         for seed in range(calls):
@@ -163,9 +167,9 @@ class RanksCase:
             ws.append(w)
         return [x] * calls, [whole_x] * calls, ws, [payload] * calls
 
-    def _difference(self, got: Sequence[jax.Array], expected: Sequence[jax.Array]) -> str:
+    def _difference(self, got: Any, expected: Any) -> str:
         """How a burst's results differ from the xla engine's, or nothing."""
-        wrong = sum(map(int, map(self._count_wrong, got, expected)))
+        wrong = sum(map(int, jax.tree.leaves(jax.tree.map(self._count_wrong, got, expected))))
         return f"{wrong} elements differ from the xla engine's" if wrong else ""
 
     @functools.cached_property
@@ -178,17 +182,20 @@ class RanksCase:
         in_specs = blocks if in_specs is None else in_specs
         return jax.jit(jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=blocks))
 
-    def _draw(self, seed: jax.Array) -> tuple[jax.Array, ...]:
-        """x, the whole x of the plain dot, the weight, and the operand of the collective alone."""
+    def _draw(self, seed: jax.Array) -> tuple[Any, ...]:
+        """The xs, the plain dot's whole x, the weights, and the operand of the collective alone."""
         shape = self.shape
         key = jax.random.fold_in(jax.random.key(seed), lax.axis_index(("replica", _AXIS)))
         x_key, w_key, payload_key = jax.random.split(key, 3)
-        whole_x = reference.noise(x_key, (shape.m, shape.k))
-        w = reference.noise(w_key, (shape.k, shape.n), shape.k**-0.5)
+        noise = functools.partial(reference.noise, dtype=shape.dtype)
+        x = whole_x = noise(x_key, (shape.m, shape.k))
+        w = noise(w_key, (shape.k, shape.n), shape.k**-0.5)
         if shape.collective == "all_gather":
-            x = whole_x[: shape.m // shape.ranks]
-            return x, whole_x, w, x
-        return whole_x, whole_x, w, reference.noise(payload_key, (shape.m, shape.n))
+            x = payload = whole_x[: shape.m // shape.ranks]
+        else:
+            payload = noise(payload_key, (shape.m, shape.n))
+        xs, ws = reference.cut(shape, x, w)
+        return xs, whole_x, ws, payload
 
     def _collective(self, payload: jax.Array) -> jax.Array:
         if self.shape.collective == "all_gather":
@@ -197,6 +204,8 @@ class RanksCase:
             return lax.psum_scatter(payload, _AXIS, tiled=True)
         return lax.psum(payload, _AXIS)
 
-    def _op(self, engine: Any, x: jax.Array, w: jax.Array) -> Any:
+    def _op(self, engine: Any, xs: list[jax.Array], ws: list[jax.Array]) -> list[jax.Array]:
         collective: Any = self.shape.collective
-        return collective_matmul(x, w, axis_name=_AXIS, collective=collective, engine=engine)
+        (x,), w = xs, tuple(ws) if self.shape.parts else ws[0]
+        ys = collective_matmul(x, w, axis_name=_AXIS, collective=collective, engine=engine)
+        return jax.tree.leaves(ys)

@@ -8,12 +8,14 @@ variance.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from jax_overlap._engines.collectives import COLLECTIVES
 from jax_overlap._measure.shapes import Shape
 
 DTYPE = jnp.bfloat16
@@ -61,19 +63,33 @@ def workspace_elements(shape: Shape) -> int:
     return shape.m * -(-shape.n // _STRIP_COLUMNS) * _STRIP_COLUMNS
 
 
-def noise(key: jax.Array, shape: tuple[int, ...], scale: float = 1.0) -> jax.Array:
-    return (jax.random.normal(key, shape, jnp.float32) * scale).astype(DTYPE)
+def noise(
+    key: jax.Array, shape: tuple[int, ...], scale: float = 1.0, dtype: Any = DTYPE
+) -> jax.Array:
+    return (jax.random.normal(key, shape, jnp.float32) * scale).astype(dtype)
+
+
+def cut(
+    shape: Shape, x: jax.Array, w: jax.Array, transposed: bool = False
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """The xs and the weights of the call whose parts together are x and w."""
+    if not shape.parts:
+        return [x], [w]
+    k_axis, n_axis = (1, 0) if transposed else (0, 1)
+    if COLLECTIVES[shape.collective].gathers:
+        return [x], list(lax.split(w, shape.parts, n_axis))
+    return list(lax.split(x, shape.parts, x.ndim - 1)), list(lax.split(w, shape.parts, k_axis))
 
 
 def draw(shape: Shape, layouts: Sequence[bool], seed: jax.Array) -> Operands:
     x_key, w_key, peers_key = jax.random.split(jax.random.key(seed), 3)
-    w = noise(w_key, (shape.k, shape.n), shape.k**-0.5)
-    peers = noise(peers_key, (shape.ranks - 1, workspace_elements(shape)))
+    w = noise(w_key, (shape.k, shape.n), shape.k**-0.5, shape.dtype)
+    peers = noise(peers_key, (shape.ranks - 1, workspace_elements(shape)), dtype=shape.dtype)
     if shape.collective == "all_gather":
-        x = noise(x_key, (shape.m // shape.ranks, shape.k))
+        x = noise(x_key, (shape.m // shape.ranks, shape.k), dtype=shape.dtype)
         whole_x = jnp.concatenate([x, peers.reshape(-1, shape.k)])
     else:
-        x = whole_x = noise(x_key, (shape.m, shape.k))
+        x = whole_x = noise(x_key, (shape.m, shape.k), dtype=shape.dtype)
     return Operands(x[None], whole_x, {t: w.T if t else w for t in {False, *layouts}}, peers)
 
 
@@ -95,15 +111,16 @@ def check(
     peers: jax.Array,
 ) -> dict[str, Mismatch]:
     """Compares a call's results, and what it left for its peers, with `jnp.dot`'s `product`."""
-    y = results[0][0]
+    outputs = len(shape.problem().n)
+    y = jnp.concatenate(results[:outputs], axis=-1)[0]
     share = -(-shape.m // shape.ranks)
     if shape.collective == "all_gather":
         found = {
             "result": compare(y, product, 1.0),
             "staged shard": compare(workspace.reshape(share, shape.k), whole_x[:share], None),
         }
-        if len(results) > 1:
-            found["gathered x"] = compare(results[1][0], whole_x, None)
+        if len(results) > outputs:
+            found["gathered x"] = compare(results[outputs][0], whole_x, None)
         return found
 
     product = product.astype(jnp.float32)

@@ -17,7 +17,7 @@ import numpy as np
 
 from jax_overlap._base.limits import TRACE_FIELDS
 from jax_overlap._measure import files
-from jax_overlap._measure.shapes import Shape, UsageError
+from jax_overlap._measure.shapes import DTYPES, Shape, UsageError
 
 FORWARD = "forward"
 BACKWARD = "backward"
@@ -91,10 +91,14 @@ class Row:
     spread: dict[str, float] = dataclasses.field(default_factory=dict)
     samples_us: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     host_late: list[str] = dataclasses.field(default_factory=list)
+    parts: str = ""
+    dtype: str = DTYPES[0]
 
     @classmethod
     def of(cls, shape: Shape, **fields: Any) -> Row:
-        return cls(**dataclasses.asdict(shape), link_bytes=shape.link_bytes, **fields)
+        own = dataclasses.asdict(shape)
+        own["parts"] = "+".join(map(str, shape.parts))
+        return cls(**own, link_bytes=shape.link_bytes, **fields)
 
     def failed(self, error: BaseException | str) -> Row:
         return dataclasses.replace(self, error=str(error).strip() or repr(error))

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import charset_normalizer
 
+from jax_overlap._base.limits import MOST_PARTS
 from jax_overlap._base.state import CallShape
 from jax_overlap._engines.collectives import COLLECTIVES
 from jax_overlap._engines.problem import Problem
@@ -23,9 +24,11 @@ from jax_overlap._measure.text import UsageError as UsageError
 from jax_overlap._measure.text import printable, say
 
 BUILT_IN = Path(__file__).with_name("shapes.csv")
+DTYPES = ("bfloat16", "float16")
 ELEMENT_BYTES = 2
 
 _COLUMNS = ("name", "collective", "ranks", "m", "n", "k")
+_PLUS = re.compile(r"(?<=\d)\s*\+\s*(?=\d)")
 _DELIMITERS = ",;\t|"
 # UTF-16 and UTF-32 count only with a byte-order mark. Latin-1 takes any bytes.
 _ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "latin_1"]
@@ -48,6 +51,9 @@ class Shape:
     k: int
     category: str = ""
     """The file's optional `class` column. Means are taken over each."""
+    parts: tuple[int, ...] = ()
+    """With several weights, how they divide `n` in a gather, or `k` in a reduction."""
+    dtype: str = DTYPES[0]
 
     @property
     def flops(self) -> int:
@@ -64,8 +70,10 @@ class Shape:
         return COLLECTIVES[self.collective].link_bytes(self.payload_bytes, self.ranks)
 
     def problem(self, transposed: bool = False) -> Problem:
-        sizes = self.ranks, self.m, self.n, self.k
-        return Problem.from_shape(CallShape(self.collective, "bfloat16", transposed, *sizes))
+        gathers = COLLECTIVES[self.collective].gathers
+        n, k = (self.parts or self.n, self.k) if gathers else (self.n, self.parts or self.k)
+        kind = self.collective, self.dtype, transposed
+        return Problem.from_shape(CallShape(*kind, self.ranks, self.m, n, k))
 
 
 def read_shapes(path: Path = BUILT_IN) -> list[Shape]:
@@ -75,7 +83,8 @@ def read_shapes(path: Path = BUILT_IN) -> list[Shape]:
     if len(records) > _MOST_SHAPES:
         raise UsageError(f"{path} is over the limit of {_MOST_SHAPES:,} shapes; split it")
     # A size such as 4,096 tells how to read 6,000.
-    sizes = (cells.get(column, "") for _, cells in records for column in _COLUMNS[2:])
+    sums = (cells.get(column, "") for _, cells in records for column in _COLUMNS[2:])
+    sizes = itertools.chain.from_iterable(map(_PLUS.split, sums))
     separators = {m[1] for size in sizes if (m := re.fullmatch(r"\d+([.,])(?!000)\d{3}", size))}
     for line, cells in records:
         try:
@@ -215,7 +224,15 @@ def _parse(cells: dict[str, str], separators: set[str]) -> Shape:
         raise ValueError(
             f"collective is {cells['collective']!r}; write one of {', '.join(COLLECTIVES)}"
         )
-    ranks, m, n, k = (_count(column, cells[column], separators) for column in _COLUMNS[2:])
+    ranks, m, k = (_count(column, cells[column], separators) for column in ("ranks", "m", "k"))
+    ns = tuple(_count("n", term, separators) for term in _PLUS.split(cells["n"]))
+    parts = ns if len(ns) > 1 else ()
+    if parts and not COLLECTIVES[collective].gathers:
+        raise ValueError(
+            f"n is {cells['n']!r}, and only an all_gather takes several weights; write one number"
+        )
+    if len(parts) > MOST_PARTS:
+        raise ValueError(f"n lists {len(parts)} weights; one gather serves at most {MOST_PARTS}")
     if ranks < 2:
         raise ValueError(f"ranks is {ranks}; a collective needs at least 2")
     if collective != "all_reduce" and m % ranks:
@@ -223,7 +240,7 @@ def _parse(cells: dict[str, str], separators: set[str]) -> Shape:
             f"{collective} needs m ({m}), which counts all ranks' rows, to divide by "
             f"ranks ({ranks}); pad it"
         )
-    return Shape(cells["name"], collective, ranks, m, n, k, cells.get("class", ""))
+    return Shape(cells["name"], collective, ranks, m, sum(ns), k, cells.get("class", ""), parts)
 
 
 def _count(column: str, cell: str, separators: set[str]) -> int:

@@ -37,7 +37,8 @@ def jobs_for(shapes: Sequence[Shape], backward: bool) -> list[Job]:
     for s in shapes:
         jobs.append(Job(s))
         if backward and (partner := COLLECTIVES[s.collective].transpose):
-            jobs.append(Job(Shape(f"{s.name} (dx)", partner, s.ranks, s.m, s.k, s.n), True))
+            dx = dataclasses.replace(s, name=f"{s.name} (dx)", collective=partner, n=s.k, k=s.n)
+            jobs.append(Job(dx, transposed=True))
     return jobs
 
 

@@ -162,14 +162,14 @@ class _Rivals(RanksCase):
             )
         return list(rows.values())
 
-    def _call(self, rival: Winner, x: jax.Array, w: jax.Array) -> Any:
+    def _call(self, rival: Winner, xs: list[jax.Array], ws: list[jax.Array]) -> list[jax.Array]:
         problem = self.job.problem
         if rival.engine == "xla" and not problem.transposed:
-            return self._op("xla", x, w)
+            return self._op("xla", xs, ws)
         group = dataclasses.replace(self.group._info, tuned=frozenset({(problem.shape, rival)}))
         spec = primitive.Spec(
             problem.collective, group.axes, group, rival.engine, transposed=problem.transposed
         )
         # Any noise serves as a transposed weight, and a reshape costs no time.
-        w = w.reshape(w.shape[::-1]) if problem.transposed else w
-        return primitive.bind(spec, [x[None]], [w])[0][0]
+        ws = [w.reshape(w.shape[::-1]) if problem.transposed else w for w in ws]
+        return [y[0] for y in primitive.bind(spec, [x[None] for x in xs], ws)[: len(problem.n)]]

@@ -32,7 +32,8 @@ def element_index(rows, columns):
 
 def decode(attributes):
     p = types.SimpleNamespace(**attributes)
-    (p.n,), (p.k,), p.transposed = p.n.tolist(), p.k.tolist(), p.w_layout == "column_major"
+    p.ns, p.ks, p.transposed = p.n.tolist(), p.k.tolist(), p.w_layout == "column_major"
+    p.n, p.k = sum(p.ns), sum(p.ks)
     return p
 
 
@@ -152,40 +153,44 @@ class Double:
         return np.zeros(result.shape, result.dtype)
 
     def _rig_workspace(self, result, after):
-        return self.workspace[: result.size].copy()
+        return self.workspace[: result.size].view(result.dtype).copy()
 
-    def _fused(self, results, position, x, w, group, tuning, traced, **problem):
+    def _fused(self, results, position, *operands, group, tuning, traced, **problem):
         assert position == 0 and group == self.opened[-1]
         self.tuning = collections.Counter(tuning)
-        self.weights_in_burst.append(w.tobytes())
+        self.weights_in_burst.append(operands[-1].tobytes())
         self._advance(CALL_US[self.link] + self.tuning["movers"])
         p = decode(problem)
-        w = (w.T if p.transposed else w).astype(np.float64)
-        outputs = [out[None] for out in self._compute(p, needs(problem, tuning).one_hop, x[0], w)]
+        xs, ws = operands[: len(p.ks)], [w.T if p.transposed else w for w in operands[len(p.ks) :]]
+        assert [w.shape for w in ws] == [(k, n) for k in p.ks for n in p.ns]
+        assert {each.dtype.name for each in operands} == {p.x_dtype}
+        x, w = np.concatenate(xs, -1)[0], np.concatenate(ws, int(len(p.ns) > 1)).astype(np.float64)
+        y, *rest = self._compute(p, needs(problem, tuning).one_hop, x, w)
+        outputs = [out[None] for out in (*np.split(y, np.cumsum(p.ns)[:-1], axis=1), *rest)]
         if traced:
             outputs.append(trace().view(np.uint32))
         self.tamper(self, outputs)
         return outputs
 
     def _compute(self, p, one_hop, x, w):
-        peers = self.peers[self.on_host]
+        peers, workspace = self.peers[self.on_host].view(x.dtype), self.workspace.view(x.dtype)
         if p.collective == "all_gather":
-            self.workspace[: x.size] = x.ravel()
+            workspace[: x.size] = x.ravel()
             gathered = np.concatenate([x, *(peer[: x.size].reshape(x.shape) for peer in peers)])
-            return [(gathered.astype(np.float64) @ w).astype(BF16), gathered]
-        partial = (x.astype(np.float64) @ w).astype(BF16)
+            return [(gathered.astype(np.float64) @ w).astype(x.dtype), gathered]
+        partial = (x.astype(np.float64) @ w).astype(x.dtype)
         if one_hop:
-            return [(p.ranks * partial.astype(np.float32)).astype(BF16)]
+            return [(p.ranks * partial.astype(np.float32)).astype(x.dtype)]
         index = element_index(*partial.shape)
-        self.workspace[index] = partial
+        workspace[index] = partial
         share = p.rows if p.collective == "reduce_scatter" else -(-p.rows // p.ranks)
         total = partial[:share].astype(np.float32)
         for peer in peers:
             total += peer[index[:share]].astype(np.float32)
-        total = total.astype(BF16)
+        total = total.astype(x.dtype)
         if p.collective == "reduce_scatter":
             return [total]
-        self.workspace[index[:share]] = total
+        workspace[index[:share]] = total
         rest = [peer[index[r * share : (r + 1) * share]] for r, peer in enumerate(peers, start=1)]
         return [np.concatenate([total, *rest])]
 

@@ -38,11 +38,19 @@ def test_each_way_of_saving_reads_the_same(read, content):
     assert read(content) == [Shape("up", "all_gather", 8, 6000, 4096, 12288)]
 
 
+def test_a_sum_in_n_is_a_tuple_of_weights(read):
+    (shape,) = read(HEADER + 'qkv,all_gather,8,64,"1,024 + 128+1.28E+02",512\n')
+    assert (shape.n, shape.parts, shape.problem().n) == (1280, (1024, 128, 128), (1024, 128, 128))
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (CLEAN + "a,gather,8,8,8,8\n", r"line 3 \(a\): collective is 'gather'"),
         (CLEAN + "a,all_gather,8,12,8,8\n", r"line 3 \(a\): all_gather needs m \(12\)"),
+        (CLEAN + "a,all_reduce,2,8,8+8,8\n", "only an all_gather takes several weights"),
+        (CLEAN + "a,all_gather,2,8,8+8+8+8+8,8\n", "n lists 5 weights"),
+        (CLEAN + "a,all_gather,2,8,8+0,8\n", "n is '0'; write a positive"),
         (CLEAN + "a,all_reduce,1,8,8,8\n", "needs at least 2"),
         (CLEAN + "a,all_reduce,2,8,,8\n", "no value for n"),
         (CLEAN + "a,all_reduce,2,8.000,8,8\n", "reads two ways"),

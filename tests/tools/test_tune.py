@@ -10,7 +10,7 @@ import pytest
 from bench_double import Double
 from jax_overlap import cli
 from jax_overlap._base import extension
-from jax_overlap._base.state import GroupInfo, Refusal, Winner
+from jax_overlap._base.state import CallShape, GroupInfo, Refusal, Winner
 from jax_overlap._engines import cache
 from jax_overlap._measure.results import Timing
 from jax_overlap._measure.shapes import Shape
@@ -19,6 +19,7 @@ from jax_overlap._tuning import contest
 SHAPES = """name,collective,ranks,m,n,k
 up,all_gather,4,20,24,16
 wide,all_gather,4,20,32,16
+qkv,all_gather,4,20,24+8+16,32
 odd,all_gather,2,4,8,12
 """
 FUSED, PIPELINED, XLA = map(Winner, ("fused", "pipelined", "xla"))
@@ -78,6 +79,23 @@ def test_tune_stores_each_links_winner_under_the_mirrors_name(double, capsys):
     assert re.findall("tune: (.*?):", printed.err) == ["odd was not tuned"]
     assert '"pipelined by_shard=1": 235.0' in Path("other/t.json").read_text()
     assert double.closed and not Path("tuning.json").exists()
+
+
+def test_tune_takes_a_tuple_of_weights_in_float16_and_its_dx(double, two_candidates):
+    assert tune("--dtype", "float16", "--backward", only="qkv") == 0
+    assert [(e.shape, e.winner) for e in cache.read(Path("tuning.json"))] == [
+        (CallShape("all_gather", "float16", False, 4, 20, (24, 8, 16), 32), NARROW),
+        (CallShape("reduce_scatter", "float16", True, 4, 20, 32, (24, 8, 16)), NARROW),
+    ]
+
+
+def test_wrong_numbers_from_the_last_weight_of_a_tuple_are_seen(double, two_candidates, capsys):
+    def spoil(double, results):
+        results[2][0, 0, 0] += 8 * double.tuning["tile_strips"]
+
+    double.tamper = spoil
+    assert tune(only="qkv") == 1 and winners() == [("mirror:card", (24, 8, 16), FUSED)]
+    assert "1 columns of 32..32" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("trouble", ["cut short", "format version 7", "read-only"])

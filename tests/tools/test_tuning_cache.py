@@ -98,6 +98,8 @@ def test_a_path_that_is_no_file_is_left_alone(path, make):
         {"knobs": {"movers": "2"}},
         {"knobs": None},
         {"m": 32.5},
+        {"n": [32, "32"]},
+        {"k": []},
     ],
     ids=str,
 )
@@ -120,6 +122,13 @@ def test_storing_replaces_one_key_and_keeps_the_files_link_and_mode(path):
     cache.store(link, [entry("fused")])
     assert cache.read(path) == [entry(m=64), entry("fused")]
     assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_tuple_of_weights_has_a_key_of_its_own(path):
+    cache.store(path, [entry(), entry(n=(8, 8)), entry(dtype="float16")])
+    cache.store(path, [entry("fused", n=(8, 8))])
+    assert cache.read(path) == [entry(), entry(dtype="float16"), entry("fused", n=(8, 8))]
+    assert json.loads(path.read_text())["version"] == 1
 
 
 def test_a_write_that_fails_leaves_the_old_file(path, monkeypatch):
