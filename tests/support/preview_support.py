@@ -39,6 +39,6 @@ def collectives(compiled):
 
 
 def our_calls(compiled):
-    """How many custom calls it holds to each of our targets."""
+    """How many custom calls it holds to each of our engines' targets."""
     targets = re.findall(r'custom_call_target="(jax_overlap_\w+)"', compiled.as_text())
-    return collections.Counter(targets)
+    return collections.Counter(target for target in targets if target != "jax_overlap_gate")
