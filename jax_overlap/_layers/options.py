@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from jax_overlap._op.arguments import COLLECTIVES
+from jax_overlap._engines.collectives import COLLECTIVES
 
 AxisName = str | tuple[str, ...]
 Entries = tuple[tuple[str, ...], ...]
@@ -63,8 +63,8 @@ class LayerOptions:
     """What the layer calls `axis`, for error messages."""
 
     def __post_init__(self) -> None:
-        if self.collective not in COLLECTIVES:
-            raise ValueError(f"collective must be one of {COLLECTIVES}, not {self.collective!r}")
+        if self.collective not in (known := (*COLLECTIVES, None)):
+            raise ValueError(f"collective must be one of {known}, not {self.collective!r}")
         names = self.axis_name if isinstance(self.axis_name, tuple) else (self.axis_name,)
         if not names or not all(isinstance(name, str) for name in names):
             raise TypeError(
