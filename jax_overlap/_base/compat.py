@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import importlib.util
 import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from jax._src import config, distributed, hardware_utils, mesh, xla_bridge
-from jax._src.interpreters import pxla
+from jax._src import config, core, distributed, hardware_utils, mesh, xla_bridge
+from jax._src.interpreters import batching, mlir, pxla
+from jax._src.interpreters.partial_eval import DynamicJaxprTrace
+from jax._src.lax import parallel
 from jax.experimental import topologies
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import partial_eval
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 DceRule = Callable[[list[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]]
 
@@ -131,3 +136,73 @@ def _register_cuda_plugin_unchecked() -> None:
 
 def is_compile_only(device: jax.Device) -> bool:
     return device.client.runtime_type == "compile_only_runtime"
+
+
+@functools.cache
+def mend_partly_manual_collectives() -> None:
+    """Mends the collectives that JAX or XLA fail on under a `shard_map` over only some axes.
+
+    JAX adds such collectives itself when it transposes the caller's `shard_map`, so they can only
+    be reached where they are lowered. No result changes.
+    """
+    for primitive in (
+        parallel.psum_p,
+        parallel.psum_invariant_p,
+        parallel.reduce_scatter_p,
+        parallel.all_gather_p,
+        parallel.all_gather_invariant_p,
+    ):
+        for rules in (mlir._lowerings, *mlir._platform_specific_lowerings.values()):
+            if (entry := rules.get(primitive)) is not None:
+                mended = functools.partial(_lower_collective, entry.rule)
+                rules[primitive] = dataclasses.replace(entry, rule=mended)
+
+
+def _lower_collective(rule: Callable[..., Any], ctx: Any, *operands: Any, **params: Any) -> Any:
+    aval, result = ctx.avals_in[0], ctx.avals_out[0]
+    mesh, axes = aval.sharding.mesh, params["axes" if "axes" in params else "axis_name"]
+    # A shard_map over axes of size 1 leaves no manual region, and XLA rejects a collective there.
+    if aval.shape == result.shape and all(mesh.shape.get(axis) == 1 for axis in axes):
+        return operands
+    # A sum's scalar addition takes its sharding from the operand. XLA:CPU aborts on that in 16
+    # bits, and JAX 0.10's reduce-scatter cannot make a scalar of an operand with Explicit axes.
+    aborts = aval.dtype.itemsize == 2 and "cpu" in ctx.module_context.platforms
+    raises = "scatter_dimension" in params and any(aval.sharding.spec.partitions)
+    if mesh.manual_axes and not mesh.are_all_axes_manual and (aborts or raises):
+        manual = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
+        sharding = NamedSharding(manual, PartitionSpec())
+        ctx = ctx.replace(avals_in=[v.update(sharding=sharding) for v in ctx.avals_in])
+        with jax.sharding.use_abstract_mesh(manual):
+            return rule(ctx, *operands, **params)
+    return rule(ctx, *operands, **params)
+
+
+def results_are_stacked() -> bool:
+    """Whether the innermost transformation is a `vmap` or a `scan`."""
+    trace = core.trace_ctx.trace
+    if isinstance(trace, DynamicJaxprTrace):
+        info = trace.frame.debug_info
+        return info is not None and info.traced_for == "scan"
+    return isinstance(trace, batching.BatchTrace)
+
+
+def register_vmap_rule(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """`rule` takes the axes of the `vmap`'s `spmd_axis_name`, then what any batching rule takes."""
+    batching.fancy_primitive_batchers[primitive] = lambda axis, *rest, **params: rule(
+        axis.spmd_name or (), *rest, **params
+    )
+
+
+def is_second_einsum_operand(array: jax.Array) -> bool:
+    """Whether a running `jnp.einsum` got `array` second. It may hand its `_dot_general` either."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "jax._src.numpy.einsum":
+            # It takes its operands from the right, so it calls the second one `lhs`.
+            return frame.f_locals.get("lhs") is array
+    return False
+
+
+def qwix_rule() -> Any:
+    """The rule that a running Qwix model has for the matmuls of the calling Flax module."""
+    qconfig = sys.modules.get("qwix._src.qconfig")
+    return None if qconfig is None else qconfig.get_current_rule("dot_general")

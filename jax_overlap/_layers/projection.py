@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,10 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jax_overlap._base import varying
-from jax_overlap._layers import layout
+from jax_overlap._base import compat, varying
+from jax_overlap._layers import layout, mapping, storage, vmap_warning
 from jax_overlap._layers.options import Entries, LayerOptions, entries_of, only, spec_of, without
-from jax_overlap._op import checkpoint, explain
+from jax_overlap._op import explain
 from jax_overlap._op.op import collective_matmul
 
 Pair = tuple[jax.Array, jax.Array | None]
@@ -55,15 +54,17 @@ class Request:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class _CallLayout:
     """The static part of a call, once the layout is known."""
 
     options: LayerOptions
     arithmetic: Arithmetic
     tokens: layout.Tokens
     kernels: tuple[Entries, ...]
-    repeated: frozenset[str] = frozenset()
-    """The mesh axes along which every device is known to hold the same x."""
+    outer: tuple[str, ...] = ()
+    """The axes of the caller's `shard_map`, when the layer opens its own inside it."""
+    checks_vma: bool = True
+    """The `check_vma` of the layer's own `shard_map`."""
 
     @property
     def contract(self) -> int:
@@ -104,25 +105,30 @@ def project(
         return tuple(_plain_dot(first.arithmetic, x, w, None) for w in weights)
     mesh = options.require_mesh(*arrays)
     kernels = tuple(_kernel_entries(options, mesh, w, contract) for w in weights)
+    for w, entries in zip(weights, kernels, strict=True):
+        _check_stored(options, mesh, x, w, entries, contract)
     pairs = tuple((w.kernel, w.bias) for w in weights)
+    if 0 < len(mesh.manual_axes) < len(mesh.axis_names):
+        compat.mend_partly_manual_collectives()
 
     if layout.is_local(options, mesh):
         tokens = layout.Tokens((), options.collective, layout.sequence_axis(options, mesh, leading))
-        plan = _Plan(options, first.arithmetic, tokens, kernels)
-        ys = _on_shards(plan, x, pairs)
+        call = _CallLayout(options, first.arithmetic, tokens, kernels)
+        ys = _on_shards(call, x, tuple((_beside(mesh, x, w), bias) for w, bias in pairs))
     else:
         _check_features(x, weights, kernels, mesh, contract)
         options = _follow(options, out_sharding, leading)
         tokens = layout.tokens(options, mesh, x, leading)
-        repeated = frozenset(mesh.axis_names) - {*mesh.manual_axes, *sum(tokens.entries, ())}
-        plan = _Plan(options, first.arithmetic, tokens, kernels, repeated)
-        _check_shardings(plan, mesh, x, weights)
+        # A gather over an axis of the caller's shard_map has to be typed as that one types it.
+        checks_vma = compat.checks_vma() or not any(only(sum(kernels, ()), mesh.manual_axes))
+        call = _CallLayout(options, first.arithmetic, tokens, kernels, mesh.manual_axes, checks_vma)
+        _check_shardings(call, mesh, x, weights)
         if plain:
             outs = (
-                NamedSharding(mesh, spec_of(only(plan.y(k), mesh.explicit_axes))) for k in kernels
+                NamedSharding(mesh, spec_of(only(call.y(k), mesh.explicit_axes))) for k in kernels
             )
             return tuple(map(functools.partial(_plain_dot, first.arithmetic, x), weights, outs))
-        ys = _on_global_arrays(plan, mesh, x, pairs)
+        ys = _on_global_arrays(call, mesh, x, pairs)
     return ys if out_sharding is None else tuple(jax.reshard(y, out_sharding) for y in ys)
 
 
@@ -194,6 +200,40 @@ def _kernel_entries(
     return entries
 
 
+def _check_stored(
+    options: LayerOptions,
+    mesh: AbstractMesh,
+    x: jax.Array,
+    weights: Weights,
+    entries: Entries,
+    contract: int,
+) -> None:
+    """Refuses a kernel of unknown shape that the enclosing `shard_map` left whole."""
+    stored = only(without(entries, options.tensor_axes), mesh.manual_axes)
+    kernel, known = weights.kernel, weights.global_shape or (None,) * len(entries)
+    for dim, axes in enumerate(stored):
+        if known[dim] is not None or layout.size(mesh, axes) == 1:
+            continue
+        if dim < contract:
+            whole = kernel.shape[dim] == x.shape[dim - contract]
+        else:
+            whole = layout.size(mesh, varying.manual(axes) - varying.of(kernel)) > 1
+        if whole:
+            raise ValueError(
+                f"the layer's kernel has the sharding {spec_of(entries)}, but its dimension {dim} "
+                f"arrived whole along {axes}; give it in_specs="
+                f"{spec_of(only(entries, mesh.manual_axes))} in the enclosing shard_map, or "
+                "change kernel_spec"
+            )
+
+
+def _beside(mesh: AbstractMesh, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Gathers a local kernel over the Explicit axes that also shard x: a dot takes each once."""
+    entries = without(layout.typed_entries(kernel), sum(layout.typed_entries(x), ()))
+    reduced = jax.typeof(kernel).sharding.spec.reduced
+    return layout.reshard(mesh, kernel, spec_of(entries).update(reduced=reduced))
+
+
 def _check_features(
     x: jax.Array,
     weights: Sequence[Weights],
@@ -214,10 +254,10 @@ def _check_features(
 
 
 def _check_shardings(
-    plan: _Plan, mesh: AbstractMesh, x: jax.Array, weights: Sequence[Weights]
+    call: _CallLayout, mesh: AbstractMesh, x: jax.Array, weights: Sequence[Weights]
 ) -> None:
-    layout.check_no_exchange(mesh, "x", x, plan.x, "change activation_spec or collective")
-    for w, entries in zip(weights, plan.kernels, strict=True):
+    layout.check_no_exchange(mesh, "x", x, call.x, "change activation_spec or collective")
+    for w, entries in zip(weights, call.kernels, strict=True):
         layout.check_no_exchange(mesh, "the kernel", w.kernel, entries, "change kernel_spec")
 
 
@@ -239,24 +279,27 @@ def _plain_dot(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _on_global_arrays(
-    plan: _Plan, mesh: AbstractMesh, x: jax.Array, pairs: tuple[Pair, ...]
+    call: _CallLayout, mesh: AbstractMesh, x: jax.Array, pairs: tuple[Pair, ...]
 ) -> tuple[jax.Array, ...]:
     def spec(entries: Entries, array: jax.Array) -> PartitionSpec:
         reduced = jax.typeof(array).sharding.spec.reduced
         return spec_of(without(entries, mesh.manual_axes)).update(reduced=reduced)
 
     pair_specs = tuple(
-        (spec(entries, kernel), None if bias is None else spec(plan.bias(entries), bias))
-        for entries, (kernel, bias) in zip(plan.kernels, pairs, strict=True)
+        (spec(entries, kernel), None if bias is None else spec(call.bias(entries), bias))
+        for entries, (kernel, bias) in zip(call.kernels, pairs, strict=True)
     )
-    in_specs = (spec(plan.x, x), pair_specs)
+    in_specs = (spec(call.x, x), pair_specs)
+    x = vmap_warning.watch(x, mesh, (*sum(call.x, ()), *call.options.tensor_axes))
     operands = jax.tree.map(functools.partial(layout.reshard, mesh), (x, pairs), in_specs)
-    out_specs = tuple(spec_of(plan.y(entries)) for entries in plan.kernels)
-    mapped = functools.partial(_shard_map, functools.partial(_on_shards, plan), in_specs, out_specs)
-    if not (mesh.explicit_axes and mesh.auto_axes):
+    out_specs = tuple(spec_of(call.y(entries)) for entries in call.kernels)
+    local = functools.partial(_on_shards, call)
+    mapped = functools.partial(mapping.over_free_axes, local, in_specs, out_specs, call.checks_vma)
+    if mesh.manual_axes or not (mesh.explicit_axes and mesh.auto_axes):
         return mapped(mesh, *operands)
     # On a mixed mesh JAX would reshuffle shard_map's residuals, to put the Explicit axes first.
-    typed = tuple(spec_of(only(plan.y(k), mesh.explicit_axes)) for k in plan.kernels)
+    # A nested shard_map has none.
+    typed = tuple(spec_of(only(call.y(k), mesh.explicit_axes)) for k in call.kernels)
     with jax.sharding.use_abstract_mesh(mesh):
         automatic = jax.sharding.auto_axes(
             lambda *operands: mapped(jax.sharding.get_abstract_mesh(), *operands),
@@ -266,46 +309,22 @@ def _on_global_arrays(
         return tuple(automatic(*operands))
 
 
-def _shard_map(
-    local: Callable[..., Any], in_specs: Any, out_specs: Any, mesh: AbstractMesh, *operands: Any
-) -> tuple[jax.Array, ...]:
-    """Maps every axis that is not yet manual: over any other, XLA would repeat the matmul."""
-    if not mesh.manual_axes:
-        # The default axis_names leave out an Explicit axis that an enclosing vmap has taken.
-        whole = jax.shard_map(local, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
-        return tuple(whole(*operands))
-
-    axes = frozenset(mesh.axis_names) - set(mesh.manual_axes)
-    shard_map = functools.partial(jax.shard_map, mesh=mesh, axis_names=axes)
-    forward = shard_map(local, in_specs=in_specs, out_specs=out_specs)
-    # JAX cannot carry residuals out of a shard_map that lies inside another. So the backward pass
-    # gets a shard_map of its own, in which it repeats the gathers and nothing else.
-    backward = shard_map(
-        lambda operands, dys: jax.vjp(local, *operands)[1](dys),
-        in_specs=(in_specs, out_specs),
-        out_specs=jax.tree.map(PartitionSpec.to_ct_spec, in_specs),
-    )
-    nested = jax.custom_vjp(lambda x, pairs: forward(x, pairs))
-    nested.defvjp(lambda *operands: (nested(*operands), operands), backward)
-    return tuple(checkpoint.saveable(y) for y in nested(*operands))
-
-
-def _on_shards(plan: _Plan, x: jax.Array, pairs: tuple[Pair, ...]) -> tuple[jax.Array, ...]:
-    options, arithmetic = plan.options, plan.arithmetic
+def _on_shards(call: _CallLayout, x: jax.Array, pairs: tuple[Pair, ...]) -> tuple[jax.Array, ...]:
+    options, arithmetic = call.options, call.arithmetic
     kernels = tuple(
-        _gather_stored(plan, x, kernel, entries)
-        for (kernel, _), entries in zip(pairs, plan.kernels, strict=True)
+        storage.gather(kernel, entries, options.tensor_axes, call.outer, x, arithmetic.dtype)
+        for (kernel, _), entries in zip(pairs, call.kernels, strict=True)
     )
     biases = tuple(bias for _, bias in pairs)
-    with explain.note(plan.tokens.substitution):
+    with explain.note(call.tokens.substitution):
         ys = collective_matmul(
             x,
             kernels if options.splits_output else kernels[0],
             bias=biases if options.splits_output else biases[0],
             axis_name=options.axis_name,
-            collective=plan.tokens.collective,
-            axis=plan.tokens.axis,
-            contract=plan.contract,
+            collective=call.tokens.collective,
+            axis=call.tokens.axis,
+            contract=call.contract,
             dtype=arithmetic.dtype,
             precision=arithmetic.precision,
             preferred_element_type=arithmetic.preferred_element_type,
@@ -313,33 +332,3 @@ def _on_shards(plan: _Plan, x: jax.Array, pairs: tuple[Pair, ...]) -> tuple[jax.
             save_gathered=options.save_gathered,
         )
     return tuple(ys) if options.splits_output else (ys,)
-
-
-def _gather_stored(plan: _Plan, x: jax.Array, kernel: jax.Array, entries: Entries) -> jax.Array:
-    """Gathers the kernel over the axes that only store it (FSDP), after the cast."""
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    stored = only(without(entries, plan.options.tensor_axes), manual)
-    if not any(stored):
-        return kernel
-    dtype = plan.arithmetic.dtype or kernel.dtype
-    # The axes along which x differs, where the kernel's gradient is a sum.
-    summed = varying.of(x)
-
-    def gather(w: jax.Array) -> jax.Array:
-        for dim, axes in enumerate(stored):
-            for repeated, run in itertools.groupby(axes[::-1], plan.repeated.__contains__):
-                to = "invarying" if repeated else "varying"
-                w = lax.all_gather(w, tuple(run)[::-1], axis=dim, tiled=True, to=to)
-        return varying.cast(w, summed)
-
-    @jax.custom_jvp
-    def cast_and_gather(w: jax.Array) -> jax.Array:
-        return gather(w.astype(dtype))
-
-    @cast_and_gather.defjvp
-    def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        # Casting last makes the transpose sum the gradient in the parameter's own dtype.
-        return cast_and_gather(*primals), gather(*tangents).astype(dtype)
-
-    gathered: jax.Array = cast_and_gather(kernel)
-    return gathered
