@@ -17,6 +17,7 @@ from jax_overlap._layers.options import (
     Entries,
     LayerOptions,
     as_tuple,
+    check_no_qwix_rule,
     entries_of,
     only,
     spec_of,
@@ -125,6 +126,7 @@ def _request(
     axes: tuple[int, ...],
     features: tuple[int, ...],
 ) -> Request:
+    check_no_qwix_rule("flax.linen.Dense or DenseGeneral")
     contracted = tuple(sorted(axis % x.ndim for axis in axes))
     contract = len(contracted)
     if not layer.has_variable("params", "kernel"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,15 @@ import jax
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from jax_overlap._base.compat import flax_import_error
+from jax_overlap._base.compat import flax_import_error, results_are_stacked
 from jax_overlap._layers import layout
-from jax_overlap._layers.options import AxisName, LayerOptions, as_tuple, spec_of
+from jax_overlap._layers.options import (
+    AxisName,
+    LayerOptions,
+    as_tuple,
+    check_no_qwix_rule,
+    spec_of,
+)
 from jax_overlap._layers.projection import Arithmetic, Request, Weights, project
 
 try:
@@ -50,9 +57,14 @@ class Linear(nnx.Linear):
         )
         arguments = _stock_arguments(self.overlap, (in_features,), (out_features,), stock_arguments)
         super().__init__(in_features, out_features, **arguments)
+        _defer_metadata(self, arguments, stock_arguments)
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        return project([_request(self, inputs)], out_sharding=out_sharding)[0]
+        return project([self._request(inputs)], out_sharding=out_sharding)[0]
+
+    def _request(self, x: jax.Array) -> Request:
+        # A method, because Qwix takes the nearest `self` on the stack for the current module.
+        return _request(self, x)
 
 
 class LinearGeneral(nnx.LinearGeneral):
@@ -89,12 +101,15 @@ class LinearGeneral(nnx.LinearGeneral):
             axis_argument="sequence_axis",
         )
         inputs, outputs = as_tuple(in_features), as_tuple(out_features)
-        super().__init__(
-            inputs, outputs, **_stock_arguments(self.overlap, inputs, outputs, stock_arguments)
-        )
+        arguments = _stock_arguments(self.overlap, inputs, outputs, stock_arguments)
+        super().__init__(inputs, outputs, **arguments)
+        _defer_metadata(self, arguments, stock_arguments)
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        return project([_request(self, inputs)], out_sharding=out_sharding)[0]
+        return project([self._request(inputs)], out_sharding=out_sharding)[0]
+
+    def _request(self, x: jax.Array) -> Request:
+        return _request(self, x)
 
 
 def apply_shared(layers: Sequence[Linear | LinearGeneral], x: jax.Array) -> tuple[jax.Array, ...]:
@@ -109,7 +124,7 @@ def apply_shared(layers: Sequence[Linear | LinearGeneral], x: jax.Array) -> tupl
                 f"apply_shared found a {type(layer).__module__}.{type(layer).__name__}; pass "
                 "jax_overlap.nnx.Linear or jax_overlap.nnx.LinearGeneral layers"
             )
-    return project([_request(layer, x) for layer in layers])
+    return project([layer._request(x) for layer in layers])
 
 
 def _stock_arguments(
@@ -140,7 +155,40 @@ def _stock_arguments(
     return arguments
 
 
+@dataclasses.dataclass(frozen=True)
+class _OnAddAxis:
+    """Records a stacked parameter's sharding once `transform_metadata` names the stack's axis."""
+
+    sharding: tuple[Any, ...]
+
+    def __call__(self, parameter: nnx.Variable[jax.Array], index: int, name: Any) -> None:
+        sharding = list(self.sharding)
+        sharding.insert(index, name)
+        parameter.del_metadata("on_add_axis")
+        parameter.set_metadata(out_sharding=tuple(sharding))
+
+    def __bool__(self) -> bool:
+        # An optimizer copies this to its moments, and Flax would warn the user of a hook there.
+        return False
+
+
+def _defer_metadata(
+    layer: Linear | LinearGeneral, arguments: dict[str, Any], given: dict[str, Any]
+) -> None:
+    """In a stack, withholds our metadata, which Flax would apply to the stack's first axes."""
+    if layer.overlap.kernel_spec is None or not results_are_stacked():
+        return
+    for name, parameter in ("kernel_metadata", layer.kernel), ("bias_metadata", layer.bias):
+        if parameter is None or "out_sharding" in given.get(name, {}):
+            continue
+        ours = arguments[name]["out_sharding"]
+        if parameter.get_metadata("out_sharding") is ours:
+            parameter.del_metadata("out_sharding")
+            parameter.set_metadata(on_add_axis=_OnAddAxis(ours))
+
+
 def _request(layer: Linear | LinearGeneral, x: jax.Array) -> Request:
+    check_no_qwix_rule("flax.nnx.Linear or LinearGeneral")
     kernel = layer.kernel[...]
     bias = None if layer.bias is None else layer.bias[...]
     dtype = None

@@ -8,10 +8,32 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_overlap._layers.options import AxisName, LayerOptions, entries_of, spec_of
+from jax_overlap._base import compat
+from jax_overlap._layers.options import (
+    AxisName,
+    LayerOptions,
+    check_no_qwix_rule,
+    entries_of,
+    only,
+    spec_of,
+)
 from jax_overlap._layers.projection import Arithmetic, Request, Weights, project
+
+
+@dataclasses.dataclass(frozen=True)
+class _Operand:
+    array: jax.Array
+    contracted: tuple[int, ...]
+
+    @property
+    def free(self) -> int:
+        return self.array.ndim - len(self.contracted)
+
+    @property
+    def ends_contracted(self) -> bool:
+        return self.array.ndim - 1 in self.contracted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,16 +58,66 @@ class DotGeneral:
                 f"dot_general serves one kernel for all tokens, but found the batch dimensions "
                 f"{tuple(lhs_batch)}; leave out the layer's batch_axis or batch_dims"
             )
-        order = [*rhs_contracted, *(d for d in range(rhs.ndim) if d not in rhs_contracted)]
-        kernel_spec = self.options.kernel_spec
+        check_no_qwix_rule("the layer's default dot_general")
+        x, kernel = _Operand(lhs, tuple(lhs_contracted)), _Operand(rhs, tuple(rhs_contracted))
+        if not self._is_kernel_first(x, kernel):
+            return self._project(x, kernel, precision, preferred_element_type, out_sharding)
+        x, kernel = kernel, x
+        if out_sharding is not None:
+            out_sharding = _rotated(out_sharding, kernel.free, kernel.free + x.free)
+        y = self._project(x, kernel, precision, preferred_element_type, out_sharding)
+        return jnp.transpose(y, (*range(x.free, y.ndim), *range(x.free)))
+
+    def _is_kernel_first(self, lhs: _Operand, rhs: _Operand) -> bool:
+        """`jnp.einsum` passes its operands in either order, according to the result's."""
+        if not compat.is_second_einsum_operand(lhs.array):
+            return False
+        if self._fits(lhs, rhs) != self._fits(rhs, lhs):
+            return self._fits(rhs, lhs)
+        # The second operand is the kernel, unless it looks more like tokens than the first does.
+        if lhs.ends_contracted and rhs.ends_contracted:
+            return rhs.free >= lhs.free
+        return not lhs.ends_contracted
+
+    def _fits(self, x: _Operand, kernel: _Operand) -> bool:
+        """Whether the hook's arguments can be about these operands."""
+        options, ndim = self.options, x.array.ndim
+        if options.axis is not None and (
+            not -ndim <= options.axis < ndim or options.axis % ndim in x.contracted
+        ):
+            return False
+        if options.activation_spec and any(entries_of(options.activation_spec)[x.free :]):
+            return False
+        if options.kernel_spec is None:
+            return True
+        split = only(entries_of(options.kernel_spec), options.tensor_axes)
+        return len(split) <= kernel.array.ndim and all(
+            (dim in kernel.contracted) != options.splits_output
+            for dim, axes in enumerate(split)
+            if axes
+        )
+
+    def _project(
+        self, x: _Operand, kernel: _Operand, precision: Any, result_type: Any, out_sharding: Any
+    ) -> jax.Array:
+        w, spec = kernel.array, self.options.kernel_spec
+        order = [*kernel.contracted, *(d for d in range(w.ndim) if d not in kernel.contracted)]
         if order != sorted(order):
-            rhs = jnp.transpose(rhs, order)
-            if kernel_spec is not None and len(kernel_spec) <= rhs.ndim:
-                entries = entries_of(kernel_spec, rhs.ndim)
-                kernel_spec = spec_of(entries[dim] for dim in order)
-        arithmetic = Arithmetic(tuple(lhs_contracted), None, precision, preferred_element_type)
-        request = Request(self.options, arithmetic, lhs, Weights(rhs, kernel_spec=kernel_spec))
+            w = jnp.transpose(w, order)
+            if spec is not None and len(spec) <= w.ndim:
+                entries = entries_of(spec, w.ndim)
+                spec = spec_of(entries[dim] for dim in order)
+        arithmetic = Arithmetic(x.contracted, None, precision, result_type)
+        request = Request(self.options, arithmetic, x.array, Weights(w, kernel_spec=spec))
         return project([request], out_sharding=out_sharding)[0]
+
+
+def _rotated(sharding: Any, count: int, ndim: int) -> Any:
+    """`sharding`, with its first `count` dimensions moved to the end."""
+    if isinstance(sharding, NamedSharding):
+        return sharding.update(spec=_rotated(sharding.spec, count, ndim))
+    entries = entries_of(sharding, ndim)
+    return sharding.update(partitions=tuple(spec_of(entries[count:] + entries[:count])))
 
 
 def dot_general(
@@ -64,6 +136,7 @@ def dot_general(
     It takes global arrays under plain `jit`, and local shards inside a `shard_map` over
     `axis_name`. On global arrays, a leading dimension that its mesh axes do not divide is
     replicated: "all_gather" becomes a local matmul and "reduce_scatter" becomes "all_reduce".
+    The kernel is the second operand, also of a `jnp.einsum` that has this as its `_dot_general`.
 
     Args:
         axis_name: The mesh axis, or tuple of axes, of tensor parallelism.

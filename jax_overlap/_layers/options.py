@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
+from jax_overlap._base import compat
 from jax_overlap._engines.collectives import COLLECTIVES
 
 AxisName = str | tuple[str, ...]
@@ -45,6 +46,18 @@ def only(entries: Entries, kept: Iterable[str]) -> Entries:
 def without(entries: Entries, dropped: Iterable[str]) -> Entries:
     dropped = set(dropped)
     return tuple(tuple(a for a in axes if a not in dropped) for axes in entries)
+
+
+def check_no_qwix_rule(stock: str) -> None:
+    """Qwix rewrites a module's calls of `lax.dot_general`, and would pass over ours in silence."""
+    rule = compat.qwix_rule()
+    effects = ("rank", "weight_qtype", "act_qtype", "bwd_qtype")
+    if any(getattr(rule, name, None) is not None for name in effects):
+        raise ValueError(
+            f"Qwix's {type(rule).__name__} with module_path={rule.module_path!r} matches a "
+            f"jax_overlap layer, whose collective matmul Qwix cannot rewrite; use {stock} there, "
+            "which has the same parameters, or change module_path to leave the layer out"
+        )
 
 
 @dataclasses.dataclass(frozen=True)
