@@ -8,7 +8,8 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jax_overlap
-from layer_support import FLAVOURS, as_function, make_mesh, put
+from layer_support import FLAVOURS, as_function, make_mesh
+from op_support import put
 
 GATHER = {"axis_name": "tp", "collective": "all_gather"}
 
@@ -86,7 +87,7 @@ def test_a_spec_that_is_a_tuple():
 
 
 def test_an_input_that_would_cost_another_collective(mesh):
-    x = put(mesh, jnp.ones((2, 4, 8)), P("data", None, "tp"))
+    x = put(mesh, jnp.ones((2, 4, 8)), P("data", None, "tp"), jnp.float32)
     with pytest.raises(ValueError, match="another collective; change activation_spec or coll"):
         call("nnx", x=x)
 
@@ -108,6 +109,16 @@ def test_a_contracted_axis(mesh):
 def test_a_kernel_that_shard_map_did_not_split(mesh, flavour):
     mapped = jax.shard_map(as_function(flavour, 8, 16, **GATHER), in_specs=P(), out_specs=P())
     with pytest.raises(ValueError, match=r"give it in_specs=.*None, 'tp'.* or change kernel_spec"):
+        jax.eval_shape(mapped, jnp.ones((2, 4, 8)), jnp.ones((8, 16)), jnp.ones(16))
+
+
+@pytest.mark.parametrize(
+    ("flavour", "spec"), [("linen", P("data", "tp")), ("nnx_hook", P(None, ("tp", "data")))]
+)
+def test_a_kernel_that_a_partial_shard_map_did_not_split(mesh, flavour, spec):
+    layer = as_function(flavour, 8, 16, kernel_spec=spec, **GATHER)
+    mapped = jax.shard_map(layer, in_specs=P(), out_specs=P(), axis_names={"data"})
+    with pytest.raises(ValueError, match=r"give it in_specs=.*'data'.* or change kernel_spec"):
         jax.eval_shape(mapped, jnp.ones((2, 4, 8)), jnp.ones((8, 16)), jnp.ones(16))
 
 

@@ -3,14 +3,22 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jax_overlap
-from layer_support import assert_all_equal, integers, make_mesh, put
-from op_support import count_calls, cuda_text, stand_in_group, xla_collectives
+from layer_support import integers, make_mesh
+from op_support import (
+    assert_trees_equal,
+    count_calls,
+    cuda_text,
+    put,
+    stand_in_group,
+    xla_collectives,
+)
 
 TOKENS = P("data", "tp")
 UP = dict(axis_name="tp", collective="all_gather", activation_spec=TOKENS)
@@ -68,9 +76,8 @@ def create(flavour, seed, ours, annotated=False):
 
 
 def assert_same_tree(found, expected):
-    assert jax.tree.structure(found) == jax.tree.structure(expected)
     assert [a.dtype for a in jax.tree.leaves(found)] == [a.dtype for a in jax.tree.leaves(expected)]
-    assert_all_equal(found, expected)
+    assert_trees_equal(found, expected)
 
 
 @pytest.mark.parametrize("annotated", [False, True])
@@ -121,6 +128,38 @@ def test_the_users_own_metadata_wins(mesh):
     assert nn.get_partition_spec(shapes)["params"]["kernel"] == P(*names)
 
 
+def stacked(how, layers=3, **arguments):
+    def create(rngs):
+        return jax_overlap.nnx.Linear(16, 8, kernel_spec=P("data", "tp"), rngs=rngs, **UP)
+
+    return how(create, in_axes=0, out_axes=0, **arguments)(nnx.Rngs(0).fork(split=layers))
+
+
+def shard_shapes(tree):
+    return [leaf.sharding.shard_shape(leaf.shape) for leaf in jax.tree.leaves(tree) if leaf.ndim]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("how", "layers"), [(nnx.vmap, 3), (nnx.vmap, 4), (nnx.scan, 4)])
+def test_adam_shards_its_moments_like_a_stack_of_layers(mesh, how, layers):
+    stack = stacked(how, layers)
+    optimizer = nnx.Optimizer(stack, optax.adam(0.1), wrt=nnx.Param)
+    assert shard_shapes(stack) == [(layers, 4), (layers, 8, 4)]
+    assert shard_shapes(optimizer) == shard_shapes(stack) * 2
+
+
+@pytest.mark.parametrize("how", [nnx.vmap, nnx.scan])
+def test_transform_metadata_extends_the_metadata_to_the_stack(mesh, how):
+    def create():
+        stack = stacked(how, transform_metadata={nnx.PARTITION_NAME: None})
+        return stack, nnx.Optimizer(stack, optax.adam(0.1), wrt=nnx.Param)
+
+    stack, optimizer = nnx.jit(create)()
+    specs = nnx.to_pure_dict(nnx.get_partition_spec(nnx.state(stack)))
+    assert specs == {"kernel": P(None, "data", "tp"), "bias": P(None, "tp")}
+    assert shard_shapes(optimizer) == [(3, 4), (3, 8, 4)] * 2
+
+
 def test_linen_init_needs_no_mesh():
     assert_same_tree(create("linen", 0, True, annotated=True)[0], create("linen", 0, False)[0])
 
@@ -152,7 +191,7 @@ class LinenProjections(nn.Module):
 
 @pytest.mark.parametrize("flavour", ["nnx", "linen"])
 def test_apply_shared_gathers_once_and_keeps_the_parameters(mesh, flavour):
-    x = put(mesh, integers(0, 2, 4, 8), TOKENS)
+    x = put(mesh, integers(0, 2, 4, 8), TOKENS, jnp.float32)
     if flavour == "linen":
         models = LinenProjections(shared=True), LinenProjections(shared=False)
         parameters, separately = (model.init(jax.random.key(0), x) for model in models)
@@ -161,9 +200,9 @@ def test_apply_shared_gathers_once_and_keeps_the_parameters(mesh, flavour):
     else:
         arguments = dict(dtype=jnp.bfloat16, rngs=nnx.Rngs(0), **UP, **RANDOM_BIAS)
         parameters = [jax_overlap.nnx.Linear(8, 16, **arguments, **own) for own in SHARED.values()]
-        shared, separate = jax_overlap.nnx.apply_shared, lambda ls, x: [f(x) for f in ls]
+        shared, separate = jax_overlap.nnx.apply_shared, lambda ls, x: tuple(f(x) for f in ls)
     with stand_in_group(mesh):
-        assert_all_equal(jax.jit(shared)(parameters, x), jax.jit(separate)(parameters, x))
+        assert_trees_equal(jax.jit(shared)(parameters, x), jax.jit(separate)(parameters, x))
         text = cuda_text(shared, parameters, x)
         assert (count_calls(text), xla_collectives(text)) == (1, [])
         assert len(jax_overlap.explain(separate, parameters, x)) == 3
@@ -185,5 +224,7 @@ def test_linen_layers_under_scan_and_remat(mesh):
         return jax.jit(jax.grad(lambda p: (model.apply(p, x, None)[0] ** 2).mean()))(parameters)
 
     x = integers(0, 2, 4, 16)
-    found, expected = jax.device_get([gradients(True, put(mesh, x, TOKENS)), gradients(False, x)])
+    found, expected = jax.device_get(
+        [gradients(True, put(mesh, x, TOKENS, jnp.float32)), gradients(False, x)]
+    )
     assert jax.tree.all(jax.tree.map(lambda a, b: jnp.allclose(a, b, atol=1e-5), found, expected))

@@ -1,9 +1,12 @@
 """The layers give exact numbers, with no collective but the expected ones, on every layout."""
 
+import functools
 import math
+import warnings
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 from jax.sharding import NamedSharding
@@ -13,15 +16,20 @@ import jax_overlap
 from layer_support import (
     FLAVOURS,
     as_function,
-    assert_all_equal,
     collectives,
     integers,
     make_mesh,
-    put,
     reference,
     with_gradients,
 )
-from op_support import count_calls, cuda_text, stand_in_group, xla_collectives
+from op_support import (
+    assert_trees_equal,
+    count_calls,
+    cuda_text,
+    put,
+    stand_in_group,
+    xla_collectives,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::jax_overlap.FallbackWarning")
 
@@ -63,7 +71,7 @@ class Case:
         step = (
             jax.jit(with_gradients(f), out_shardings=self.shardings).lower(*self.arrays).compile()
         )
-        assert_all_equal(step(*self.arrays), reference(*self.values))
+        assert_trees_equal(step(*self.arrays), reference(*self.values))
         return collectives(step)
 
     def expected(self):
@@ -205,9 +213,9 @@ def test_an_axis_that_still_divides_keeps_its_share():
     case = Case("explicit", "fsdp_cp", "reduce_scatter")
     x = integers(0, B, 6, K)
     with jax.set_mesh(case.mesh):
-        y = case.layer("nnx")(put(case.mesh, x, case.specs[1]), *case.arrays[2:])
+        y = case.layer("nnx")(put(case.mesh, x, case.specs[1], jnp.float32), *case.arrays[2:])
     assert y.sharding.spec == P("fsdp", "cp", None)
-    assert_all_equal(y, x @ case.values[2] + case.values[3])
+    assert_trees_equal(y, x @ case.values[2] + case.values[3])
 
 
 def test_nothing_is_substituted_inside_shard_map():
@@ -224,7 +232,7 @@ def test_the_mesh_can_come_from_the_layer_or_from_the_arrays(kind, source):
     mesh = case.mesh if source == "argument" else None
     layer = case.layer("linen", mesh=mesh, **case.given)
     assert case.check(layer) == case.expected()
-    assert_all_equal(layer(*case.arrays[1:]), reference(*case.values)[0])
+    assert_trees_equal(layer(*case.arrays[1:]), reference(*case.values)[0])
 
 
 def test_a_tuple_of_tensor_axes_among_many_of_size_one():
@@ -240,7 +248,7 @@ def test_a_tuple_of_tensor_axes_among_many_of_size_one():
             activation_spec=P(("data", "stage"), ("b", "a", "expert")),
             kernel_spec=P("data", ("stage", "b", "a")),
         )
-        assert_all_equal(jax.jit(with_gradients(layer))(*values), reference(*values))
+        assert_trees_equal(jax.jit(with_gradients(layer))(*values), reference(*values))
 
 
 @pytest.mark.parametrize("batch", [B, 1])
@@ -250,7 +258,7 @@ def test_a_kernel_stored_over_two_axes_beside_the_tensor_axis(batch):
     with jax.set_mesh(mesh):
         specs = dict(activation_spec=P("a", "tp"), kernel_spec=P(None, ("tp", "b", "a")))
         layer = as_function("nnx", K, N, collective="all_gather", **specs)
-        assert_all_equal(jax.jit(with_gradients(layer))(*values), reference(*values))
+        assert_trees_equal(jax.jit(with_gradients(layer))(*values), reference(*values))
 
 
 @pytest.mark.parametrize("how", ["axis", "activation_spec", "out_sharding"])
@@ -270,11 +278,11 @@ def test_sequence_first(how):
             **arguments.get(how, {}),
         )
         f = jax.jit(lambda m, x: m(x, out_sharding=P("tp") if how == "out_sharding" else None))
-        step = f.lower(layer, sharded := put(mesh, x, P(None, None, "tp"))).compile()
+        step = f.lower(layer, sharded := put(mesh, x, P(None, None, "tp"), jnp.float32)).compile()
         y = step(layer, sharded)
     assert y.sharding.spec == P("tp", None, None)
     assert collectives(step) == [("reduce-scatter", math.prod(y.shape) // 4)]
-    assert_all_equal(y, x @ integers(1, K, N))
+    assert_trees_equal(y, x @ integers(1, K, N))
 
 
 def test_contracted_dimensions_need_not_be_last():
@@ -284,13 +292,13 @@ def test_contracted_dimensions_need_not_be_last():
         layer = as_function(
             "linen", (4, 2), (N,), axis=(1, -1), collective="reduce_scatter", sequence_axis=2
         )
-        y = layer(put(mesh, x, P(None, "tp")), kernel, bias)
+        y = layer(put(mesh, x, P(None, "tp"), jnp.float32), kernel, bias)
         hook = jax_overlap.dot_general(
             axis_name="tp", collective="reduce_scatter", kernel_spec=P(None, None, "tp")
         )
         z = hook(x, kernel.T, (((1, 3), (2, 1)), ((), ())))
     assert y.sharding.spec == z.sharding.spec == P(None, "tp", None)
-    assert_all_equal((y, z + bias), [jnp.einsum("bhsd,hdn->bsn", x, kernel) + bias] * 2)
+    assert_trees_equal((y, z + bias), (jnp.einsum("bhsd,hdn->bsn", x, kernel) + bias,) * 2)
 
 
 def test_a_reduced_kernel_leaves_its_gradient_unreduced():
@@ -300,7 +308,7 @@ def test_a_reduced_kernel_leaves_its_gradient_unreduced():
         kernel = jax.reshard(kernel, P(None, "tp", reduced={"data"}))
         gradient = jax.jit(with_gradients(case.layer("nnx")))(dy, x, kernel, bias)[2]
         assert gradient.sharding.spec.unreduced == {"data"}
-        assert_all_equal(jax.reshard(gradient, P(None, "tp")), reference(*case.values)[2])
+        assert_trees_equal(jax.reshard(gradient, P(None, "tp")), reference(*case.values)[2])
 
 
 def test_vmap_and_forward_mode():
@@ -311,11 +319,72 @@ def test_vmap_and_forward_mode():
         twice = jax.jit(lambda x, *rest: jax.vmap(lambda v: layer(v, *rest))(jnp.stack([x, 2 * x])))
         tangent = jax.jit(lambda x, w, b: jax.jvp(lambda w: layer(x, w, b), (w,), (w,))[1])
         found = twice(*case.arrays[1:])[1], tangent(*case.arrays[1:])
-    assert_all_equal(found, (2 * x @ kernel + bias, x @ kernel))
+    assert_trees_equal(found, (2 * x @ kernel + bias, x @ kernel))
 
 
 def test_vmap_over_a_sharded_batch():
     case = Case("explicit", "data", "all_gather")
     with jax.set_mesh(case.mesh):
         y = jax.jit(jax.vmap(case.layer("nnx"), (0, None, None)))(*case.arrays[1:])
-    assert_all_equal(y, reference(*case.values)[0])
+    assert_trees_equal(y, reference(*case.values)[0])
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit, with_gradients])
+def test_vmap_over_a_hidden_batch_warns_until_it_names_the_axis(inner):
+    case = Case("auto", "data", "all_gather")
+    with jax.set_mesh(case.mesh):
+        layer = inner(case.layer("nnx", activation_spec=P("tp")))
+        first = 0 if inner is with_gradients else 1
+        arrays, in_axes = case.arrays[first:], (0, 0, None, None)[first:]
+        with pytest.warns(UserWarning, match="pass spmd_axis_name='data' to vmap"):
+            jax.jit(jax.vmap(layer, in_axes)).lower(*arrays)
+        with warnings.catch_warnings(action="error"):
+            jax.jit(layer).lower(*(a[0] for a in arrays[:-2]), *arrays[-2:])
+            named = jax.jit(jax.vmap(layer, in_axes, spmd_axis_name="data"))
+            step = named.lower(*arrays).compile()
+        y = jax.tree.leaves(step(*arrays))[0]
+    assert [n for kind, n in collectives(step) if kind == "all-gather"] == [B // 2 * S * K]
+    assert_trees_equal(y, reference(*case.values)[0])
+
+
+# The collective, the operands, the plain result and another, then the specs of x and the kernel.
+EINSUMS = [
+    ("all_gather", "btd,dhq", "bthq", "bhtq", P("data", "tp"), P(None, "tp")),
+    ("all_gather", "btd,hdq", "bthq", "hqbt", P("data", "tp"), P("tp")),
+    ("all_gather", "btd,nd", "btn", "bnt", P("data", "tp"), P("tp")),
+    ("all_gather", "btd,hqd", "bthq", "bhtq", P("data", "tp"), P("tp")),
+    ("reduce_scatter", "bthq,hqd", "btd", "tbd", P("data", None, "tp"), P("tp")),
+    ("reduce_scatter", "bhtq,dhq", "btd", "bdt", P("data", "tp"), P(None, "tp")),
+]
+
+
+@pytest.mark.parametrize("kind", ["explicit", "auto"])
+@pytest.mark.parametrize("einsum", EINSUMS, ids=lambda einsum: einsum[1])
+def test_the_order_of_an_einsums_result_does_not_change_the_plan(einsum, kind):
+    collective, operands, plain, permuted, *specs = einsum
+    mesh, sizes = make_mesh(kind, data=2, tp=4), dict(b=B, t=S, d=K, h=8, q=2, n=N)
+    values = [integers(0, *map(sizes.get, names)) for names in operands.split(",")]
+    arrays = [put(mesh, v, spec, jnp.float32) for v, spec in zip(values, specs, strict=True)]
+    given = dict(activation_spec=P("data", "tp"), kernel_spec=specs[1]) if kind == "auto" else {}
+    hook = jax_overlap.dot_general(axis_name="tp", collective=collective, **given)
+
+    def plan(result):
+        f = functools.partial(jnp.einsum, f"{operands}->{result}", _dot_general=hook)
+        step = jax.jit(f).lower(*arrays).compile()
+        assert_trees_equal(step(*arrays), np.einsum(f"{operands}->{result}", *values))
+        return str(jax_overlap.explain(f, *arrays)), collectives(step)
+
+    with jax.set_mesh(mesh):
+        assert plan(permuted) == plan(plain)
+
+
+def test_an_einsum_with_the_kernel_written_first_or_with_out_sharding():
+    case = Case("explicit", "data", "all_gather")
+    hook = jax_overlap.dot_general(axis_name="tp", collective="all_gather")
+    (_, x, kernel, _), out = case.arrays, P("data", "tp", None)
+    with jax.set_mesh(case.mesh):
+        y = jnp.einsum("dn,btd->btn", kernel, x, _dot_general=hook)
+        z = jnp.einsum("btd,dn->bnt", x, kernel, _dot_general=hook, out_sharding=out)
+    expected = case.values[1] @ case.values[2]
+    assert (y.sharding.spec, z.sharding.spec) == (P("data", None, "tp"), out)
+    assert_trees_equal((y, z), (expected, expected.swapaxes(1, 2)))

@@ -7,9 +7,10 @@ import flax.linen as nn
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType
 
 import jax_overlap
+import op_support
 
 FLAVOURS = ("nnx", "linen", "nnx_hook", "linen_hook")
 _OURS = ("axis_name", "collective", "activation_spec", "kernel_spec", "mesh", "engine")
@@ -17,20 +18,15 @@ _OURS = ("axis_name", "collective", "activation_spec", "kernel_spec", "mesh", "e
 
 def make_mesh(kind, **sizes):
     """A "mixed" mesh has its first axis Auto and the others Explicit."""
-    types = [AxisType.Auto if kind == "auto" else AxisType.Explicit] * len(sizes)
+    mesh = op_support.make_mesh(AxisType.Auto if kind == "auto" else AxisType.Explicit, **sizes)
     if kind == "mixed":
-        types[0] = AxisType.Auto
-    devices = np.array(jax.devices()[: math.prod(sizes.values())]).reshape(*sizes.values())
-    return Mesh(devices, tuple(sizes), axis_types=tuple(types))
-
-
-def put(mesh, value, spec):
-    return jax.device_put(value, NamedSharding(mesh, spec))
+        return mesh.update(axis_types=(AxisType.Auto, *mesh.axis_types[1:]))
+    return mesh
 
 
 def integers(seed, *shape):
     """Every sum of these in the tests is exact, also in bfloat16."""
-    return np.random.default_rng(seed).integers(-1, 2, shape).astype(np.float32)
+    return op_support.small_integers(np.random.default_rng(seed), shape)
 
 
 def as_function(flavour, inputs, outputs, **arguments):
@@ -73,11 +69,6 @@ def reference(dy, x, kernel, bias):
         np.tensordot(x, dy, (rows, rows)),
         dy.sum(rows),
     )
-
-
-def assert_all_equal(found, expected):
-    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_array_equal(np.asarray(a, float), np.asarray(b, float), strict=True)
 
 
 def collectives(compiled):
