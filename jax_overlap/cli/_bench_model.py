@@ -83,7 +83,7 @@ def run(args: argparse.Namespace, engines: Sequence[str]) -> int:
     leads = jax.process_index() == 0
     rows: list[StepRow] = []
     try:
-        for of_step in Run(model, work, variants(engines), options, caveat).rows():
+        for of_step in Run(model, work, variants(engines), options, caveat, shared).rows():
             rows += of_step
             if leads:
                 _save(json, rows)

@@ -6,6 +6,7 @@ import json
 import sys
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -30,6 +31,7 @@ def test_two_processes_check_time_and_save_and_the_file_can_be_drawn(capsys, tmp
     Path("command.py").write_text("import sys, jax_overlap.cli as cli; sys.exit(cli.main())")
     run = launch(tmp_path / "command.py", 2, "bench", "--model", "tiny", "--rounds", 2)
     assert "These times mean nothing: the ranks are cpu devices" in run.stdout[0]
+    assert "XLA split no matmul" in run.stdout[0]
     assert "decoding: timing, round 1/2" in run.stderr[0]
     assert "XLA with" not in run.stdout[1] + run.stderr[1]
     assert Path("bench-tiny.png").read_bytes().startswith(b"\x89PNG")
@@ -113,7 +115,9 @@ def test_llama3_8b_compiles_for_one_process_of_8_h100s():
     # The all-reduce sums the norms' gradients.
     assert collectives(stock)["all-gather"] == 4 and collectives(stock)["all-reduce"] == 1
     assert 1 <= collectives(stock)["reduce-scatter"] <= 4
-    assert collectives(flagged)["collective-permute"] >= 7 * 8
+    assert programs.count_collectives(flagged) == collectives(flagged)
+    permutes = collectives(flagged)["collective-permute"]
+    assert permutes >= 7 * 8 if jax.__version_info__ >= (0, 11) else permutes == 0
     assert collectives(ours) == {"all-reduce": 1} and our_calls(ours).total() == 8
     assert [collectives(each) for each in decodes] == [{"all-reduce": 4}, {"all-reduce": 4}, {}]
     assert [our_calls(each).total() for each in decodes] == [0, 0, 4]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +24,11 @@ XLA_OVERLAP_FLAGS = {
     "xla_gpu_threshold_for_windowed_einsum_mib": 0,
     "xla_gpu_multi_streamed_windowed_einsum": True,
 }
+# The launcher turns autotuning off there. XLA then may find no kernel for a matmul that it has
+# fused for Triton.
+SHARED_CARD_FLAGS = {"xla_gpu_enable_triton_gemm": False}
+
+_COLLECTIVE = re.compile(r" (all-gather|all-reduce|reduce-scatter|collective-permute)(?:-start)?\(")
 
 
 def variants(engines: Sequence[str]) -> list[Variant]:
@@ -41,11 +48,14 @@ class Step:
     result_types: dict[str, Any]
     blocks: int
 
-    def lower(self, variant: Variant) -> jax.stages.Lowered:
+    def lower(self, variant: Variant, shared: bool = False) -> jax.stages.Lowered:
+        flags: dict[str, Any] = dict(SHARED_CARD_FLAGS) if shared else {}
+        if variant.name == OVERLAP:
+            flags |= XLA_OVERLAP_FLAGS
         return jax.jit(
             functools.partial(self.function, variant),
             out_shardings=_shardings(self.result_types),
-            compiler_options=XLA_OVERLAP_FLAGS if variant.name == OVERLAP else None,
+            compiler_options=flags,
         ).lower(*self._argument_types())
 
     def engines(self, variant: Variant) -> list[str]:
@@ -78,6 +88,10 @@ def steps_of(steps: Steps) -> list[Step]:
         Step(TRAIN, steps.train, weights, (tokens, tokens), gradients, 1),
         Step(DECODE, steps.decode, cached, (new,), {"y": new}, steps.work.decode_blocks),
     ]
+
+
+def count_collectives(compiled: jax.stages.Compiled) -> dict[str, int]:
+    return dict(collections.Counter(_COLLECTIVE.findall(compiled.as_text() or "")))
 
 
 def worst_row(got: jax.Array, expected: jax.Array) -> jax.Array:

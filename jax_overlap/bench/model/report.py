@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 
 from jax_overlap._measure.text import printable, say
-from jax_overlap.bench.model.rows import StepRow, caveats
+from jax_overlap.bench.model.rows import OVERLAP, TRAIN, StepRow, caveats
 from jax_overlap.bench.report import microseconds, print_table, ratio
 
 _LONGEST_ERROR = 400
@@ -25,6 +25,9 @@ def print_report(rows: Sequence[StepRow]) -> None:
         if row.error:
             reason = textwrap.shorten(row.error[: 100 * _LONGEST_ERROR], _LONGEST_ERROR)
             say(f"\nFAILED {printable(f'{row.step}, {row.variant}')}\n  {reason}")
+    flagged = (r for r in rows if (r.step, r.variant) == (TRAIN, OVERLAP) and r.collectives)
+    if any("collective-permute" not in row.collectives for row in flagged):
+        say("\nXLA split no matmul under its overlap flags. That takes GPUs and JAX 0.11 or newer.")
     for caveat in caveats(rows):
         say(f"\n{printable(caveat)}")
 

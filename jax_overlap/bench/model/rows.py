@@ -27,6 +27,7 @@ class StepRow:
     caveat: str | None = None
     error: str | None = None
     engines: list[str] = dataclasses.field(default_factory=list)
+    collectives: dict[str, int] = dataclasses.field(default_factory=dict)
     difference: float | None = None
     scratch_bytes: int | None = None
     block_us: float | None = None

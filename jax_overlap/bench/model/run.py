@@ -44,6 +44,8 @@ class Run:
     options: Options
     caveat: str | None
     """Why times on these devices mean nothing."""
+    shared: bool = False
+    """Some ranks share a card."""
     say: Callable[[str], None] = dataclasses.field(default_factory=session.progress)
 
     def rows(self) -> Iterator[list[StepRow]]:
@@ -66,7 +68,7 @@ class Run:
     def _compile(self, steps: Sequence[Step]) -> list[Programs]:
         lowerings: list[session.Lowerings] = [
             {
-                **{variant: functools.partial(step.lower, variant) for variant in self.variants},
+                **{v: functools.partial(step.lower, v, self.shared) for v in self.variants},
                 _DRAW: step.lower_drawing,
                 _COMPARE: step.lower_comparison,
             }
@@ -98,6 +100,7 @@ class Run:
             rows[variant.name] = row = dataclasses.replace(
                 _checked(row, compiled[_COMPARE], got, expected),
                 engines=step.engines(variant) if variant.engine else [],
+                collectives=programs.count_collectives(compiled[variant]),
                 scratch_bytes=compiled[variant].memory_analysis().temp_size_in_bytes,
             )
             if not row.error:
