@@ -6,7 +6,7 @@ JAX ?= pinned
 FLAX ?= yes
 PYTEST_ARGS ?=
 PREBUILT ?=
-GPU_SECONDS ?= 300
+GPU_SECONDS ?= 420
 
 NATIVE_SOURCES := $(sort pyproject.toml CMakeLists.txt $(shell find cmake ffi kernels tests/gpu/native \
 	-type f \( -name '*.cmake' -o -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \)))

@@ -1,6 +1,7 @@
 #include <atomic>
 #include <stdexcept>
 
+#include "ffi/cuda/side_channel.h"
 #include "ffi/rig/crowd.h"
 #include "kernels/protocol/protocol.h"
 
@@ -10,7 +11,6 @@ namespace jax_overlap::rig {
 struct Crowd::Board {
   static constexpr int kMostBlocks = 1024;
 
-  u32 released;
   u32 gave_up;
   u32 arrived[kMostBlocks];
 };
@@ -18,12 +18,13 @@ struct Crowd::Board {
 namespace {
 
 constexpr int kSharedBytes = 192 << 10;
+constexpr double kCopySeconds = 5;
 constexpr u64 kLongestHoldNs = 20'000'000'000;
 
-__global__ void hold_multiprocessors(Crowd::Board* board) {
+__global__ void hold_multiprocessors(Crowd::Board* board, u32* released) {
   across_ranks(board->arrived[blockIdx.x]).store(1, kRelaxed);
   const u64 deadline = clock_ns() + kLongestHoldNs;
-  while (across_ranks(board->released).load(kRelaxed) == 0) {
+  while (across_ranks(*released).load(kRelaxed) == 0) {
     if (clock_ns() > deadline) return across_ranks(board->gave_up).store(1, kRelaxed);
     nap(10000);
   }
@@ -35,6 +36,8 @@ Crowd::Crowd(int device) : device_(device) {
   const DeviceScope scope(device);
   board_ = allocate(sizeof(Board), /*on_host=*/true);
   *static_cast<Board*>(board_.get()) = {};
+  released_ = allocate(sizeof(u32), /*on_host=*/false);
+  tell(0);
   check_cuda(cudaFuncSetAttribute(hold_multiprocessors, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   kSharedBytes),
              "loading the crowd's kernel");
@@ -42,9 +45,16 @@ Crowd::Crowd(int device) : device_(device) {
 }
 
 Crowd::~Crowd() {
-  std::atomic_ref(static_cast<Board*>(board_.get())->released).store(1);
-  cudaStreamSynchronize(stream_);
+  try {
+    release();
+  } catch (const std::exception&) {
+    // The context is gone, and the kernel with it.
+  }
   cudaStreamDestroy(stream_);
+}
+
+void Crowd::tell(u32 released) {
+  SideChannel(device_, kCopySeconds).write(released_.get(), &released, sizeof(released));
 }
 
 void Crowd::hold(int sms) {
@@ -53,11 +63,14 @@ void Crowd::hold(int sms) {
   }
   const DeviceScope scope(device_);
   Board* board = new (board_.get()) Board{};
+  tell(0);
   // In pairs, so that what is left can hold clusters.
   cudaLaunchAttribute pairs{cudaLaunchAttributeClusterDimension};
   pairs.val.clusterDim = {2, 1, 1};
   const cudaLaunchConfig_t config{dim3(sms), dim3(1), kSharedBytes, stream_, &pairs, 1};
-  check_cuda(cudaLaunchKernelEx(&config, hold_multiprocessors, board), "holding SMs");
+  check_cuda(
+      cudaLaunchKernelEx(&config, hold_multiprocessors, board, static_cast<u32*>(released_.get())),
+      "holding SMs");
   sms_ = sms;
 }
 
@@ -73,7 +86,7 @@ bool Crowd::arrives(double seconds) const {
 
 bool Crowd::release() {
   Board& board = *static_cast<Board*>(board_.get());
-  std::atomic_ref(board.released).store(1);
+  tell(1);
   const DeviceScope scope(device_);
   check_cuda(cudaStreamSynchronize(stream_), "ending the crowd's kernel");
   sms_ = 0;

@@ -21,9 +21,12 @@ class Crowd {
   struct Board;
 
  private:
+  void tell(u32 released);
+
   const int device_;
   int sms_ = 0;
   Memory board_{nullptr, cudaFreeHost};
+  Memory released_{nullptr, cudaFree};  // On the device: polling host memory slows every kernel.
   cudaStream_t stream_ = nullptr;
 };
 

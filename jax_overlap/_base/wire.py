@@ -41,11 +41,11 @@ def serialize(fields: Fields) -> bytes:
     parts = []
     for number, value in fields:
         if isinstance(value, int):
-            parts += [varint(8 * number + _VARINT), varint(value)]
+            parts += [_varint(8 * number + _VARINT), _varint(value)]
         elif isinstance(value, Fixed):
-            parts += [varint(8 * number + (_FIXED64 if len(value) == 8 else _FIXED32)), value]
+            parts += [_varint(8 * number + (_FIXED64 if len(value) == 8 else _FIXED32)), value]
         else:
-            parts += [varint(8 * number + _BYTES), varint(len(value)), value]
+            parts += [_varint(8 * number + _BYTES), _varint(len(value)), value]
     return b"".join(parts)
 
 
@@ -54,7 +54,15 @@ def get(fields: Fields, number: int, default: Any = 0) -> Any:
     return next((value for found, value in fields if found == number), default)
 
 
-def varint(value: int) -> bytes:
+def unpack(packed: bytes) -> list[int]:
+    values, at = [], 0
+    while at < len(packed):
+        value, at = _read_varint(packed, at)
+        values.append(value)
+    return values
+
+
+def _varint(value: int) -> bytes:
     groups = [value >> shift & 0x7F for shift in range(0, max(value.bit_length(), 1), 7)]
     return bytes([group | 0x80 for group in groups[:-1]] + groups[-1:])
 

@@ -7,20 +7,18 @@ import jax.numpy as jnp
 
 from jax_overlap._base import extension, limits
 from jax_overlap._base.state import Link
-from jax_overlap._engines import gate
+from jax_overlap._engines import graphs
 from jax_overlap._engines.interface import Launch, Tuning
 from jax_overlap._engines.peer import HOPS, PeerEngine, completed
 from jax_overlap._engines.problem import Problem
-
-_IN_GRAPHS, _NO_GRAPH = "jax_overlap_fused", "jax_overlap_fused_no_graph"
 
 
 class Fused(PeerEngine):
     name = "fused"
     merit = "it is the fastest engine that can serve"
     dtypes = ("bfloat16", "float16")
-    targets = (_IN_GRAPHS, _NO_GRAPH, _IN_GRAPHS + gate.UNGATED)
-    graphs = True
+    targets = (graphs.IN_GRAPHS, graphs.NO_GRAPH, graphs.UNGATED)
+    capturable = True
     knobs = (
         "hop_bytes",
         "tile_strips",
@@ -58,7 +56,4 @@ class Fused(PeerEngine):
             described = call.problem.attributes(), completed(call.tuning, group.link)
             events = extension.load().trace_events(*described, group.architecture, group.clusters)
             trace.append(jax.ShapeDtypeStruct((events, 2 * limits.TRACE_FIELDS), jnp.uint32))
-        target = _IN_GRAPHS if group.graphs and call.in_graphs else _NO_GRAPH
-        if target == _IN_GRAPHS and group.threaded:
-            target = gate.ungated(target)
-        return self.custom_call(target, call, trace)
+        return self.custom_call(graphs.target(group, call.in_graphs), call, trace)

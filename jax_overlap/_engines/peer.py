@@ -29,7 +29,7 @@ class PeerEngine(Engine):
     dtypes: tuple[str, ...]
     targets: tuple[str, ...]
     """Those of ffi/xla/handlers.cc that its calls may take."""
-    graphs = False
+    capturable = False
     """Its calls are recorded into XLA's CUDA graphs, where the group allows that."""
     uses_blas = False
 

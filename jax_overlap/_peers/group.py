@@ -155,7 +155,8 @@ class PeerGroup:
             lines[0] += ", as a preview that cannot run"
         for name, engine in registry.ON_PEERS.items():
             refusal = self._refusal(name)
-            serves = f"serves, {'in' if info.graphs and engine.graphs else 'out'}side XLA's graphs"
+            where = "inside" if info.graphs and engine.capturable else "outside"
+            serves = f"serves, {where} XLA's graphs"
             lines.append(f"  {name}: {f'cannot serve: {refusal.reason}' if refusal else serves}")
         lines.append(f"  {registry.FALLBACK.name}: serves")
         if info.tuned:

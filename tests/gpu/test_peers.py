@@ -35,6 +35,7 @@ _TWO = [
 ]
 _FOUR_MORE = on_both_engines("mesh_of_one_shape_without_a_group")
 _TWO_MORE = on_both_engines("slices_of_a_flat_buffer", "calls_on_two_streams")
+_TWO_MORE += ["program_behind_a_gate"]
 # Each pair of settings has a launch of its own. The other launches have the default allocator.
 _SETTINGS = [
     ("bfc", "LHS"),

@@ -93,34 +93,55 @@ def test_a_result_that_a_scan_saves_is_computed_once():
     assert count_calls("\n".join(forward)) == 2
 
 
-def decode_graphs(mesh, folder, scanned):
-    """How many CUDA graphs a decode step has, and the thunks outside them."""
+def gates(compiled):
+    return compiled.as_text().count('custom_call_target="jax_overlap_gate"')
+
+
+def decode_graphs(mesh, folder, scanned, depth=32):
+    """How many CUDA graphs a decode step has, and the step."""
 
     def layer(x, up, down):
         x = x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True))
         return x + matmul(jax.nn.silu(x @ up), down, collective="all_reduce")
 
     weights = [((WIDTH, HIDDEN), (None, "tp")), ((HIDDEN, WIDTH), ("tp", None))]
-    fn, arguments = stack(mesh, layer, ((16, WIDTH), ()), weights, 32, scanned)
+    fn, arguments = stack(mesh, layer, ((16, WIDTH), ()), weights, depth, scanned)
     compiled = jax.jit(fn).lower(*arguments).compile(QUICK | {"xla_dump_to": str(folder)})
     (dump,) = folder.glob("*thunk_sequence_after_thunk_passes.txt")
     return dump.read_text().count("kCommandBuffer"), compiled
 
 
 @needs_gates
-@pytest.mark.parametrize("scanned", [False, True], ids=["unrolled", "scanned"])
-def test_one_process_with_eight_gpus_has_as_few_graphs_as_eight_processes(tmp_path, scanned):
+@pytest.mark.parametrize(("scanned", "depth"), [(False, 32), (True, 16), (True, 32)])
+def test_one_process_with_eight_gpus_has_as_few_graphs_as_eight_processes(tmp_path, scanned, depth):
     mesh = preview_mesh(tp=8)
     with jax_overlap.initialize(mesh, "tp") as group:
-        graphs, compiled = decode_graphs(mesh, tmp_path / "threads", scanned)
+        graphs, compiled = decode_graphs(mesh, tmp_path / "threads", scanned, depth)
         state.withdraw(group._info)
         state.publish(dataclasses.replace(group._info, threaded=False))
-        fewest, in_processes = decode_graphs(mesh, tmp_path / "processes", scanned)
-    assert graphs == fewest == 1
-    assert our_calls(compiled) == {**our_calls(in_processes), "jax_overlap_gate": 1}
+        fewest, in_processes = decode_graphs(mesh, tmp_path / "processes", scanned, depth)
+    assert graphs == fewest
+    if scanned and depth > 16:  # XLA would capture the call again at every layer.
+        assert our_calls(compiled) == our_calls(in_processes) == {"jax_overlap_fused_no_graph": 1}
+        return
+    assert graphs == 1
+    assert our_calls(compiled) == our_calls(in_processes) and gates(in_processes) == 0
     assert our_calls(compiled)["jax_overlap_fused"] == (1 if scanned else 32)
     first = re.search(r"^ENTRY .*\n(.*)", compiled.as_text(), re.MULTILINE)[1]
     assert "jax_overlap_gate" in first
+
+
+@needs_gates
+def test_a_long_loop_over_the_same_weights_stays_in_graphs():
+    def generate(x, w):
+        return lax.fori_loop(0, 100, lambda _, x: matmul(x, w, collective="all_reduce"), x)
+
+    mesh = preview_mesh(tp=8)
+    fn = jax.shard_map(generate, mesh=mesh, in_specs=(P(), P("tp")), out_specs=P())
+    with jax_overlap.initialize(mesh, "tp"):
+        lowered = jax.jit(fn).lower(abstract(mesh, (16, 64)), abstract(mesh, (512, 64), "tp"))
+        assert our_calls(compiled := lowered.compile()) == {"jax_overlap_fused": 1}
+    assert gates(compiled) == 1
 
 
 def two_calls(mesh, second):
@@ -130,15 +151,15 @@ def two_calls(mesh, second):
     specs = P(None, mesh.axis_names), P(mesh.axis_names)
     fn = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=P(), check_vma=False)
     arguments = abstract(mesh, (16, 512), *specs[0]), abstract(mesh, (512, 64), *specs[1])
-    return our_calls(jax.jit(fn).lower(*arguments).compile())
+    return jax.jit(fn).lower(*arguments).compile()
 
 
 @needs_gates
 def test_each_group_has_a_gate():
     mesh = preview_mesh(dp=2, tp=4)
     with jax_overlap.initialize(mesh, "tp"), jax_overlap.initialize(mesh, "dp"):
-        calls = two_calls(mesh, functools.partial(matmul, axis_name="dp", collective="all_reduce"))
-    assert calls == {"jax_overlap_fused": 2, "jax_overlap_gate": 2}
+        both = two_calls(mesh, functools.partial(matmul, axis_name="dp", collective="all_reduce"))
+    assert our_calls(both) == {"jax_overlap_fused": 2} and gates(both) == 2
 
 
 def test_a_program_with_a_call_on_another_stream_keeps_all_calls_out_of_graphs():
@@ -147,5 +168,6 @@ def test_a_program_with_a_call_on_another_stream_keeps_all_calls_out_of_graphs()
         state.withdraw(group._info)
         state.publish(dataclasses.replace(group._info, graphs=True, threaded=False))
         second = functools.partial(matmul, collective="all_reduce")
-        assert two_calls(mesh, second) == {"jax_overlap_fused": 2}
-        assert two_calls(mesh, on_stream(second, 1)) == {"jax_overlap_fused_no_graph": 2}
+        assert our_calls(two_calls(mesh, second)) == {"jax_overlap_fused": 2}
+        on_streams = two_calls(mesh, on_stream(second, 1))
+    assert our_calls(on_streams) == {"jax_overlap_fused_no_graph": 2}

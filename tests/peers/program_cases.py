@@ -1,6 +1,7 @@
 """Cases of what XLA and JAX do around our calls. They run on a GPU, and on the CUDA double."""
 
-import itertools
+import dataclasses
+import math
 import time
 import warnings
 
@@ -11,69 +12,82 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_overlap
-from jax_overlap._base import extension
+from jax_overlap._base import compat, extension, state
 from jax_overlap._engines import choice
 from op_support import COLLECTIVES, count_calls, on_stream, put
 from peers.rig import Program
 
-_ROWS, _WIDTH = 8, 24
+_ROWS, _WIDTH = 16, 64
+_CALL_ELEMENTS = (_ROWS + _WIDTH + 1) * _WIDTH
+_LAYER_ELEMENTS = 5 + 3 * _CALL_ELEMENTS  # Odd, so the layers differ in their alignment.
 
 
-def _unpack(flat, offset, numpy):
-    """x, w and the bias, one after the other from `offset` on."""
-    sizes = [_ROWS * _WIDTH, _WIDTH * _WIDTH, _WIDTH]
-    starts = itertools.accumulate([offset, *sizes])
-    x, w, bias = (flat[start : start + size] for start, size in zip(starts, sizes, strict=False))
-    return numpy.reshape(x, (_ROWS, _WIDTH)), numpy.reshape(w, (_WIDTH, _WIDTH)), bias
+def _flat_reference(collective, x, w, bias):
+    """What each rank returns. The arguments are by rank."""
+    if collective == "all_gather":
+        return np.concatenate(x) @ w + bias[:, None]
+    total = (x @ w).sum(0)
+    if collective == "all_reduce":
+        return np.stack([total] * len(x))
+    return np.stack(np.split(total, len(x))) + bias[:, None]
 
 
-def _flat_reference(flats, offset):
-    """By collective, what each rank returns. `flats` is by rank."""
-    xs, ws, biases = zip(*(_unpack(flat, offset, np) for flat in flats), strict=True)
-    total = sum(x @ w for x, w in zip(xs, ws, strict=True))
-    products = [np.concatenate(xs) @ w for w in ws], np.split(total, len(xs)), [total] * len(xs)
-    return [np.stack([y + b for y, b in zip(ys, biases, strict=True)]) for ys in products]
+def _unpack(take, layer, collective):
+    """x, w and the bias. None has two readers, or XLA would copy it."""
+    start = 5 + COLLECTIVES.index(collective) * _CALL_ELEMENTS
+    for shape in (_ROWS, _WIDTH), (_WIDTH, _WIDTH), (_WIDTH,):
+        yield take(start + layer * _LAYER_ELEMENTS, shape)
+        start += math.prod(shape)
+
+
+def flat_buffer_program(mesh, engine):
+    """Each collective on fixed slices of a flat buffer, and on each layer's in a loop."""
+
+    def local(flat):
+        def take(start, shape):
+            return jax.lax.dynamic_slice(flat, (start,), (math.prod(shape),)).reshape(shape)
+
+        def calls(layer):
+            for collective in COLLECTIVES:
+                x, w, bias = _unpack(take, layer, collective)
+                bias = None if collective == "all_reduce" else bias
+                options = {"axis_name": "tp", "collective": collective, "engine": engine}
+                yield jax_overlap.collective_matmul(x, w, bias=bias, **options)
+
+        def step(layer, stacks):
+            return [stack.at[layer].set(y) for stack, y in zip(stacks, calls(layer), strict=True)]
+
+        first, layers = list(calls(0)), flat.size // _LAYER_ELEMENTS
+        stacks = jax.lax.fori_loop(1, layers, step, [jnp.stack([y] * layers) for y in first])
+        return [stack[None] for stack in stacks]
+
+    return jax.jit(jax.shard_map(local, mesh=mesh, in_specs=P("tp"), out_specs=P("tp")))
 
 
 def slices_of_a_flat_buffer(rig):
-    """XLA passes such slices in place. In the scan, each layer's start has another alignment."""
-    mesh, layers, offset = rig.mesh(), 9, 5
-    length = offset + (_ROWS + _WIDTH + 1) * _WIDTH
-
-    def calls(flat, offset):
-        x, w, bias = _unpack(flat, offset, jnp)
-        options = {"axis_name": "tp", "engine": rig.engine}
-        ys = [
-            jax_overlap.collective_matmul(x, w, bias=bias, collective=kind, **options)
-            for kind in COLLECTIVES[:2]
-        ]
-        return [*ys, jax_overlap.collective_matmul(x, w, collective="all_reduce", **options) + bias]
-
-    def scanned(flat):
-        def layer(_, index):
-            start = index * length + offset
-            return None, calls(jax.lax.dynamic_slice(flat, (start,), (length - offset,)), 0)
-
-        return jax.lax.scan(layer, None, jnp.arange(layers))[1]
-
-    def local(flat):
-        (flat,) = flat
-        return jax.tree.map(lambda y: y[None], (calls(flat, offset), scanned(flat)))
-
-    flats = rig.integers((mesh.size, layers * length))
-    by_layer = [_flat_reference(flats, i * length + offset) for i in range(layers)]
-    expected = by_layer[0], [np.stack(ys, axis=1) for ys in zip(*by_layer, strict=True)]
-    inputs = [put(mesh, flats, P("tp"))]
+    """XLA passes them in place. The longer loop's calls stay out of graphs."""
+    mesh = rig.mesh()
     with pytest.MonkeyPatch.context() as patch, rig.group(mesh):
         if rig.double:  # XLA:CPU would copy them.
-            patch.setattr(rig.double.settings, "offset", 2 * offset)
-        mapped = jax.shard_map(local, mesh=mesh, in_specs=P("tp"), out_specs=P("tp"))
-        options = {"xla_cpu_enable_concurrency_optimized_scheduler": False} if rig.double else {}
-        compiled = jax.jit(mapped).lower(*inputs).compile(options)
-        assert count_calls(compiled.as_text()) == 6
-        rig.figures["in_place"] = compiled.as_text().count("kind=kCustom")
-        for _ in range(3):
-            Program(compiled, inputs, expected).assert_exact()
+            patch.setattr(rig.double.settings, "offset", 10)
+        for layers in (9, 20):
+            flats = rig.integers((mesh.size, layers * _LAYER_ELEMENTS))
+
+            def take(start, shape, flats=flats):
+                return flats[:, start : start + math.prod(shape)].reshape(-1, *shape)
+
+            expected = [
+                np.stack([_flat_reference(c, *_unpack(take, i, c)) for i in range(layers)], axis=1)
+                for c in COLLECTIVES
+            ]
+            inputs = [put(mesh, flats.ravel(), P("tp"))]
+            options = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+            compiled = flat_buffer_program(mesh, rig.engine).lower(*inputs).compile(options)
+            assert count_calls(compiled.as_text()) == 6
+            rig.figures["in_place"] = compiled.as_text().count("kind=kCustom")
+            assert rig.double or rig.figures["in_place"] >= 3
+            for _ in range(3):
+                Program(compiled, inputs, expected).assert_exact()
 
 
 def mesh_of_one_shape_without_a_group(rig):
@@ -92,12 +106,11 @@ def mesh_of_one_shape_without_a_group(rig):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 compiled = fn.lower(*placed).compile()
+            Program(compiled, placed, layer.results(inputs)).assert_exact()
             warned = [str(w.message) for w in caught if w.category is jax_overlap.FallbackWarning]
             assert len(warned) == (engine == "xla") and all("other devices" in w for w in warned)
             assert count_calls(compiled.as_text()) == (engine != "xla")
             assert [call.engine for call in jax_overlap.explain(fn, *placed)] == [engine]
-            Program(compiled, placed, layer.results(inputs)).assert_exact()
-        rig.meet()
 
 
 def calls_on_two_streams(rig):
@@ -120,6 +133,18 @@ def calls_on_two_streams(rig):
         compiled = jax.jit(mapped).lower(*placed).compile()
         assert count_calls(compiled.as_text()) == 4 and "stream_annotation" in compiled.as_text()
         program = Program(compiled, placed, [layer.results(each) for each in inputs])
+        for results in [program() for _ in range(10)]:
+            program.assert_exact(results)
+
+
+def program_behind_a_gate(rig):
+    """The program of a process that drives several GPUs, in processes that have one each."""
+    mesh = rig.mesh()
+    with rig.group(mesh) as group:
+        state.withdraw(group._info)
+        state.publish(dataclasses.replace(group._info, threaded=True))
+        program = rig.program(mesh, "reduce_scatter", calls=4)
+        assert ("jax_overlap_gate" in program.compiled.as_text()) == compat.calls_hlo_passes()
         for results in [program() for _ in range(10)]:
             program.assert_exact(results)
 

@@ -20,7 +20,7 @@ import jax
 from jax.interpreters import mlir
 
 from jax_overlap._base import compat, extension
-from jax_overlap._engines import gate
+from jax_overlap._engines import graphs
 from jax_overlap._op import primitive
 from jax_overlap._peers import machine
 
@@ -46,7 +46,7 @@ def install(cards, first_ordinal=0):
     machine.ordinal = lambda device: first_ordinal + jax.local_devices().index(device)
     for name, handler in native.cpu_handlers(first_ordinal).items():
         jax.ffi.register_ffi_target(name, handler, platform="cpu")
-    gate._register = functools.partial(gate._register, "cpu")
+    graphs._register = functools.partial(graphs._register, "cpu")
     as_on_cuda = mlir.lower_fun(functools.partial(primitive._lower, cuda=True))
     mlir.register_lowering(primitive.collective_matmul_p, as_on_cuda, platform="cpu")
     return native

@@ -1,0 +1,89 @@
+"""Settles which fused calls enter XLA's CUDA graphs, in a pass over the scheduled HLO.
+
+The threads of a process that drives several GPUs must meet before any starts a kernel that waits
+for a peer, and a graph calls no handler. So the pass starts the program with a gate: a custom call
+that only holds that meeting. Until then the calls have a target that is safe without one.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+
+import jax.extend.xla
+
+from jax_overlap._base import compat, hlo
+from jax_overlap._base.state import GroupInfo
+
+IN_GRAPHS = "jax_overlap_fused"
+NO_GRAPH = "jax_overlap_fused_no_graph"
+UNGATED = "jax_overlap_fused_ungated"
+GATE = "jax_overlap_gate"
+
+_GROUP = re.compile(rb'group = .*?", ')
+_TRIPS = re.compile(rb'"known_trip_count":\{"n":"(\d+)"')
+
+
+def target(group: GroupInfo, in_graphs: bool) -> str:
+    """The target that a call is lowered to."""
+    if not (group.graphs and in_graphs):
+        return NO_GRAPH
+    if compat.calls_hlo_passes():
+        _register()
+    return UNGATED if group.threaded else IN_GRAPHS
+
+
+@functools.cache
+def _register(platform: str = "cuda") -> None:
+    try:
+        jax.extend.xla.register_hlo_module_transformation(
+            settle,
+            name="jax_overlap_graphs",
+            stage=jax.extend.xla.PipelineStage.POST_SCHEDULER,
+            platforms=platform,
+        )
+    except jax.errors.JaxRuntimeError:
+        _register.cache_clear()  # The program is lowered for a platform that is not here.
+
+
+def settle(serialized: bytes) -> bytes | None:
+    """Takes and returns an `HloModuleProto`. XLA passes it every program of the process."""
+    if IN_GRAPHS.encode() not in serialized:
+        return None
+    module = hlo.Module(serialized)
+    recaptured, gated, changed = _recaptured(module), {}, False
+    for call in module.instructions(IN_GRAPHS.encode()):
+        if call.target in (IN_GRAPHS, UNGATED) and call.computation in recaptured:
+            call.target, changed = NO_GRAPH, True
+        elif call.target == UNGATED and (group := _GROUP.search(call.config)):
+            call.target, changed = IN_GRAPHS, True
+            gated[group[0]] = call
+    if gated:
+        module.start_with(GATE, list(gated.values()))
+    return module.serialize() if changed else None
+
+
+def _recaptured(module: hlo.Module) -> set[int]:
+    """The fusions that take a slice in place, in loops with more turns than XLA keeps captures.
+
+    Each turn has other addresses, so XLA would capture a call there again every time.
+    """
+    flag = re.findall(r"--xla_cmd_buffer_trace_cache_size=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    kept = int(flag[-1]) if flag else 16
+    bodies = {
+        body
+        for loop in _with_opcode(module, b"while")
+        if not (trips := _TRIPS.search(loop.config)) or int(trips[1]) > kept
+        for body in loop.called
+    }
+    if not bodies:
+        return set()
+    fusions = (f for f in _with_opcode(module, b"fusion") if f.computation in bodies)
+    slicing = {each.computation for each in _with_opcode(module, b"dynamic-slice")}
+    return {called for fusion in fusions for called in fusion.called} & slicing
+
+
+def _with_opcode(module: hlo.Module, opcode: bytes) -> list[hlo.Instruction]:
+    prefixed = bytes([len(opcode)]) + opcode
+    return [each for each in module.instructions(prefixed) if each.opcode == opcode]
