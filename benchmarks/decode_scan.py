@@ -30,7 +30,7 @@ _PROBLEM = Problem.from_shape(
 _STEPS, _ROUNDS = 20, 7
 # By name: whether our calls may enter graphs, and the compiler's options.
 _SETTINGS: dict[str, tuple[bool, dict[str, Any]]] = {
-    "in graphs": (True, {}),
+    "as compiled": (True, {}),
     "outside graphs": (False, {}),
     "no graphs at all": (False, {"xla_gpu_enable_command_buffer": ""}),
 }
@@ -41,7 +41,7 @@ def step(mirror: Mirror, in_graphs: bool, position: jax.Array, x: jax.Array, ws:
         up, down = weights
         h = jax.nn.silu(x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True)) @ up)
         info = mirror.info(_RANKS)
-        call = Launch(info, _PROBLEM, [h], [down], position=position, in_graphs=in_graphs)
+        call = Launch(info, _PROBLEM, [h], [down], position=position, one_stream=in_graphs)
         return x + registry.ON_PEERS["fused"].launch(call)[0]
 
     if isinstance(ws, list):

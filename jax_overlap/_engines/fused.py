@@ -56,4 +56,4 @@ class Fused(PeerEngine):
             described = call.problem.attributes(), completed(call.tuning, group.link)
             events = extension.load().trace_events(*described, group.architecture, group.clusters)
             trace.append(jax.ShapeDtypeStruct((events, 2 * limits.TRACE_FIELDS), jnp.uint32))
-        return self.custom_call(graphs.target(group, call.in_graphs), call, trace)
+        return self.custom_call(graphs.target(group, call.one_stream), call, trace)

@@ -25,9 +25,9 @@ _GROUP = re.compile(rb'group = .*?", ')
 _TRIPS = re.compile(rb'"known_trip_count":\{"n":"(\d+)"')
 
 
-def target(group: GroupInfo, in_graphs: bool) -> str:
+def target(group: GroupInfo, one_stream: bool) -> str:
     """The target that a call is lowered to."""
-    if not (group.graphs and in_graphs):
+    if not (group.graphs and one_stream):
         return NO_GRAPH
     if compat.calls_hlo_passes():
         _register()

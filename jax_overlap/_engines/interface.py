@@ -33,8 +33,8 @@ class Launch:
     precision: lax.Precision | None = None
     position: jax.Array | None = None
     """Stands for this device's index in the mesh, where there is no mesh."""
-    in_graphs: bool = True
-    """The program around the call lets it be recorded into a CUDA graph."""
+    one_stream: bool = True
+    """No call of the program is under `compute_on`, so a CUDA graph keeps their order."""
     traced: bool = False
     """A last uint32 result holds the engine's `TraceEvent`s. View it as uint64 on the host."""
 

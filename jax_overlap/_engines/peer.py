@@ -98,8 +98,10 @@ class PeerEngine(Engine):
                 traced=bool(trace),
                 **problem.attributes(),
             )
-        # To write one result into a scan's stack in place, XLA would make the whole call twice.
-        kept = [jax.lax.optimization_barrier(y) for y in found[: len(results)]]
+        kept = found[: len(results)]
+        if call.one_stream:  # XLA cannot compile a barrier on another stream.
+            # To write one result into a scan's stack in place, XLA would make the whole call twice.
+            kept = [jax.lax.optimization_barrier(y) for y in kept]
         return [*kept, *found[len(results) + len(scratch) :]]
 
 

@@ -33,7 +33,7 @@ class Variant:
     label: str = FORWARD
     backward: bool = False
     """The weight is transposed, and an all-gather keeps its gathered x."""
-    knobs: Knobs = ()
+    tuning: Knobs = ()
     engine: str = PACED_ENGINE
     """With "auto", the engine that it chooses for the shape."""
 
@@ -182,7 +182,7 @@ class MirrorCase:
 
     def _form(self, variant: Variant) -> reference.Form:
         engine = registry.ON_PEERS[self._engine(variant)]
-        needs = engine.needs(self.shape.problem(variant.backward), dict(variant.knobs))
+        needs = engine.needs(self.shape.problem(variant.backward), dict(variant.tuning))
         return reference.Form(fused=engine.name == PACED_ENGINE, one_hop=bool(needs.one_hop))
 
     def _traces(self, variant: Variant) -> bool:
@@ -203,7 +203,7 @@ class MirrorCase:
     ) -> list[jax.Array]:
         info = self._mirror.info(self.shape.ranks)
         problem = self.shape.problem(variant.backward)
-        tuning = dict(variant.knobs)
+        tuning = dict(variant.tuning)
         call = Launch(info, problem, *parts, tuning=tuning, position=position, traced=trace)
         return registry.ON_PEERS[self._engine(variant)].launch(call)
 

@@ -1,8 +1,8 @@
 """Random operands for the mirror rig, and what a call must make of them.
 
 The mirror is rank 0. Its peers' workspaces hold noise, which is read here by the layout of
-kernels/workspace.h or of ffi/pipelined/layout.h. Every product and every peer's value is of unit
-variance.
+kernels/fused/workspace.h or of ffi/engines/pipelined/layout.h. Every product and every peer's value
+is of unit variance.
 """
 
 from __future__ import annotations

@@ -185,7 +185,7 @@ class TraceKey(NamedTuple):
 
 
 Traces = Mapping[TraceKey, np.ndarray]
-"""uint64 rows of kind, block, claimed, ready, done: `TraceEvent` in kernels/problem.h."""
+"""uint64 rows of kind, block, claimed, ready, done: `TraceEvent` in kernels/common/launch.h."""
 
 
 def write_traces(path: Path, traces: Traces) -> None:

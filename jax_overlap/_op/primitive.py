@@ -127,7 +127,7 @@ def _lower(*operands: jax.Array, spec: Spec, parts: int, cuda: bool) -> list[jax
         tuning=dict(chosen.knobs),
         axes=spec.axes,
         precision=spec.precision,
-        in_graphs=within.in_graphs,
+        one_stream=within.one_stream,
     )
     return (ENGINES[chosen.engine] if cuda else FALLBACK).launch(call)
 

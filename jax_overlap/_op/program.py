@@ -19,7 +19,7 @@ from jax_overlap._op.arguments import describe_axes
 class Program:
     devices: tuple[int, ...] | None = None
     """In the mesh's order. Meshes of one shape share their traces, so only lowering knows them."""
-    in_graphs: bool = True
+    one_stream: bool = True
 
     def find(self, group: GroupInfo) -> GroupInfo | Refusal:
         if self.devices is None or not group.meshes or self.devices in group.meshes:
@@ -45,15 +45,17 @@ def watch(primitive: Primitive) -> None:
     """From now on, `current()` describes each program that lowers `primitive`."""
 
     def context(jaxpr: Jaxpr, devices: Sequence[Any] | None) -> Any:
-        if not state.any_open() or (in_graphs := _suits_graphs(jaxpr, primitive, {})) is None:
+        if not state.any_open() or (one_stream := _on_one_stream(jaxpr, primitive, {})) is None:
             return contextlib.nullcontext()
         ids = None if devices is None else tuple(device.id for device in devices)
-        return _current(Program(ids, in_graphs))
+        return _current(Program(ids, one_stream))
 
     compat.around_lowering(context)
 
 
-def _suits_graphs(jaxpr: Jaxpr, primitive: Primitive, known: dict[int, bool | None]) -> bool | None:
+def _on_one_stream(
+    jaxpr: Jaxpr, primitive: Primitive, known: dict[int, bool | None]
+) -> bool | None:
     """None if `jaxpr` holds no call.
 
     Two calls of a group must never run at once. Our handlers order launches on different streams,
@@ -62,7 +64,7 @@ def _suits_graphs(jaxpr: Jaxpr, primitive: Primitive, known: dict[int, bool | No
     if id(jaxpr) not in known:
         verdicts = []
         for eqn in jaxpr.eqns:
-            inner = [_suits_graphs(j, primitive, known) for j in jaxprs_in_params(eqn.params)]
+            inner = [_on_one_stream(j, primitive, known) for j in jaxprs_in_params(eqn.params)]
             found = [v for v in inner if v is not None] + [True] * (eqn.primitive is primitive)
             if found:
                 verdicts.append(all(found) and not compat.has_own_stream(eqn))

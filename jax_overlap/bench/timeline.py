@@ -17,7 +17,7 @@ from jax_overlap.bench.report import rig_title
 
 MOST_TRACES = 6
 
-# By TraceKind, in kernels/problem.h.
+# By TraceKind, in kernels/common/launch.h.
 _TILE = 1
 _WORK = {
     _TILE: ("tile", "#56b4e9"),

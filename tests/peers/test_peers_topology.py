@@ -65,19 +65,30 @@ def test_ranks_and_groups_are_those_of_jax(axes):
         assert [peer.position for peer in layout.group_of(seat)] == list(groups[seat.position])
 
 
+def on_hopper(*fields, **named):
+    return Verdict(None, *fields, architecture=90, **named)
+
+
 @pytest.mark.parametrize("per_process", [1, 4, 8])
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 @pytest.mark.parametrize("hidden", [False, True])
 def test_groups_smaller_than_a_world_of_512(per_process, ranks, hidden):
     layout, facts = cluster(per_process=per_process, hidden=hidden, dp=512 // ranks, tp=ranks)
-    assert topology.decide(layout, facts) == Verdict(None, "nvlink", per_process == 1, 66)
+    assert topology.decide(layout, facts) == on_hopper("nvlink", True, 66, threaded=per_process > 1)
     assert len(layout.peer_processes(37)) == max(ranks // per_process, 1) - 1
+
+
+@pytest.mark.parametrize("per_process", [1, 4])
+def test_several_gpus_in_a_process_need_every_process_to_gate_for_graphs(per_process):
+    layout, facts = cluster(per_process=per_process)
+    facts[5] = dataclasses.replace(facts[5], can_gate=False)
+    assert topology.decide(layout, facts).graphs == (per_process == 1)
 
 
 def test_processes_outside_the_mesh_do_not_count():
     layout, facts = cluster(tp=3)
     facts[3:] = [Facts(keeps_order=False)] * (len(facts) - 3)
-    assert topology.decide(layout, facts) == Verdict(None, "nvlink", True, 66)
+    assert topology.decide(layout, facts) == on_hopper("nvlink", True, 66)
 
 
 @pytest.mark.parametrize(("uuid", "shared"), [("GPU-0", True), ("GPU-2", False)])
@@ -91,7 +102,7 @@ def test_a_card_is_shared_only_within_a_group(uuid, shared):
 def test_what_a_host_calls_itself_changes_no_verdict(boot_id):
     layout, facts = cluster()
     renamed = [dataclasses.replace(f, boot_id=boot_id(p)) for p, f in enumerate(facts)]
-    assert topology.decide(layout, renamed) == Verdict(None, "nvlink", True, 66)
+    assert topology.decide(layout, renamed) == on_hopper("nvlink", True, 66)
 
 
 def test_the_minority_is_named():
@@ -141,7 +152,7 @@ def test_one_process_without_cublas_keeps_the_pipelined_engine_from_all():
         json.loads(json.dumps(dataclasses.asdict(topology.decide(layout, facts))))
     )
     refusal = Refusal("process 411 cannot use cuBLASLt: too new; install another", mendable=True)
-    assert verdict == Verdict(None, "nvlink", True, 66, {"pipelined": refusal})
+    assert verdict == on_hopper("nvlink", True, 66, {"pipelined": refusal})
 
 
 def test_the_weakest_rank_sets_the_plan_for_all():
@@ -149,7 +160,7 @@ def test_the_weakest_rank_sets_the_plan_for_all():
     change_card(facts, 9, clusters=57)
     change_card(facts, 100, links={"GPU-101": "pcie"})
     facts[200] = dataclasses.replace(facts[200], keeps_order=False)
-    assert topology.decide(layout, facts) == Verdict(None, "pcie", False, 57)
+    assert topology.decide(layout, facts) == on_hopper("pcie", False, 57)
     facts[7] = Facts(trouble="no kernels")
     assert "process 7 cannot use its GPUs" in topology.decide(layout, facts).refusal.reason
 
@@ -235,7 +246,7 @@ def test_a_vote_of_64_processes_costs_each_a_few_requests(store):
 
     with concurrent.futures.ThreadPoolExecutor(HOSTS) as pool:
         (verdict,) = set(pool.map(vote, range(HOSTS)))
-    assert Verdict.from_json(json.loads(verdict)) == Verdict(None, "nvlink", False, 66)
+    assert Verdict.from_json(json.loads(verdict)) == on_hopper("nvlink", True, 66, threaded=True)
     assert sorted(map(len, store.requests.values())) == [3] * (HOSTS - 1) + [5]
 
 

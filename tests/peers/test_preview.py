@@ -99,3 +99,21 @@ def test_a_bad_count_is_refused(count):
 def test_an_unknown_card_is_refused():
     with pytest.raises(ValueError, match=r"card='B200' is unknown.*H100"):
         jax_overlap.preview_devices(8, card="B200")
+
+
+@needs_preview
+@pytest.mark.parametrize(("reserved", "clusters"), [(0, 66), (15, 58), (16, 58), (130, 1)])
+def test_reserved_sms_are_taken_from_the_fused_kernel(reserved, clusters):
+    with jax_overlap.initialize(preview_mesh(tp=8), "tp", reserved_sms=reserved) as group:
+        assert group._info.clusters == clusters
+        with pytest.raises(ValueError, match="pass the same, or close it first"):
+            jax_overlap.initialize(preview_mesh(tp=8), "tp", reserved_sms=reserved + 1)
+
+
+@needs_preview
+@pytest.mark.parametrize(
+    ("reserved", "remedy"), [(131, "at most 130"), (-1, "from 0 up"), (1.5, "an integer")]
+)
+def test_reserved_sms_out_of_range_are_refused(reserved, remedy):
+    with pytest.raises(ValueError, match=f"reserved_sms={reserved} .*{remedy}"):
+        jax_overlap.initialize(preview_mesh(tp=8), "tp", reserved_sms=reserved)
