@@ -10,7 +10,6 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -20,6 +19,7 @@ from jax._src.interpreters.partial_eval import DynamicJaxprTrace
 from jax._src.lax import parallel
 from jax.experimental import topologies
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import partial_eval
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -50,21 +50,50 @@ def register_dce_rule(primitive: Primitive, rule: DceRule) -> None:
 
 
 def around_lowering(
-    context: Callable[[Jaxpr, Sequence[jax.Device] | None], AbstractContextManager[Any]],
+    wrapper: Callable[[Jaxpr, Sequence[jax.Device] | None, Callable[[], Any]], None],
 ) -> None:
-    """Lowers every program from now on under `context(jaxpr, devices)`.
+    """From now on, each program is lowered by `wrapper(jaxpr, devices, lower)`.
 
-    JAX shows devices only to primitives that give up `AbstractMesh` and programs on mixed meshes.
+    It calls `lower()`, which returns the MLIR module. JAX itself shows devices only to primitives
+    that give up `AbstractMesh` and programs on mixed meshes.
     """
-    lower = pxla._cached_lowering_to_hlo
+    original = pxla._cached_lowering_to_hlo
 
-    @functools.wraps(lower)
-    def lower_in_context(jaxpr: Any, *arguments: Any, **options: Any) -> Any:
-        devices = sys._getframe(1).f_locals["device_assignment"]
-        with context(jaxpr.jaxpr, devices):
-            return lower(jaxpr, *arguments, **options)
+    @functools.wraps(original)
+    def wrapped(jaxpr: Any, *arguments: Any, **options: Any) -> Any:
+        results = []
 
-    pxla._cached_lowering_to_hlo = lower_in_context  # type: ignore[assignment]
+        def lower() -> Any:
+            results.append(original(jaxpr, *arguments, **options))
+            return results[0][0]
+
+        wrapper(jaxpr.jaxpr, sys._getframe(1).f_locals["device_assignment"], lower)
+        return results[0]
+
+    pxla._cached_lowering_to_hlo = wrapped  # type: ignore[assignment]
+
+
+def set_frontend_attribute(module: Any, name: str, value: str) -> None:
+    key, attributes = "mhlo.frontend_attributes", module.operation.attributes
+    with module.context:
+        present = {each.name: each.attr for each in attributes[key]} if key in attributes else {}
+        attributes[key] = ir.DictAttr.get(present | {name: ir.StringAttr.get(value)})
+
+
+def attributes_text(attributes: dict[str, Any]) -> str:
+    """As `jax.ffi.ffi_call` writes them into a custom call."""
+    with _mlir_context(), ir.Location.unknown():
+        return str(mlir.ir_attribute(attributes))
+
+
+@functools.cache
+def _mlir_context() -> Any:
+    return mlir.make_ir_context()
+
+
+def hlo_proto(compiled: Any) -> bytes:
+    (module,) = compiled.runtime_executable().hlo_modules()
+    return module.as_serialized_hlo_module_proto()
 
 
 def has_own_stream(eqn: JaxprEqn) -> bool:

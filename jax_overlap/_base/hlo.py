@@ -1,18 +1,84 @@
-"""Reads and edits a scheduled `HloModuleProto`. The numbers are those of XLA's hlo.proto."""
+"""Reads and edits an `HloModuleProto`. The numbers are those of XLA's .proto files."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import enum
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax.numpy as jnp
 
 from jax_overlap._base import wire
 
-_COMPUTATIONS, _ENTRY_ID, _SCHEDULE = 3, 6, 7
+_COMPUTATIONS, _ENTRY_ID, _SCHEDULE, _MODULE_ATTRIBUTES = 3, 6, 7, 19
 _INSTRUCTIONS, _COMPUTATION_ID = 2, 5
-_NAME, _OPCODE, _SHAPE, _TARGET, _ID, _CALLED, _CONFIG = 1, 2, 3, 28, 35, 38, 43
-_SIDE_EFFECT, _API_VERSION = 65, 77
 _SEQUENCE_KEY, _SEQUENCE, _SEQUENCE_IDS = 1, 2, 1
-_EMPTY_TUPLE = wire.serialize([(2, 13)])
+_TYPE, _DIMS, _ELEMENTS, _LAYOUT, _DYNAMIC = 2, 3, 4, 5, 6
+_DTYPES = {1: "bool", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "uint8", 7: "uint16"}
+_DTYPES |= {8: "uint32", 9: "uint64", 10: "float16", 11: "float32", 12: "float64", 13: "tuple"}
+_DTYPES |= {15: "complex64", 16: "bfloat16", 18: "complex128"}
+_DTYPES |= {19: "float8_e5m2", 20: "float8_e4m3fn"}
+_TYPES = {name: number for number, name in _DTYPES.items()}
+
+
+class Field(enum.IntEnum):
+    """Of an instruction."""
+
+    NAME, OPCODE, SHAPE, METADATA, LITERAL, TUPLE_INDEX, DIMENSIONS = 1, 2, 3, 7, 8, 13, 14
+    TARGET, DOT, ID, OPERANDS, CONTROLS, CALLED, CONFIG = 28, 30, 35, 36, 37, 38, 43
+    REPLICA_GROUPS, PRECISION, PAIRS, CONSTRAIN_LAYOUT, OPERAND_SHAPES = 49, 51, 52, 56, 57
+    DIRECTION, SIDE_EFFECT, FRONTEND_ATTRIBUTES, GLOBAL_IDS, API_VERSION = 63, 65, 68, 71, 77
+    SLICE, SLICE_SIZES, LISTED_GROUPS, IOTA_GROUPS, MESH_GROUPS = 17, 20, 87, 92, 93
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    dtype: str
+    """NumPy's name, "tuple", or "other"."""
+    dims: tuple[int, ...]
+    elements: tuple[Shape, ...] = ()
+    is_dynamic: bool = False
+
+    @classmethod
+    def parse(cls, message: bytes) -> Shape:
+        """It leaves out a tuple's elements, of which a loop may have thousands."""
+        fields = wire.parse(message)
+        dims, dynamic = (wire.unpack(wire.get(fields, n, b"")) for n in (_DIMS, _DYNAMIC))
+        return cls(_DTYPES.get(wire.get(fields, _TYPE), "other"), tuple(dims), (), any(dynamic))
+
+    def serialize(self) -> bytes:
+        """Arrays are row-major."""
+        fields: wire.Fields = [(_TYPE, _TYPES[self.dtype])]
+        if self.dtype == "tuple":
+            return wire.serialize(fields + [(_ELEMENTS, e.serialize()) for e in self.elements])
+        minor_to_major = wire.serialize([(1, wire.pack(reversed(range(len(self.dims)))))])
+        fields += [(_DIMS, wire.pack(self.dims)), (_DYNAMIC, bytes(len(self.dims)))]
+        return wire.serialize([*fields, (_LAYOUT, minor_to_major)])
+
+    @property
+    def is_plain(self) -> bool:
+        """An array of a known dtype and a fixed size, which is not empty."""
+        return self.dtype not in ("tuple", "other") and not self.is_dynamic and all(self.dims)
+
+    @property
+    def size_bytes(self) -> int:
+        """The dtypes that are not named here have at most one byte."""
+        known = self.dtype not in ("tuple", "other")
+        return math.prod(self.dims) * (jnp.dtype(self.dtype).itemsize if known else 1)
+
+
+def trip_count(config: bytes) -> int | None:
+    """Of a loop, where XLA knows it."""
+    found = re.search(rb'"known_trip_count":\{"n":"(\d+)"', config)
+    return int(found[1]) if found else None
+
+
+def string_map(values: Mapping[str, str]) -> bytes:
+    """A `FrontendAttributes` message."""
+    pairs = ([(1, key.encode()), (2, value.encode())] for key, value in values.items())
+    return wire.serialize([(1, wire.serialize(pair)) for pair in pairs])
 
 
 @dataclasses.dataclass
@@ -24,25 +90,25 @@ class Instruction:
 
     @property
     def opcode(self) -> bytes:
-        return wire.get(self.fields, _OPCODE, b"")
+        return wire.get(self.fields, Field.OPCODE, b"")
 
     @property
     def config(self) -> bytes:
         """JSON, or a custom call's attributes in MLIR's syntax."""
-        return wire.get(self.fields, _CONFIG, b"")
+        return wire.get(self.fields, Field.CONFIG, b"")
 
     @property
     def called(self) -> list[int]:
         """The ids of the computations that it calls."""
-        return wire.unpack(wire.get(self.fields, _CALLED, b""))
+        return wire.unpack(wire.get(self.fields, Field.CALLED, b""))
 
     @property
     def target(self) -> str:
-        return wire.get(self.fields, _TARGET, b"").decode()
+        return wire.get(self.fields, Field.TARGET, b"").decode()
 
     @target.setter
     def target(self, name: str) -> None:
-        self.fields = [(n, name.encode() if n == _TARGET else v) for n, v in self.fields]
+        self.fields = [(n, name.encode() if n == Field.TARGET else v) for n, v in self.fields]
         self._siblings[self._index] = _INSTRUCTIONS, wire.serialize(self.fields)
 
 
@@ -51,32 +117,55 @@ class Module:
         fields = wire.parse(serialized)
         self._rest = [(number, value) for number, value in fields if number != _COMPUTATIONS]
         parsed = (wire.parse(value) for number, value in fields if number == _COMPUTATIONS)
-        self._computations = {wire.get(each, _COMPUTATION_ID): each for each in parsed}
+        self.computations = {wire.get(each, _COMPUTATION_ID): each for each in parsed}
 
     def serialize(self) -> bytes:
-        computations = map(wire.serialize, self._computations.values())
+        computations = map(wire.serialize, self.computations.values())
         return wire.serialize(self._rest + [(_COMPUTATIONS, each) for each in computations])
 
     def instructions(self, word: bytes) -> Iterator[Instruction]:
         """Those whose bytes hold `word`. Parsing all would take seconds in a large model."""
-        for identity, fields in self._computations.items():
+        for identity, fields in self.computations.items():
             for index, (number, value) in enumerate(fields):
                 if number == _INSTRUCTIONS and word in value:
                     yield Instruction(identity, wire.parse(value), fields, index)
 
+    def with_opcode(self, opcode: bytes) -> list[Instruction]:
+        prefixed = bytes([len(opcode)]) + opcode
+        return [each for each in self.instructions(prefixed) if each.opcode == opcode]
+
+    @property
+    def entry(self) -> int:
+        return wire.get(self._rest, _ENTRY_ID)
+
+    @property
+    def is_scheduled(self) -> bool:
+        return bool(wire.get(self._rest, _SCHEDULE))
+
+    def attributes(self) -> dict[str, str]:
+        pairs = wire.messages(wire.parse(wire.get(self._rest, _MODULE_ATTRIBUTES, b"")), 1)
+        return {wire.get(p, 1, b"").decode(): wire.get(p, 2, b"").decode() for p in pairs}
+
     def start_with(self, target: str, models: Sequence[Instruction]) -> None:
         """Runs first, for each of `models`, a custom call with its attributes and no arrays."""
-        entry_id = wire.get(self._rest, _ENTRY_ID)
-        entry = self._computations[entry_id]
-        last = max(wire.get(wire.parse(v), _ID) for n, v in entry if n == _INSTRUCTIONS)
+        entry = self.computations[self.entry]
+        last = max(wire.get(wire.parse(v), Field.ID) for n, v in entry if n == _INSTRUCTIONS)
         ids = range(last + 1, last + 1 + len(models))
         for identity, model in zip(ids, models, strict=True):
-            call = [(n, v) for n, v in model.fields if n in (_OPCODE, _CONFIG, _API_VERSION)]
-            call += [(_NAME, f"{target}.{identity}".encode()), (_ID, identity)]
-            call += [(_TARGET, target.encode()), (_SHAPE, _EMPTY_TUPLE), (_SIDE_EFFECT, 1)]
+            call = [
+                (n, v)
+                for n, v in model.fields
+                if n in (Field.OPCODE, Field.CONFIG, Field.API_VERSION)
+            ]
+            call += [(Field.NAME, f"{target}.{identity}".encode()), (Field.ID, identity)]
+            call += [
+                (Field.TARGET, target.encode()),
+                (Field.SHAPE, Shape("tuple", ()).serialize()),
+                (Field.SIDE_EFFECT, 1),
+            ]
             entry.append((_INSTRUCTIONS, wire.serialize(call)))
         self._rest = [
-            (n, _schedule_first(v, entry_id, ids) if n == _SCHEDULE else v) for n, v in self._rest
+            (n, _schedule_first(v, self.entry, ids) if n == _SCHEDULE else v) for n, v in self._rest
         ]
 
 

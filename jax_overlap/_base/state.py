@@ -81,12 +81,17 @@ class GroupInfo:
     """Some process drives several GPUs of the mesh, each from a thread of its own."""
     meshes: frozenset[tuple[int, ...]] = frozenset()
     """The ids of the devices of each open mesh of this shape. With none, any devices will do."""
+    rewrite: bool = False
 
     @property
     def key(self) -> str:
         """The name under which a handler finds its rank's peer memory."""
         shape = ",".join(f"{name}={size}" for name, size in self.mesh_shape)
         return f"{shape}/{','.join(self.axes)}/{self.workspace_bytes}/{self.clusters}"
+
+    @staticmethod
+    def axes_in(key: str) -> tuple[str, ...]:
+        return tuple(key.split("/")[-3].split(","))
 
     def refusal(self, engine: str) -> Refusal | None:
         return dict(self.refusals).get(engine)
@@ -98,12 +103,11 @@ _lock = threading.Lock()
 
 def find(mesh_shape: MeshShape, axes: tuple[str, ...]) -> GroupInfo | None:
     """The live groups along `axes` of a mesh of this shape."""
-    groups: tuple[GroupInfo, ...] = _live.value
-    return next((g for g in groups if (g.mesh_shape, g.axes) == (mesh_shape, axes)), None)
+    return next((g for g in live() if (g.mesh_shape, g.axes) == (mesh_shape, axes)), None)
 
 
-def any_open() -> bool:
-    return bool(_live.value)
+def live() -> tuple[GroupInfo, ...]:
+    return _live.value
 
 
 def publish(info: GroupInfo) -> None:

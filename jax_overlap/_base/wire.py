@@ -5,6 +5,7 @@ jaxlib ships no Python classes for XLA's messages.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 Fields = list[tuple[int, Any]]
@@ -52,6 +53,14 @@ def serialize(fields: Fields) -> bytes:
 def get(fields: Fields, number: int, default: Any = 0) -> Any:
     """A field that has its default value is not written."""
     return next((value for found, value in fields if found == number), default)
+
+
+def messages(fields: Fields, number: int) -> list[Fields]:
+    return [parse(value) for found, value in fields if found == number]
+
+
+def pack(values: Iterable[int]) -> bytes:
+    return b"".join(map(_varint, values))
 
 
 def unpack(packed: bytes) -> list[int]:

@@ -1,4 +1,4 @@
-"""About how long a call takes, for XLA's scheduler. It is the same on every rank."""
+"""About how long a call takes. It is the same on every rank."""
 
 from __future__ import annotations
 
@@ -34,15 +34,28 @@ _FLOAT32_SLOWDOWN = {True: 2, False: 15}
 
 def nanoseconds(problem: Problem, group: GroupInfo) -> int:
     """The longest of the multiplications, the reads and the transfer, since they overlap."""
-    rates = _RATES[max((a for a in _RATES if a <= group.architecture), default=min(_RATES))]
+    rates = _rates(group)
     m, n, k = problem.m, sum(problem.n), sum(problem.k)
     slowdown = _FLOAT32_SLOWDOWN[problem.tf32] if problem.x.dtype == "float32" else 1
     touched = m * k * problem.x.bytes + k * n * problem.w.bytes + m * n * problem.out.bytes
-    received = problem.kind.link_bytes(problem.exchanged_bytes, problem.ranks)
     return _START_NS + round(
         max(
             2 * m * n * k * slowdown / rates.flops,
             touched / rates.memory_bytes,
-            received / (_PCIE_BYTES if group.link == "pcie" else rates.nvlink_bytes),
+            _transfer_ns(problem, group),
         )
     )
+
+
+def repays_copying(problem: Problem, group: GroupInfo, copied_bytes: int) -> bool:
+    """Whether hiding the transfer saves more than reading and writing these bytes costs."""
+    return 2 * copied_bytes / _rates(group).memory_bytes < _transfer_ns(problem, group)
+
+
+def _rates(group: GroupInfo) -> _Rates:
+    return _RATES[max((a for a in _RATES if a <= group.architecture), default=min(_RATES))]
+
+
+def _transfer_ns(problem: Problem, group: GroupInfo) -> float:
+    received = problem.kind.link_bytes(problem.exchanged_bytes, problem.ranks)
+    return received / (_PCIE_BYTES if group.link == "pcie" else _rates(group).nvlink_bytes)

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import jax
-import jax.numpy as jnp
-
 from jax_overlap._base import extension, limits
-from jax_overlap._base.state import Link
+from jax_overlap._base.state import GroupInfo, Link
 from jax_overlap._engines import graphs
-from jax_overlap._engines.interface import Launch, Tuning
-from jax_overlap._engines.peer import HOPS, PeerEngine, completed
+from jax_overlap._engines.interface import Tuning
+from jax_overlap._engines.peer import HOPS, PeerEngine
 from jax_overlap._engines.problem import Problem
 
 
@@ -50,10 +47,10 @@ class Fused(PeerEngine):
             found += [*HOPS, {"splits": 1}]
         return found
 
-    def launch(self, call: Launch) -> list[jax.Array]:
-        group, trace = call.group, []
-        if call.traced:
-            described = call.problem.attributes(), completed(call.tuning, group.link)
-            events = extension.load().trace_events(*described, group.architecture, group.clusters)
-            trace.append(jax.ShapeDtypeStruct((events, 2 * limits.TRACE_FIELDS), jnp.uint32))
-        return self.custom_call(graphs.target(group, call.one_stream), call, trace)
+    def target(self, group: GroupInfo, one_stream: bool) -> str:
+        return graphs.target(group, one_stream)
+
+    def trace_shape(self, group: GroupInfo, problem: Problem, tuning: Tuning) -> tuple[int, int]:
+        card = group.architecture, group.clusters
+        events = extension.load().trace_events(problem.attributes(), tuning, *card)
+        return events, 2 * limits.TRACE_FIELDS

@@ -22,7 +22,6 @@ UNGATED = "jax_overlap_fused_ungated"
 GATE = "jax_overlap_gate"
 
 _GROUP = re.compile(rb'group = .*?", ')
-_TRIPS = re.compile(rb'"known_trip_count":\{"n":"(\d+)"')
 
 
 def target(group: GroupInfo, one_stream: bool) -> str:
@@ -30,12 +29,12 @@ def target(group: GroupInfo, one_stream: bool) -> str:
     if not (group.graphs and one_stream):
         return NO_GRAPH
     if compat.calls_hlo_passes():
-        _register()
+        register()
     return UNGATED if group.threaded else IN_GRAPHS
 
 
 @functools.cache
-def _register(platform: str = "cuda") -> None:
+def register(platform: str = "cuda") -> None:
     try:
         jax.extend.xla.register_hlo_module_transformation(
             settle,
@@ -44,7 +43,7 @@ def _register(platform: str = "cuda") -> None:
             platforms=platform,
         )
     except jax.errors.JaxRuntimeError:
-        _register.cache_clear()  # The program is lowered for a platform that is not here.
+        register.cache_clear()  # The program is lowered for a platform that is not here.
 
 
 def settle(serialized: bytes) -> bytes | None:
@@ -73,17 +72,12 @@ def _recaptured(module: hlo.Module) -> set[int]:
     kept = int(flag[-1]) if flag else 16
     bodies = {
         body
-        for loop in _with_opcode(module, b"while")
-        if not (trips := _TRIPS.search(loop.config)) or int(trips[1]) > kept
+        for loop in module.with_opcode(b"while")
+        if (trips := hlo.trip_count(loop.config)) is None or trips > kept
         for body in loop.called
     }
     if not bodies:
         return set()
-    fusions = (f for f in _with_opcode(module, b"fusion") if f.computation in bodies)
-    slicing = {each.computation for each in _with_opcode(module, b"dynamic-slice")}
+    fusions = (f for f in module.with_opcode(b"fusion") if f.computation in bodies)
+    slicing = {each.computation for each in module.with_opcode(b"dynamic-slice")}
     return {called for fusion in fusions for called in fusion.called} & slicing
-
-
-def _with_opcode(module: hlo.Module, opcode: bytes) -> list[hlo.Instruction]:
-    prefixed = bytes([len(opcode)]) + opcode
-    return [each for each in module.instructions(prefixed) if each.opcode == opcode]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +22,17 @@ def completed(tuning: Tuning, link: Link) -> dict[str, int]:
     """The engines' own choice suits NVLink. PCIe moves about a sixteenth as much during a hop."""
     defaults = {"hop_bytes": 128 << 10} if link == "pcie" else {}
     return {knob: value for knob, value in (defaults | dict(tuning)).items() if value}
+
+
+class CustomCall(NamedTuple):
+    """Its operands are the device's position in the mesh, the xs, the weights and the biases."""
+
+    target: str
+    attributes: dict[str, Any]
+    scratch: list[jax.ShapeDtypeStruct]
+    """Results after the problem's own, which nothing reads. That makes XLA allocate them."""
+    notes: dict[str, str]
+    """Frontend attributes, for XLA itself."""
 
 
 class PeerEngine(Engine):
@@ -80,29 +90,42 @@ class PeerEngine(Engine):
             return Refusal(reason)
         return of_group or _workspace_refusal(self.needs(problem).workspace_bytes, group)
 
-    def custom_call(
-        self, target: str, call: Launch, trace: Sequence[jax.ShapeDtypeStruct] = ()
-    ) -> list[jax.Array]:
-        """XLA allocates the engine's scratch memory, as a result that is dropped."""
+    def target(self, group: GroupInfo, one_stream: bool) -> str:
+        return self.targets[0]
+
+    def trace_shape(self, group: GroupInfo, problem: Problem, tuning: Tuning) -> tuple[int, int]:
+        raise ValueError(f"the {self.name} engine has no trace")
+
+    def describe(
+        self, group: GroupInfo, problem: Problem, tuning: Tuning, one_stream: bool = True
+    ) -> CustomCall:
+        knobs = completed(tuning, group.link)
+        scratch_bytes = self.needs(problem, knobs).scratch_bytes
+        return CustomCall(
+            self.target(group, one_stream),
+            {"group": group.key, "tuning": knobs, "traced": False, **problem.attributes()},
+            [jax.ShapeDtypeStruct((scratch_bytes,), jnp.uint8)] * bool(scratch_bytes),
+            # XLA's scheduler would take the call for free, and hide no other collective behind it.
+            {"latency_metadata": str(cost.nanoseconds(problem, group))},
+        )
+
+    def launch(self, call: Launch) -> list[jax.Array]:
         extension.register_handlers()
-        problem, tuning = call.problem, completed(call.tuning, call.group.link)
-        results, scratch_bytes = problem.results(), self.needs(problem, tuning).scratch_bytes
-        scratch = [jax.ShapeDtypeStruct((scratch_bytes,), jnp.uint8)] * bool(scratch_bytes)
+        custom = self.describe(call.group, call.problem, call.tuning, call.one_stream)
+        results, trace = call.problem.results(), []
+        if call.traced:
+            shape = self.trace_shape(call.group, call.problem, custom.attributes["tuning"])
+            trace.append(jax.ShapeDtypeStruct(shape, jnp.uint32))
         operands = [call.mesh_position(), *call.xs, *call.ws, *call.biases]
-        # XLA's scheduler would take the call for free, and hide no other collective behind it.
-        with set_xla_metadata(latency_metadata=str(cost.nanoseconds(problem, call.group))):
-            found = jax.ffi.ffi_call(target, [*results, *scratch, *trace])(
-                *operands,
-                group=call.group.key,
-                tuning=tuning,
-                traced=bool(trace),
-                **problem.attributes(),
+        with set_xla_metadata(**custom.notes):
+            found = jax.ffi.ffi_call(custom.target, [*results, *custom.scratch, *trace])(
+                *operands, **custom.attributes | {"traced": call.traced}
             )
         kept = found[: len(results)]
         if call.one_stream:  # XLA cannot compile a barrier on another stream.
             # To write one result into a scan's stack in place, XLA would make the whole call twice.
             kept = [jax.lax.optimization_barrier(y) for y in kept]
-        return [*kept, *found[len(results) + len(scratch) :]]
+        return [*kept, *found[len(results) + len(custom.scratch) :]]
 
 
 def _workspace_refusal(needed: int, group: GroupInfo) -> Refusal | None:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
-
 from jax_overlap._base import extension
 from jax_overlap._base.state import Link
-from jax_overlap._engines.interface import Launch, Tuning
+from jax_overlap._engines.interface import Tuning
 from jax_overlap._engines.peer import HOPS, PeerEngine, completed
 from jax_overlap._engines.problem import Problem
 
@@ -36,9 +34,6 @@ class Pipelined(PeerEngine):
             layout = _layout(problem, tuning, link)
             forms.setdefault((layout.by_shard, layout.one_hop, layout.piece_rows), tuning)
         return list(forms.values())
-
-    def launch(self, call: Launch) -> list[jax.Array]:
-        return self.custom_call(self.targets[0], call)
 
 
 def _layout(problem: Problem, tuning: Tuning, link: Link) -> Any:

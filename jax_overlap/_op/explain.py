@@ -5,17 +5,23 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
-from jax_overlap._base import compat
+from jax_overlap._base import compat, hlo, wire
+from jax_overlap._base.state import GroupInfo
+from jax_overlap._engines import registry
+from jax_overlap._engines.collectives import COLLECTIVES
 from jax_overlap._op import primitive
 from jax_overlap._op.arguments import describe_axes
 from jax_overlap._op.program import Program
+from jax_overlap._rewrite import hook, report
+from jax_overlap._rewrite.graph import Node
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,11 +38,21 @@ class Explanation:
     dtype: str
     engine: str
     reason: str
+    repeats: int = 1
+    """In a compiled program: the turns of the loops around it, where XLA knows them."""
 
     @property
     def flops(self) -> int:
         """Of that matmul. XLA's `cost_analysis` cannot see into our engines."""
         return 2 * self.m * sum(self.n) * self.k
+
+    @property
+    def bytes(self) -> int:
+        """The least that each rank receives."""
+        if not (kind := COLLECTIVES.get(self.collective or "")):
+            return 0
+        elements = self.m * (self.k if kind.gathers else sum(self.n))
+        return kind.link_bytes(elements * jax.numpy.dtype(self.dtype).itemsize, self.ranks)
 
     def __str__(self) -> str:
         return (
@@ -49,20 +65,54 @@ class Explanation:
 class Report(tuple[Explanation, ...]):
     """The calls in program order. It prints one to a line."""
 
-    __slots__ = ()
+    left: tuple[report.Left, ...] = ()
+    """In a program that was compiled with `rewrite`: the collectives that stay with XLA."""
 
     def __repr__(self) -> str:
-        return "\n".join(map(str, self)) or "no collective matmuls"
+        return "\n".join(map(str, (*self, *self.left))) or "no collective matmuls"
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     """Traces `fn(*args, **kwargs)` and lists its collective matmuls. Nothing runs.
 
     Arguments may be `jax.ShapeDtypeStruct`s. A call in the body of a loop is listed once.
+    `fn` may also be a compiled program, with no arguments.
     """
+    if isinstance(fn, jax.stages.Compiled):
+        module = hlo.Module(compat.hlo_proto(fn))
+        return explain_module(module, hook.groups_in(module))
     meshes = [getattr(getattr(v, "sharding", None), "mesh", None) for v in _arrays(args, kwargs)]
     within = _on_first_of([*meshes, compat.concrete_mesh()], Program())
     return Report(_walk(jax.make_jaxpr(fn)(*args, **kwargs).jaxpr, within))
+
+
+def explain_module(module: hlo.Module, groups: Sequence[GroupInfo]) -> Report:
+    """Lists what is left over the axes of `groups`."""
+    nodes = report.in_order(module)
+    found = Report(filter(None, itertools.starmap(_explain_node, nodes)))
+    found.left = tuple(left for group in groups for left in report.left_over(nodes, group))
+    return found
+
+
+def _explain_node(node: Node, repeats: int) -> Explanation | None:
+    target = wire.get(node.fields, hlo.Field.TARGET, b"").decode()
+    engine = next((name for name, e in registry.ON_PEERS.items() if target in e.targets), None)
+    if engine is None:
+        return None
+    call = report.attributes_in(wire.get(node.fields, hlo.Field.CONFIG).decode())
+    reason = report.reason_in(node)
+    return Explanation(
+        call["collective"],
+        GroupInfo.axes_in(call["group"]),
+        call["ranks"],
+        call["outer"] * call["rows"] * COLLECTIVES[call["collective"]].shards(call["ranks"]),
+        call["n"],
+        sum(call["k"]),
+        call["x_dtype"],
+        engine,
+        f"rewritten; {reason}" if reason else "the program makes this call itself",
+        repeats,
+    )
 
 
 def _arrays(*trees: Any) -> list[Any]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
 from jax_overlap._base import compat, state
 from jax_overlap._base.state import GroupInfo, Refusal
 from jax_overlap._op.arguments import describe_axes
+from jax_overlap._rewrite import hook
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,15 +42,26 @@ def current() -> Program:
 
 
 def watch(primitive: Primitive) -> None:
-    """From now on, `current()` describes each program that lowers `primitive`."""
+    """From now on, `current()` describes each program that lowers `primitive`.
 
-    def context(jaxpr: Jaxpr, devices: Sequence[Any] | None) -> Any:
-        if not state.any_open() or (one_stream := _on_one_stream(jaxpr, primitive, {})) is None:
-            return contextlib.nullcontext()
+    Programs for a mesh whose group has `rewrite` are marked for that pass.
+    """
+
+    def wrapper(jaxpr: Jaxpr, devices: Sequence[Any] | None, lower: Callable[[], Any]) -> None:
         ids = None if devices is None else tuple(device.id for device in devices)
-        return _current(Program(ids, one_stream))
+        one_stream = _on_one_stream(jaxpr, primitive, {}) if state.live() else None
+        rewritten = [group for group in state.live() if group.rewrite and ids in group.meshes]
+        if not devices or devices[0].platform not in ("gpu", "cuda"):
+            rewritten = []
+        if one_stream is None and not rewritten:
+            lower()
+            return
+        with _current(Program(ids, one_stream is not False)):
+            module = lower()
+        if rewritten:
+            compat.set_frontend_attribute(module, hook.MARK, hook.mark_for(rewritten))
 
-    compat.around_lowering(context)
+    compat.around_lowering(wrapper)
 
 
 def _on_one_stream(

@@ -6,14 +6,17 @@ import atexit
 import dataclasses
 import os
 import threading
+import warnings
 from types import TracebackType
 from typing import Self
 
+import jax
 from jax.sharding import Mesh
 
 from jax_overlap._base import state
 from jax_overlap._base.state import GroupInfo, Refusal
 from jax_overlap._engines import registry
+from jax_overlap._engines.choice import FallbackWarning
 from jax_overlap._peers import machine, preview
 from jax_overlap._peers.errors import PeerError
 from jax_overlap._peers.layout import Layout
@@ -33,6 +36,7 @@ def initialize(
     *,
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
     timeout_s: float = 600.0,
+    rewrite: bool = False,
     reserved_sms: int = 0,
 ) -> PeerGroup:
     """Sets up peer memory for every group of devices along `axis_name` of `mesh`.
@@ -47,13 +51,15 @@ def initialize(
         workspace_bytes: GPU memory per device, outside XLA's pool, that all calls share. The
             default fits 16,384 tokens of 8,192 features in bfloat16.
         timeout_s: How long a rank waits for another, here and in each call.
+        rewrite: While the group is open, programs that are compiled for this mesh get our calls
+            in place of XLA's collectives over `axis_name` and their matmuls.
         reserved_sms: SMs that our kernels leave free, for NCCL's kernels on other mesh axes.
 
     Raises:
         PeerError: A process did not come in time, or came with other arguments or versions.
     """
     _check_mesh(mesh)
-    options = Options.checked(workspace_bytes, timeout_s, reserved_sms)
+    options = Options.checked(workspace_bytes, timeout_s, reserved_sms, rewrite)
     device = mesh.devices.flat[0]
     previewed = preview.facts_of(device)
     layout = Layout.of(mesh, axis_name, preview.PLATFORM if previewed else machine.platform(device))
@@ -67,6 +73,12 @@ def initialize(
                 info, links = Setup(mesh, layout, options).run()
             _open[layout] = PeerGroup(layout, info, links, options)
             _republish(layout)
+            if rewrite and not info.rewrite and layout.platform in ("cuda", preview.PLATFORM):
+                message = (
+                    f"rewrite=True does nothing on JAX {jax.__version__}, whose GPU compiler calls "
+                    "no pass of ours; install JAX 0.11 or newer"
+                )
+                warnings.warn(message, FallbackWarning, stacklevel=2)
         return _open[layout]
 
 
@@ -159,6 +171,8 @@ class PeerGroup:
             serves = f"serves, {where} XLA's graphs"
             lines.append(f"  {name}: {f'cannot serve: {refusal.reason}' if refusal else serves}")
         lines.append(f"  {registry.FALLBACK.name}: serves")
+        if info.rewrite and self._layout.platform in ("cuda", preview.PLATFORM):
+            lines.append("  programs for this mesh are rewritten")
         if info.tuned:
             lines.append(f"  tuned shapes: {len(info.tuned)}")
         return "\n".join(lines)

@@ -15,9 +15,12 @@ class Options:
     workspace_bytes: int
     timeout_s: float
     reserved_sms: int = 0
+    rewrite: bool = False
 
     @classmethod
-    def checked(cls, workspace_bytes: Any, timeout_s: Any, reserved_sms: Any) -> Options:
+    def checked(
+        cls, workspace_bytes: Any, timeout_s: Any, reserved_sms: Any, rewrite: Any
+    ) -> Options:
         if not _is_count(workspace_bytes) or workspace_bytes > LARGEST_WORKSPACE_BYTES:
             raise ValueError(
                 f"workspace_bytes={workspace_bytes!r} must be an integer from 0 to 2**48, "
@@ -31,11 +34,14 @@ class Options:
             raise ValueError(
                 f"reserved_sms={reserved_sms!r} must be an integer from 0 up, such as 16"
             )
-        return cls(int(workspace_bytes), float(timeout_s), int(reserved_sms))
+        if not isinstance(rewrite, bool):
+            raise ValueError(f"rewrite={rewrite!r} must be True or False")
+        return cls(int(workspace_bytes), float(timeout_s), int(reserved_sms), rewrite)
 
     def __str__(self) -> str:
-        reserved = f", reserved_sms={self.reserved_sms}" * bool(self.reserved_sms)
-        return f"workspace_bytes={self.workspace_bytes}{reserved} and timeout_s={self.timeout_s:g}"
+        others = f", reserved_sms={self.reserved_sms}" * bool(self.reserved_sms)
+        others += ", rewrite=True" * self.rewrite
+        return f"workspace_bytes={self.workspace_bytes}{others} and timeout_s={self.timeout_s:g}"
 
 
 def _is_count(value: Any) -> bool:

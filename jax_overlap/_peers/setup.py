@@ -138,6 +138,7 @@ class Setup:
             "the mesh's devices": f"{layout.platform} {devices}",
             "axis_name": str(layout.axes),
             "workspace_bytes": str(self._options.workspace_bytes),
+            "rewrite": str(self._options.rewrite),
             "reserved_sms": str(self._options.reserved_sms),
         }
 

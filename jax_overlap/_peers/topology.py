@@ -12,6 +12,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from jax_overlap._base import compat
 from jax_overlap._base.limits import (
     FUSED_ARCHITECTURES,
     MOST_RANKS,
@@ -110,6 +111,7 @@ class Verdict:
             self.architecture,
             self.threaded,
             frozenset({layout.devices}),
+            options.rewrite and compat.calls_hlo_passes(),
         )
 
     @classmethod

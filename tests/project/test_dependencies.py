@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 PYTHON_ORDER = [
     "_base _launch",
     "_engines",
-    "_peers",
+    "_peers _rewrite",
     "_op",
     "_layers",
     "nnx.py linen.py",

@@ -46,7 +46,7 @@ def install(cards, first_ordinal=0):
     machine.ordinal = lambda device: first_ordinal + jax.local_devices().index(device)
     for name, handler in native.cpu_handlers(first_ordinal).items():
         jax.ffi.register_ffi_target(name, handler, platform="cpu")
-    graphs._register = functools.partial(graphs._register, "cpu")
+    graphs.register = functools.partial(graphs.register, "cpu")
     as_on_cuda = mlir.lower_fun(functools.partial(primitive._lower, cuda=True))
     mlir.register_lowering(primitive.collective_matmul_p, as_on_cuda, platform="cpu")
     return native

@@ -1,0 +1,1 @@
+"""The pass behind `rewrite=True`: our calls replace collectives and their matmuls in the HLO."""

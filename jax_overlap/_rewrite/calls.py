@@ -1,0 +1,90 @@
+"""A call that could replace a collective: whether it should, and its nodes in the graph."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+
+from jax_overlap._base import compat, hlo, wire
+from jax_overlap._base.hlo import Field, Shape
+from jax_overlap._base.state import GroupInfo
+from jax_overlap._engines import choice, cost, registry
+from jax_overlap._engines.problem import Problem
+from jax_overlap._rewrite import report
+from jax_overlap._rewrite.graph import Graph, Node
+from jax_overlap._rewrite.products import Matrix, Product, Unfit
+
+REACH = 14
+"""How many matmuls in a row a buffer may have to outlive, for two collectives to become one. It is
+a little more than a transformer layer's forward and backward pass."""
+_TYPED_FFI = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    group: GroupInfo
+    problem: Problem
+    chosen: choice.Choice
+    operands: Sequence[Matrix]
+
+    @classmethod
+    def of(
+        cls,
+        group: GroupInfo,
+        collective: str,
+        xs: Sequence[Matrix],
+        products: Sequence[Product],
+        moved_results: int,
+    ) -> Call:
+        """Raises `Unfit`. `moved_results` counts the results' elements that must be transposed."""
+        dtype = products[0].dtype
+
+        def weights(transposed: bool) -> list[Matrix]:
+            return [Matrix(p.w.node, p.w.stored(transposed)) for p in products]
+
+        transposed = _moved(weights(True)) < _moved(weights(False))
+        ws = weights(transposed)
+        x_shapes, w_shapes = (
+            [jax.ShapeDtypeStruct(matrix.view.shape, dtype) for matrix in each] for each in (xs, ws)
+        )
+        tf32 = products[0].tf32
+        problem = Problem.of(collective, group.ranks, x_shapes, w_shapes, (), transposed, tf32)
+        chosen = choice.choose("auto", problem, group)
+        if not chosen.on_peers:
+            chosen.warn_if_mendable()
+            raise Unfit(chosen.reason)
+        copied_bytes = (_moved([*xs, *ws]) + moved_results) * problem.x.bytes
+        if not cost.repays_copying(problem, group, copied_bytes):
+            raise Unfit("transposing its matmul's arrays would take longer than it does")
+        return cls(group, problem, chosen, [*xs, *ws])
+
+    def emit(self, graph: Graph, collective: Node) -> list[Node]:
+        """Returns the problem's results. Profiles show the call under `collective`'s name."""
+        engine = registry.ON_PEERS[self.chosen.engine]
+        custom = engine.describe(self.group, self.problem, dict(self.chosen.knobs))
+        operands = [graph.cast(graph.add("partition-id", Shape("uint32", ())), "int32")]
+        operands += [
+            graph.cast(graph.view(m.node, m.view), self.problem.x.dtype) for m in self.operands
+        ]
+        shapes = [Shape(r.dtype.name, r.shape) for r in (*self.problem.results(), *custom.scratch)]
+        fields: wire.Fields = [
+            (Field.TARGET, custom.target.encode()),
+            (Field.CONFIG, compat.attributes_text(custom.attributes).encode()),
+            (Field.API_VERSION, _TYPED_FFI),
+            (Field.CONSTRAIN_LAYOUT, 1),
+            *((Field.OPERAND_SHAPES, operand.shape.serialize()) for operand in operands),
+            (Field.FRONTEND_ATTRIBUTES, hlo.string_map(custom.notes)),
+            report.metadata(collective, self.chosen.reason),
+        ]
+        call = graph.add("custom-call", Shape("tuple", (), tuple(shapes)), operands, fields)
+        results = []
+        for index, shape in enumerate(shapes[: len(self.problem.results())]):
+            result = graph.add("get-tuple-element", shape, [call], [(Field.TUPLE_INDEX, index)])
+            results.append(graph.add("opt-barrier", shape, [result]))  # See PeerEngine.launch.
+        return results
+
+
+def _moved(matrices: Sequence[Matrix]) -> int:
+    return sum(matrix.view.size for matrix in matrices if matrix.view.moves_data)

@@ -1,0 +1,107 @@
+"""Marks the programs that are to be rewritten, and rewrites them when XLA has partitioned them.
+
+The partitioned module does not say which devices it is for, so lowering, which knows, marks it.
+The mark is part of the module, and so of the persistent cache's key.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax.extend.xla
+
+from jax_overlap._base import extension, hlo
+from jax_overlap._base.state import GroupInfo
+from jax_overlap._engines import graphs
+from jax_overlap._engines.choice import FallbackWarning
+from jax_overlap._rewrite import collectives, ranks
+from jax_overlap._rewrite.graph import Graph
+
+MARK = "jax_overlap_rewrite"
+
+_marked: dict[str, Sequence[GroupInfo]] = {}
+
+
+def mark_for(groups: Sequence[GroupInfo]) -> str:
+    """A digest of all that decides the pass's result. It is the same in every process."""
+    _register()
+    facts = [
+        (dataclasses.replace(group, meshes=frozenset()), sorted(map(repr, group.tuned)))
+        for group in groups
+    ]
+    mark = hashlib.sha256(f"{_own_digest()} {facts}".encode()).hexdigest()[:32]
+    _marked[mark] = groups
+    return mark
+
+
+def groups_in(module: hlo.Module) -> Sequence[GroupInfo]:
+    """Those that a program which this process lowered is marked for."""
+    return _marked.get(module.attributes().get(MARK, ""), ())
+
+
+@functools.cache
+def _own_digest() -> str:
+    package = Path(__file__).parents[1]
+    sources = sorted([*package.glob("_rewrite/*.py"), *package.glob("_engines/*.py")])
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+
+@functools.cache
+def _register() -> None:
+    if not extension.missing():
+        extension.register_handlers()
+    graphs.register()  # Not from within a compilation.
+    jax.extend.xla.register_hlo_module_transformation(
+        lambda serialized: run_safely(serialized), name=MARK, platforms="cuda"
+    )
+
+
+def run_safely(serialized: bytes) -> bytes | None:
+    """XLA passes it every program of the process. A fault of ours must not fail a compilation."""
+    if MARK.encode() not in serialized:
+        return None
+    try:
+        return run(serialized)
+    except FallbackWarning:
+        raise  # The user made warnings errors.
+    except Exception as error:
+        message = (
+            f"jax_overlap could not rewrite a program, which runs as XLA made it ({error!r}); "
+            "report it, with the version of JAX"
+        )
+        warnings.warn(message, FallbackWarning, stacklevel=1)
+        return None
+
+
+def run(serialized: bytes) -> bytes | None:
+    module = hlo.Module(serialized)
+    groups = groups_in(module)
+    holders = {
+        instruction.computation
+        for opcode in ranks.OPCODES
+        for instruction in module.with_opcode(opcode.encode())
+    }
+    if not groups or not holders:
+        return None
+    if module.is_scheduled or b"__cublas$" in serialized:
+        raise RuntimeError("this XLA calls the pass after it has chosen its matmuls")
+    ban = "the program puts work on streams of its own" * (b"_xla_stream_annotation" in serialized)
+    names = (f"jax_overlap.{number}" for number in itertools.count())
+
+    def is_sum(computation: int) -> bool:
+        (root,) = Graph(module.computations[computation], names).caller.operands
+        inputs = {operand for operand in root.operands if operand.opcode == "parameter"}
+        return root.opcode == "add" and len(inputs) == 2
+
+    for identity in sorted(holders):
+        graph = Graph(module.computations[identity], names)
+        for group in groups:
+            collectives.rewrite(graph, group, is_sum, ban)
+        module.computations[identity] = graph.serialize()
+    return module.serialize()

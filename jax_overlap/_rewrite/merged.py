@@ -1,0 +1,77 @@
+"""Takes apart a matmul that XLA made of several with one operand in common.
+
+Each of its slices may be reduced on its own, as a weight's and its LoRA adapter's products are.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from jax_overlap._base import wire
+from jax_overlap._base.hlo import Field, Shape
+from jax_overlap._rewrite.graph import Graph, Node
+from jax_overlap._rewrite.views import View
+
+
+def split_before(graph: Graph, collective: Node) -> None:
+    """Splits the merged matmuls whose slices `collective` sums."""
+    pending = list(collective.operands)
+    while pending:
+        node = pending.pop().origin()[0]
+        if node.opcode in ("add", "convert"):
+            pending += node.operands
+        elif node.opcode == "slice" and (dot := node.operands[0].origin()[0]).opcode == "dot":
+            _split(graph, dot)
+
+
+def _split(graph: Graph, dot: Node) -> None:
+    numbers = dot.message(Field.DOT)
+    if any(len(node.dims) != 2 or not node.shape.is_plain for node in (dot, *dot.operands)):
+        return
+    for side, operand in enumerate(dot.operands):
+        contracted = wire.unpack(wire.get(numbers, 1 + side, b""))
+        if len(contracted) != 1 or wire.get(numbers, 3):
+            return
+        free = 1 - contracted[0]
+        pieces = _pieces(operand, free)
+        spans = {user: _span(user, view, side, dot.dims[side]) for _, user, view in dot.uses()}
+        if set(spans.values()) <= set(pieces):
+            replacements: dict[Node, Node] = {}
+            for span, piece in pieces.items():
+                if users := [user for user in spans if spans[user] == span]:
+                    product = _product(graph, dot, side, piece, free)
+                    replacements |= {u: graph.view(product, View.of(u.dims)) for u in users}
+            graph.replace(replacements)
+            return
+
+
+def _pieces(operand: Node, free: int) -> dict[tuple[int, int], Node]:
+    """What `operand` joins along its free dimension, by where each starts and ends."""
+    joined, view = operand.origin()
+    if joined.opcode != "concatenate" or view.moves_data:
+        return {}
+    (axis,) = joined.integers(Field.DIMENSIONS)
+    if axis != -free % len(joined.dims) or joined.dims[axis] != operand.dims[free]:
+        return {}
+    ends = itertools.accumulate((piece.dims[axis] for piece in joined.operands), initial=0)
+    return dict(zip(itertools.pairwise(ends), joined.operands, strict=True))
+
+
+def _span(user: Node, view: View, side: int, size: int) -> tuple[int, int] | None:
+    """The rows (side 0) or columns (side 1) of the product that `user` slices out, if only that."""
+    if user.opcode != "slice" or view.moves_data or view.shape[-side] != size:
+        return None
+    bounds = wire.messages(user.fields, Field.SLICE)
+    spans = [(wire.get(each, 1), wire.get(each, 2)) for each in bounds]
+    own, whole = spans.pop(-side), [(0, length) for length in view.shape]
+    del whole[-side]
+    return own if spans == whole and all(wire.get(each, 3) == 1 for each in bounds) else None
+
+
+def _product(graph: Graph, dot: Node, side: int, piece: Node, free: int) -> Node:
+    operands, dims = list(dot.operands), list(dot.dims)
+    matrix = list(operands[side].dims)
+    dims[side] = matrix[free] = piece.dims[-free]
+    operands[side] = graph.view(piece, View.of(matrix))
+    kept = [(n, v) for n, v in dot.fields if n in (Field.DOT, Field.PRECISION, Field.METADATA)]
+    return graph.add("dot", Shape(dot.dtype, tuple(dims)), operands, kept)

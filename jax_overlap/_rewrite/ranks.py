@@ -1,0 +1,154 @@
+"""Which devices a collective joins, and what an index is on each device.
+
+A partition's id is its device's row-major position in the mesh.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jax_overlap._base import wire
+from jax_overlap._base.hlo import Field
+from jax_overlap._base.state import GroupInfo
+from jax_overlap._rewrite.graph import Node
+
+Groups = list[list[int]]
+OPCODES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
+
+
+def groups_of(group: GroupInfo) -> Groups:
+    names, sizes = zip(*group.mesh_shape, strict=True)
+    along = [names.index(name) for name in group.axes]
+    return _along(np.arange(math.prod(sizes)).reshape(sizes), along)
+
+
+def _along(ids: np.ndarray, axes: list[int]) -> Groups:
+    size = math.prod(ids.shape[axis] for axis in axes)
+    return sorted(np.moveaxis(ids, axes, range(-len(axes), 0)).reshape(-1, size).tolist())
+
+
+def joined_by(collective: Node) -> Groups:
+    """Each group in rank order. XLA has three ways to write them, and pairs for a permute."""
+    if iota := collective.message(Field.IOTA_GROUPS):
+        return sorted(_iota(iota, 3, 4).reshape(wire.get(iota, 1), -1).tolist())
+    if over_mesh := collective.message(Field.MESH_GROUPS):
+        return _mesh_groups(over_mesh)
+    if pairs := wire.messages(collective.fields, Field.PAIRS):
+        return [[wire.get(pair, 1), wire.get(pair, 2)] for pair in pairs]
+    listed = wire.messages(collective.message(Field.LISTED_GROUPS), 1)
+    listed += wire.messages(collective.fields, Field.REPLICA_GROUPS)
+    return sorted(wire.unpack(wire.get(group, 1, b"")) for group in listed)
+
+
+def crosses(collective: Node, ours: Groups) -> bool:
+    """Whether it joins two ranks of one of our groups."""
+    group_of = {partition: i for i, group in enumerate(ours) for partition in group}
+    joined = joined_by(collective)
+    return any(len({group_of.get(p) for p in each}) < len(set(each)) for each in joined)
+
+
+def _iota(fields: wire.Fields, shape_field: int, order_field: int) -> np.ndarray:
+    shape, order = (wire.unpack(wire.get(fields, n, b"")) for n in (shape_field, order_field))
+    return np.arange(math.prod(shape)).reshape(shape).transpose(order or None)
+
+
+def _mesh_groups(fields: wire.Fields) -> Groups:
+    mesh = wire.parse(wire.get(fields, 1))
+    sizes = [wire.get(axis, 2) for axis in wire.messages(mesh, 1)]
+    ids = np.array(wire.unpack(wire.get(mesh, 2, b"")) or range(math.prod(sizes)))
+    if transform := wire.parse(wire.get(mesh, 3, b"")):
+        ids = _iota(transform, 1, 2)
+    # Each reference is to a run of the mesh's flat index: a whole axis, or a part of one.
+    runs = []
+    for reference in wire.messages(fields, 2):
+        axis, part = wire.get(reference, 1), wire.parse(wire.get(reference, 2, b""))
+        before = math.prod(sizes[:axis]) * wire.get(part, 1, 1)
+        runs.append((before, before * wire.get(part, 2, sizes[axis])))
+    runs = [(start, end) for start, end in runs if start != end]
+    cuts = sorted({1, ids.size, *(cut for run in runs for cut in run)})
+    shape = [end // start for start, end in itertools.pairwise(cuts)]
+    return _along(ids.reshape(shape), [cuts.index(start) for start, _ in runs])
+
+
+# Division and remainder differ between NumPy and XLA below zero, which `value_on` rules out.
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.floor_divide,
+    "remainder": np.remainder,
+    "and": np.bitwise_and,
+    "shift-left": np.left_shift,
+    "shift-right-logical": np.right_shift,
+    "minimum": np.minimum,
+    "maximum": np.maximum,
+    "clamp": lambda least, value, most: np.minimum(np.maximum(value, least), most),
+    "select": np.where,
+    "convert": np.asarray,
+    "copy": np.asarray,
+}
+_COMPARISONS = {b"EQ": np.equal, b"NE": np.not_equal, b"LT": np.less, b"LE": np.less_equal}
+_COMPARISONS |= {b"GT": np.greater, b"GE": np.greater_equal}
+_LITERAL_FIELDS = {"int32": 4, "int64": 5, "uint32": 6, "uint64": 7}
+_LARGEST_TABLE = 1 << 16
+
+
+class Unknown(Exception):
+    """The value depends on more than the device, or on an operation that is not listed here."""
+
+
+def value_on(partition: int, node: Node) -> np.ndarray:
+    """What an integer computed from constants and `partition-id` is on one device."""
+    if node.dtype not in (*_LITERAL_FIELDS, "bool") or math.prod(node.dims) > _LARGEST_TABLE:
+        raise Unknown
+    operands = [value_on(partition, operand) for operand in node.operands]
+    if node.opcode == "partition-id":
+        value = np.array(partition)
+    elif node.opcode == "constant" and node.dtype != "bool" and len(node.dims) <= 1:
+        literal = wire.get(node.message(Field.LITERAL), _LITERAL_FIELDS[node.dtype], b"")
+        value = np.array(wire.unpack(literal), np.uint64).astype(np.int64)
+    elif node.opcode == "iota" and len(node.dims) == 1:
+        value = np.arange(node.dims[0])
+    elif node.opcode == "reshape":
+        value = operands[0]
+    elif node.opcode == "broadcast" and operands[0].ndim == 0:
+        value = np.full(node.dims, operands[0])
+    elif node.opcode == "dynamic-slice" and len(node.dims) == 1:
+        start = min(int(operands[1]), len(operands[0]) - node.dims[0])
+        value = operands[0][start : start + node.dims[0]]
+    elif node.opcode == "compare":
+        value = _COMPARISONS[wire.get(node.fields, Field.DIRECTION)](*operands)
+    elif node.opcode in ("divide", "remainder") and not operands[1].all():
+        raise Unknown
+    elif node.opcode in _ELEMENTWISE:
+        value = _ELEMENTWISE[node.opcode](*operands)
+    else:
+        raise Unknown
+    value = np.asarray(value != 0 if node.dtype == "bool" else value, np.int64)
+    # Within this range every integer type agrees.
+    if value.size != math.prod(node.dims) or ((value < 0) | (value >> 31 != 0)).any():
+        raise Unknown
+    return value.reshape(node.dims)
+
+
+def own_slice_axis(sliced: Node, groups: Groups) -> int | None:
+    """The dimension along which a `dynamic-slice` takes each rank's own share, and all the rest."""
+    whole, *starts = sliced.operands
+    axes = [i for i, size in enumerate(sliced.dims) if size != whole.dims[i]]
+    if len(axes) != 1 or sliced.dims[axes[0]] * len(groups[0]) != whole.dims[axes[0]]:
+        return None
+    size, last = sliced.dims[axes[0]], whole.dims[axes[0]] - sliced.dims[axes[0]]
+    try:
+        own = all(
+            min(int(value_on(partition, starts[axes[0]])), last) == rank * size
+            for group in groups
+            for rank, partition in enumerate(group)
+        )
+    except Unknown:
+        return None
+    return axes[0] if own else None

@@ -1,0 +1,228 @@
+"""All-reduces and reduce-scatters, and the matmuls that they sum."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+from jax_overlap._base import wire
+from jax_overlap._base.hlo import Field, Shape
+from jax_overlap._base.state import GroupInfo
+from jax_overlap._rewrite import merged, ranks
+from jax_overlap._rewrite.calls import REACH, Call
+from jax_overlap._rewrite.graph import Graph, Node
+from jax_overlap._rewrite.products import Matrix, Product, Unfit, fitting
+from jax_overlap._rewrite.views import View
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduction:
+    collective: Node
+    result: Node
+    """The collective, or the slice of it that each rank keeps."""
+    whole: View
+    """From the collective's operand to the array that is scattered."""
+    axis: int | None
+    """Along which that is scattered, or None in an all-reduce."""
+
+    @classmethod
+    def of(cls, collective: Node, groups: ranks.Groups) -> Reduction:
+        view = View.of(collective.operands[0].dims)
+        if collective.opcode == "reduce-scatter":
+            return cls(collective, collective, view, *collective.integers(Field.DIMENSIONS))
+        node, longer = _follow(collective)
+        if [user.opcode for user in node.users] == ["dynamic-slice"]:
+            axis = ranks.own_slice_axis(node.users[0], groups)
+            if axis is not None:
+                return cls(collective, node.users[0], longer, axis)
+        return cls(collective, collective, view, None)
+
+    @property
+    def name(self) -> str:
+        return "all_reduce" if self.axis is None else "reduce_scatter"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Term:
+    product: Product
+    x: Matrix
+    to_sum: View
+    """From the call's result, `[outer, rows, N]`, to the sum that the term is part of."""
+    result_shape: tuple[int, int, int]
+
+
+def rewrite(graph: Graph, collectives: Sequence[Node], group: GroupInfo) -> dict[Node, str]:
+    """Returns the reductions that are left, each with the reason.
+
+    XLA would later make one of several reductions that are added, so all of them go, or none.
+    """
+    groups, sums = ranks.groups_of(group), collections.defaultdict(list)
+    for collective in collectives:
+        merged.split_before(graph, collective)
+        _slice_sooner(graph, collective, groups)
+    for collective in collectives:
+        reduction = Reduction.of(collective, groups)
+        sums[_total(reduction.result), reduction.name].append(reduction)
+    left: dict[Node, str] = {}
+    for added in sums.values():
+        try:
+            _replace(graph, added, group)
+        except Unfit as why:
+            left |= {reduction.collective: str(why) for reduction in added}
+    return left
+
+
+def _slice_sooner(graph: Graph, collective: Node, groups: ranks.Groups) -> None:
+    """Makes a rank's own slice of a sum of all-reduces the sum of their slices."""
+    if collective.opcode != "all-reduce":
+        return
+    top = collective
+    while len(top.users) == 1 and top.users[0].opcode in ("add", "convert"):
+        top = top.users[0]
+    if top is collective or [user.opcode for user in top.users] != ["dynamic-slice"]:
+        return
+    (sliced,) = top.users
+    if ranks.own_slice_axis(sliced, groups) is None:
+        return
+    sizes = [(Field.SLICE_SIZES, wire.pack(sliced.dims))]
+
+    def share(node: Node) -> Node:
+        shape = Shape(node.dtype, sliced.dims)
+        if node.opcode in ("add", "convert") and len(node.users) == 1:
+            return graph.add(node.opcode, shape, [share(operand) for operand in node.operands])
+        return graph.add("dynamic-slice", shape, [node, *sliced.operands[1:]], sizes)
+
+    if all(node.shape.is_plain for node in _ancestors(top)):
+        graph.replace({sliced: share(top)})
+
+
+def _ancestors(node: Node) -> Iterator[Node]:
+    """As far up as `_slice_sooner` goes."""
+    yield node
+    if node.opcode in ("add", "convert") and len(node.users) == 1:
+        for operand in node.operands:
+            yield from _ancestors(operand)
+
+
+def _follow(node: Node) -> tuple[Node, View]:
+    """The last of the views through which alone `node` is read."""
+    view = View.of(node.dims)
+    while len(node.users) == 1 and (longer := view.then(node.users[0].as_view())):
+        node, view = node.users[0], longer
+    return node, view
+
+
+def _total(node: Node) -> Node:
+    """The largest sum that holds `node`, where nothing else reads a part of it."""
+    total = node
+    while len((last := _follow(total)[0]).users) == 1 and last.users[0].opcode == "add":
+        total = last.users[0]
+    return total
+
+
+def _addends(node: Node, view: View, casts: bool) -> Iterator[tuple[Node, View]]:
+    """What `node` is the sum of, each with its view to where `view` takes `node`."""
+    if node.opcode == "add" or (casts and node.opcode == "convert" and _is_rounding(node)):
+        inner: View | None = view
+    else:
+        inner = (own := node.as_view()) and own.then(view)
+    if inner is None:
+        yield node, view
+        return
+    for operand in node.operands:
+        if len(operand.users) == 1:
+            yield from _addends(operand, inner, casts)
+        else:
+            yield operand, inner
+
+
+def _is_rounding(cast: Node) -> bool:
+    return cast.operands[0].dtype == "float32" and cast.dtype in ("bfloat16", "float16")
+
+
+def _replace(graph: Graph, reductions: Sequence[Reduction], group: GroupInfo) -> None:
+    first, total = reductions[0], _total(reductions[0].result)
+    addends = list(_addends(total, View.of(total.dims), casts=False))
+    ours = {reduction.result: reduction for reduction in reductions}
+    rest = [(node, view) for node, view in addends if node not in ours]
+    if len(addends) - len(rest) != len(ours):
+        fitting(None)
+    if any(_is_accumulator(node) for node, _ in rest) and _is_carried(total, graph):
+        raise Unfit("a loop adds it up, so XLA reduces once, after the loop")
+
+    terms = [t for node, view in addends if node in ours for t in _terms(ours[node], view, group)]
+    levels = [term.product.dot.level for term in terms]
+    if len({(t.to_sum, t.result_shape, t.product.tf32) for t in terms}) > 1:
+        raise Unfit("it is added to a reduction of another form, and XLA makes one of the two")
+    if max(levels) - min(levels) > REACH:
+        raise Unfit("it sums matmuls that are far apart, whose operands would all have to be kept")
+    to_sum = terms[0].to_sum
+    products, moved = [term.product for term in terms], to_sum.size * to_sum.moves_data
+    call = Call.of(group, first.name, [term.x for term in terms], products, moved)
+
+    (result,) = call.emit(graph, first.collective)
+    if len(reductions) == 1:  # The other addends keep their order.
+        ((_, onward),) = (addend for addend in addends if addend[0] in ours)
+        own = onward.inverse(first.result.dims)
+        graph.replace({first.result: graph.view(graph.view(result, to_sum), own)})
+        return
+    parts = [graph.view(node, view) for node, view in [(result, to_sum), *rest]]
+    graph.replace({total: functools.reduce(lambda a, b: graph.add("add", a.shape, [a, b]), parts)})
+
+
+def _is_accumulator(node: Node) -> bool:
+    from_caller = node.opcode == "get-tuple-element" and node.operands[0].opcode == "parameter"
+    return from_caller and len(node.users) == 1
+
+
+def _is_carried(node: Node, graph: Graph) -> bool:
+    return node.users == graph.caller.operands and node.users[0].opcode == "tuple"
+
+
+def _terms(reduction: Reduction, onward: View, group: GroupInfo) -> Iterator[_Term]:
+    """`onward` leads from the reduction's result to the sum."""
+    collective = reduction.collective
+    (operand,) = collective.operands
+    readers = _follow(collective)[0].users
+    if reduction.axis is None and [user.opcode for user in readers] == ["dynamic-slice"]:
+        raise Unfit("only a slice of it is read, which may not be the rank's own")
+    shared = len(operand.users) > 1
+    for node, view in [(operand, None)] if shared else _addends(operand, reduction.whole, True):
+        if node.origin()[0].opcode != "dot":
+            raise Unfit("what it sums is not only matmuls")
+        if view is None or len(node.users) > 1:
+            raise Unfit("something else reads its matmul's result too")
+        if node.opcode != "dot":
+            fitting(None)
+        if node.operands[0].dtype != collective.dtype:
+            raise Unfit(f"it sums {collective.dtype} products of {node.operands[0].dtype} operands")
+        options = [_term(Product.of(node, side), view, reduction, onward, group) for side in (0, 1)]
+        if not any(options):
+            fitting(None)
+        yield min(filter(None, options), key=_copies)
+
+
+def _term(
+    product: Product, to_whole: View, reduction: Reduction, onward: View, group: GroupInfo
+) -> _Term | None:
+    """None if the scattered dimension is not among the rows of this x."""
+    (m, k), n = product.x.shape, product.n
+    if (placed := product.result.then(to_whole)) is None:
+        return None
+    own: View | None = placed.inverse((1, m * n))
+    if own and reduction.axis is not None:
+        own = own.without_ranks(group.ranks, math.prod(reduction.result.dims[reduction.axis :]))
+    if own is None or own.shape[1] % n:
+        return None
+    if (to_sum := own.inverse(reduction.result.dims).then(onward)) is None:
+        return None
+    outer = own.shape[0]
+    x = Matrix.of(product.dot.operands[product.side], product.x.reshape(outer, m // outer, k))
+    return _Term(product, x, to_sum, (outer, own.shape[1] // n, n))
+
+
+def _copies(term: _Term) -> int:
+    return sum(view.size for view in (term.x.view, term.to_sum) if view.moves_data)

@@ -1,0 +1,97 @@
+"""What a compiled program holds: our calls, and the collectives that stayed with XLA.
+
+The pass leaves its reasons in each instruction's metadata, which later passes carry along.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+import urllib.parse
+from collections.abc import Iterator
+from typing import Any
+
+from jax_overlap._base import hlo, wire
+from jax_overlap._base.hlo import Field
+from jax_overlap._base.state import GroupInfo
+from jax_overlap._engines.collectives import COLLECTIVES, REDUCE_SCATTER
+from jax_overlap._rewrite import ranks
+from jax_overlap._rewrite.graph import Graph, Node
+
+_OP_TYPE, _OP_NAME = 1, 2
+_PREFIX = b"jax_overlap: "
+
+
+@dataclasses.dataclass(frozen=True)
+class Left:
+    """A collective that stays with XLA."""
+
+    collective: str
+    axes: tuple[str, ...]
+    bytes: int
+    """The least that each rank receives over these axes."""
+    repeats: int
+    source: str
+    """The operation's name in JAX."""
+    reason: str
+
+    def __str__(self) -> str:
+        axes = repr(self.axes[0] if len(self.axes) == 1 else self.axes)
+        size = f"{self.bytes:,} bytes" + f" x {self.repeats}" * (self.repeats > 1)
+        source = f" in {self.source}" * bool(self.source)
+        return f"{self.collective} over {axes}, {size}{source}: xla ({self.reason})"
+
+
+def metadata(node: Node, reason: str) -> tuple[int, bytes]:
+    """The field that names `node`'s source, and holds `reason`."""
+    kept = [(n, value) for n, value in node.message(Field.METADATA) if n != _OP_TYPE]
+    return Field.METADATA, wire.serialize([(_OP_TYPE, _PREFIX + reason.encode()), *kept])
+
+
+def reason_in(node: Node) -> str:
+    text = wire.get(node.message(Field.METADATA), _OP_TYPE, b"")
+    return text.partition(_PREFIX)[2].partition(b";" + _PREFIX)[0].decode()
+
+
+def in_order(module: hlo.Module) -> list[tuple[Node, int]]:
+    """Each node, and how often one run reaches it. A loop of unknown length counts once."""
+
+    def visit(computation: int, repeats: int) -> Iterator[tuple[Node, int]]:
+        for node in Graph(module.computations[computation], iter(())).nodes:
+            yield node, repeats
+            trips = hlo.trip_count(wire.get(node.fields, Field.CONFIG, b""))
+            for called in () if node.opcode == "async-done" else node.integers(Field.CALLED):
+                yield from visit(called, repeats * (trips or 1))
+
+    return list(visit(module.entry, 1))
+
+
+def left_over(nodes: list[tuple[Node, int]], group: GroupInfo) -> Iterator[Left]:
+    groups = ranks.groups_of(group)
+    for node, repeats in nodes:
+        opcode = node.opcode.removesuffix("-start")
+        if opcode not in ranks.OPCODES or not ranks.crosses(node, groups):
+            continue
+        name, size = opcode.replace("-", "_"), sum(v.shape.size_bytes for v in node.operands)
+        if name != "collective_permute":
+            kind = COLLECTIVES.get(name, REDUCE_SCATTER)  # An all-to-all receives as much.
+            size = kind.link_bytes(kind.gemm_rows(size, group.ranks), group.ranks)
+        source = wire.get(node.message(Field.METADATA), _OP_NAME, b"").decode(errors="replace")
+        reason = reason_in(node) or "XLA made it out of others, after the pass"
+        yield Left(name, group.axes, size, repeats, source, reason)
+
+
+def attributes_in(text: str) -> dict[str, Any]:
+    """A call's strings and sizes, from MLIR's syntax."""
+    if text.startswith('{"'):  # XLA has wrapped them in a config of its own.
+        text = json.loads(text)["custom_call_backend_config"]["attributes"]
+    found: dict[str, Any] = {}
+    for name, word in re.findall(r'(\w+) = "([^"]*)"', text):
+        found[name] = urllib.parse.unquote(word.replace("%", "%25").replace("\\", "%"))
+    for name, number in re.findall(r"(\w+) = (\d+) : i64", text):
+        found[name] = int(number)
+    for name, listed, count in re.findall(r"(\w+) = dense<\[?([\d, ]+)\]?> : tensor<(\d+)", text):
+        sizes = tuple(json.loads(f"[{listed}]"))
+        found[name] = sizes * (int(count) // len(sizes))
+    return found

@@ -1,0 +1,160 @@
+"""Seeded random programs of collectives and matmuls over a mesh of dp and tp, with near misses."""
+
+import collections
+import random
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+_SIZES = (8, 16, 24)
+
+
+class Snippets:
+    """Each method traces one snippet on a device's own arrays, which `new(shape, dtype)` gives."""
+
+    def __init__(self, seed, new):
+        self.dice, self.new, self.misses = random.Random(seed), new, collections.Counter()
+
+    def chance(self, odds):
+        return self.dice.randrange(odds) == 0
+
+    def miss(self, name, odds=9):
+        self.misses[name] += (happens := self.chance(odds))
+        return happens
+
+    def shuffled(self, x):
+        """Maybe a transpose, and maybe a reshape that splits or joins two dimensions."""
+        if self.chance(2):
+            x = x.transpose(self.dice.sample(range(x.ndim), x.ndim))
+        if self.chance(3) and x.ndim > 2:
+            x = x.reshape(-1, *x.shape[2:]) if self.chance(2) else x.reshape(*x.shape[:-2], -1)
+        elif self.chance(4) and x.shape[0] % 16 == 0:
+            x = x.reshape(2, -1, *x.shape[1:])
+        return x
+
+    def array(self, dtype=jnp.bfloat16):
+        return self.new([self.dice.choice(_SIZES) for _ in range(self.dice.randint(2, 3))], dtype)
+
+    def times(self, x, axis, n, scale=None, swap=False):
+        """Contracts `axis` of x with a new weight that is stored either way round."""
+        flipped = self.chance(2)
+        w = self.new((x.shape[axis], n)[:: -1 if flipped else 1], x.dtype)
+        w = w if scale is None else w * scale
+        sides = [(x, [axis]), (w, [int(flipped)])][:: -1 if swap else 1]
+        (a, b), contracted = zip(*sides, strict=True)
+        wide = {"preferred_element_type": jnp.float32} if self.chance(5) else {}
+        return lax.dot_general(a, b, (contracted, ((), ())), **wide).astype(x.dtype)
+
+    def over(self):
+        if self.miss("another axis"):
+            return {"axis_name": self.dice.choice(["dp", ("dp", "tp")])}
+        if self.miss("another order"):
+            return {"axis_name": "tp", "axis_index_groups": [[*range(lax.axis_size("tp"))][::-1]]}
+        return {"axis_name": "tp"}
+
+    def gather(self):
+        shard, over, results = (
+            self.array(jnp.float32 if self.chance(5) else jnp.bfloat16),
+            self.over(),
+            [],
+        )
+        shard = self.shuffled(shard) if self.chance(3) else shard
+        axis = self.dice.randrange(shard.ndim)
+        for _ in range(self.dice.randint(1, 2)):
+            x = self.shuffled(lax.all_gather(shard, axis=axis, tiled=True, **over))
+            x = x.astype(jnp.bfloat16)
+            for _ in range(self.dice.randint(1, 3)):
+                contracted = -1 % x.ndim if self.chance(2) else self.dice.randrange(x.ndim)
+                scale = x.ravel()[-1] + 1 if self.miss("a weight that needs the gather") else None
+                n = self.dice.choice(_SIZES)
+                results.append(self.times(x, contracted, n, scale, self.chance(4)))
+            results += [x] * self.chance(2)
+        return results
+
+    def reduction(self):
+        shape, n, swap = self.array().shape, self.dice.choice(_SIZES), self.chance(4)
+        contracted, results, state = self.dice.randrange(len(shape)), [], self.dice.random()
+
+        def reduced():
+            terms = range(self.dice.randint(1, 2))
+            ys = [
+                self.times(self.new(shape, jnp.bfloat16), contracted, n, None, swap) for _ in terms
+            ]
+            results.extend(ys[:1] * self.miss("a second reader"))
+            own, self.dice = self.dice, random.Random(state)  # All reductions end in one shape.
+            y = self.reduce(self.shuffled(sum(ys[1:], ys[0])))
+            self.dice = own
+            return y
+
+        total = reduced()
+        for _ in range(self.dice.randrange(3)):
+            total += reduced() if self.chance(2) else self.new(total.shape, total.dtype)
+        return [*results, total]
+
+    def shared_operand(self):
+        """XLA makes one matmul of these, and reduces its slices."""
+        x, swap = self.array(), self.chance(2)
+        return [self.reduce(self.times(x, x.ndim - 1, n, None, swap)) for n in _SIZES]
+
+    def reduce(self, y):
+        over, form = self.over(), self.dice.choice(["sum", "scatter", "slice", "slice"])
+        axis = self.dice.choice([i for i, size in enumerate(y.shape) if size % 8 == 0])
+        if form == "scatter":
+            return self.shuffled(lax.psum_scatter(y, scatter_dimension=axis, tiled=True, **over))
+        over.pop("axis_index_groups", None)
+        y = lax.pmax(y, **over) if self.miss("a maximum", 6) else lax.psum(y, **over)
+        if form == "sum":
+            return self.shuffled(y)
+        if self.chance(3):
+            y += lax.psum(self.new(y.shape, y.dtype), **over) if self.chance(2) else y.shape[0]
+        rank, ranks = lax.axis_index("tp"), lax.axis_size("tp")
+        if self.miss("another's slice", 4):
+            rank = self.dice.choice([(rank + 1) % ranks, lax.axis_index("dp"), rank // 2 * 2 - 1])
+        size = y.shape[axis] // ranks
+        return self.shuffled(lax.dynamic_slice_in_dim(y, rank * size, size, axis))
+
+    def any(self):
+        snippet = self.dice.choice([self.gather, self.reduction] * 3 + [self.shared_operand])
+        place = self.dice.choice(["plain"] * 4 + ["loop", "branch"])
+        if place == "plain":
+            return snippet()
+        turns, new = self.new((2,), jnp.bfloat16), self.new
+
+        def body(turn):
+            self.new = lambda shape, dtype: new(shape, dtype) * (turn * turn + 1).astype(dtype)
+            results, self.new = snippet(), new
+            return results
+
+        if place == "loop":
+            return lax.map(body, turns)
+        branch = jax.jit(body)
+        zeros = jax.tree.map(jnp.zeros_like, branch.eval_shape(turns[0]))
+        return lax.cond(lax.psum(turns[1], ("dp", "tp")) < 100, branch, lambda _: zeros, turns[0])
+
+
+def program(seed, mesh, snippets=6):
+    """A jitted function, its arguments' shapes and dtypes, and a count of its near misses.
+
+    Each device takes one row of every argument, and gives one row of every result.
+    """
+    spec, arguments = P(mesh.axis_names), []
+    mapped = jax.shard_map(mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+
+    def trace(new):
+        maker = Snippets(seed, new)
+        return [y[None] for _ in range(snippets) for y in maker.any()], maker.misses
+
+    def note(shape, dtype):
+        arguments.append(((mesh.size, *shape), dtype))
+        return jnp.zeros(shape, dtype)
+
+    misses = collections.Counter()
+    jax.eval_shape(mapped(lambda: misses.update(trace(note)[1])))
+
+    def local(*arrays):
+        rows = iter(arrays)
+        return trace(lambda shape, dtype: next(rows)[0])[0]
+
+    return jax.jit(mapped(local)), arguments, misses

@@ -1,0 +1,175 @@
+"""Takes a program's partitioned HLO from XLA's GPU compiler, and runs it on CPU devices.
+
+There the `xla` engine stands in for our custom calls. Every device gets data of its own, even
+where the program expects copies: the pass must not count on that.
+"""
+
+import dataclasses
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.lib import _jax
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func, stablehlo
+from jax.interpreters import mlir
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+from jax_overlap._base import compat, hlo, state
+from jax_overlap._engines import registry
+from jax_overlap._engines.choice import FallbackWarning
+from jax_overlap._engines.interface import Launch
+from jax_overlap._engines.problem import Problem
+from jax_overlap._op.explain import explain_module
+from jax_overlap._rewrite import hook, report
+from jax_overlap._rewrite.graph import Graph
+from op_support import make_mesh
+from preview_support import needs_preview
+
+needs_rewrite = [
+    needs_preview,
+    pytest.mark.skipif(not compat.calls_hlo_passes(), reason="JAX 0.10 has no HLO passes"),
+]
+_SHARDING = 40
+
+
+@dataclasses.dataclass
+class Rewritten:
+    before: bytes
+    after: bytes
+
+    @property
+    def report(self):
+        module = hlo.Module(self.after)
+        return explain_module(module, hook.groups_in(module))
+
+    def assert_same_results(self, mesh, tolerance=0.0):
+        """Exactly, on small integers, or within a share of each result's root mean square."""
+        results = [run_on_cpu(each, mesh, tolerance) for each in (self.before, self.after)]
+        for before, after in zip(*results, strict=True):
+            error = np.sqrt(np.square(after - before).mean())
+            assert error <= tolerance * np.sqrt(np.square(before).mean()), self.report
+        assert any(map(np.any, results[0]))
+
+
+def rewritten(lowered):
+    """Compiles only as far as the pass."""
+    found = []
+
+    def stop_there(serialized):
+        found.append(serialized)
+        raise FallbackWarning("enough")
+
+    with mock.patch.object(hook, "run", stop_there), pytest.raises(jax.errors.JaxRuntimeError):
+        lowered.compile()
+    return Rewritten(found[0], hook.run(found[0]) or found[0])
+
+
+def run_on_cpu(serialized, preview_mesh, normal):
+    mesh = make_mesh(AxisType.Auto, **preview_mesh.shape)
+    module = hlo.Module(serialized)
+    for fields in module.computations.values():
+        graph = Graph(fields, iter(()))
+        for node in graph.nodes:
+            node.fields = [(n, value) for n, value in node.fields if n != _SHARDING]
+        fields[:] = graph.serialize()
+    code = _jax.mlir.hlo_to_stablehlo(module.serialize())
+    with mlir.make_ir_context():
+        signature = ir.SymbolTable(ir.Module.parse(code).operation)["main"].type
+        inputs = [_aval(each) for each in signature.inputs]
+        outputs = [_aval(each) for each in _flat(signature.results)]
+
+    program = Primitive("partitioned_program")
+    program.multiple_results = True
+    program.def_abstract_eval(lambda *_: outputs)
+    mlir.register_lowering(program, lambda ctx, *args: _inline(ctx, code, args))
+    spec = P(mesh.axis_names)
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    def run(*arrays):
+        return [y[None] for y in program.bind(*(array[0] for array in arrays))]
+
+    rng = np.random.default_rng(0)
+
+    def draw(aval):
+        shape = (mesh.size, *aval.shape)
+        if not jnp.issubdtype(aval.dtype, jnp.floating):
+            return rng.integers(0, 2, shape).astype(aval.dtype)
+        if normal:
+            return (rng.standard_normal(shape) / 8).astype(aval.dtype)
+        return (rng.integers(-1, 2, shape) * (rng.random(shape) < 0.25)).astype(aval.dtype)
+
+    return [np.asarray(y, float) for y in run(*map(draw, inputs))]
+
+
+def _flat(types):
+    for each in types:
+        if isinstance(each, ir.TupleType):
+            yield from _flat(each.get_type(i) for i in range(each.num_types))
+        else:
+            yield each
+
+
+def _aval(tensor):
+    names = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "i1": "bool", "i32": "int32"}
+    names |= {"ui8": "uint8", "ui32": "uint32"}
+    return jax.core.ShapedArray(tuple(tensor.shape), jnp.dtype(names[str(tensor.element_type)]))
+
+
+def _inline(ctx, code, arguments):
+    module = ir.Module.parse(code)
+    calls = []
+
+    def note(op):
+        if op.name == "stablehlo.custom_call" and "jax_overlap" in str(
+            op.attributes["call_target_name"]
+        ):
+            calls.append(op)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(note)
+    for op in calls:
+        with ir.InsertionPoint(op):
+            _replace_by_lax(ctx, op)
+    name = mlir.merge_mlir_modules(ctx.module_context.module, "partitioned", module)
+    main = ir.SymbolTable(ctx.module_context.module.operation)[name]
+    results = func.CallOp(main, list(arguments)).results
+    if isinstance(results[0].type, ir.TupleType):
+        count = results[0].type.num_types
+        return [stablehlo.get_tuple_element(results[0], i) for i in range(count)]
+    return results
+
+
+def _replace_by_lax(ctx, op):
+    """The arrays must have the shapes that the attributes state."""
+    text = str(op)
+    stated = report.attributes_in(text)
+    (group,) = (group for group in state.live() if group.key == stated["group"])
+    is_tuple = isinstance(op.results[0].type, ir.TupleType)
+    avals = [_aval(operand.type) for operand in op.operands]
+    results = [_aval(each) for each in _flat(result.type for result in op.results)]
+
+    def with_lax(position, *arrays):
+        xs, ws = arrays[: -stated["parts"]], arrays[-stated["parts"] :]
+        transposed = stated["w_layout"] == "column_major"
+        problem = Problem.of(stated["collective"], group.ranks, xs, ws, transposed=transposed)
+        assert all(
+            np.array_equal(stated[k], v)
+            for k, v in problem.attributes().items()
+            if type(v) is not bool
+        )
+        call = Launch(group, problem, xs, ws, axes=group.axes)
+        placed = (position == call.mesh_position()).astype(xs[0].dtype)
+        ys = [y * placed for y in registry.FALLBACK.launch(call)]
+        return ys + [jnp.zeros(r.shape, r.dtype) for r in results[len(ys) :]]
+
+    inner = ctx.replace(primitive=None, avals_in=avals, avals_out=results)
+    values = mlir.lower_fun(with_lax)(inner, *op.operands)
+    for old, new in zip(op.results, [stablehlo.tuple(values)] if is_tuple else values, strict=True):
+        old.replace_all_uses_with(new)
+    op.erase()
