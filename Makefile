@@ -6,6 +6,7 @@ JAX ?= pinned
 FLAX ?= yes
 PYTEST_ARGS ?=
 PREBUILT ?=
+MAXTEXT_ARGS ?=
 GPU_SECONDS ?= 420
 
 NATIVE_SOURCES := $(sort pyproject.toml CMakeLists.txt $(shell find cmake ffi kernels tests/gpu/native \
@@ -29,7 +30,7 @@ EXTRAS := $(ALL_EXTRAS)
 LEFT_OUT :=
 endif
 
-.PHONY: demo test lint spin pins raise-pins test-gpu test-gpu-long prebuilt test-install test-reference clean
+.PHONY: demo test lint spin pins raise-pins test-gpu test-gpu-long prebuilt test-install test-reference maxtext clean
 
 demo: $(INSTALLED)
 	@driver=$$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null) || exit 0; \
@@ -111,6 +112,11 @@ test-install:
 test-reference: $(INSTALLED)
 	$(VENV)/bin/pip install --quiet $$(sed -n 's/^reference = \["\(.*\)"\]$$/\1/p' pyproject.toml)
 	$(VENV)/bin/pytest -m reference -rP tests/examples/test_reference.py $(PYTEST_ARGS)
+
+# MaxText's own requirements are for the cloud and for data, which compiling does not need.
+maxtext: $(INSTALLED)
+	$(VENV)/bin/pip install --quiet --upgrade --no-deps --target build/maxtext -r benchmarks/maxtext.txt
+	PYTHONPATH=build/maxtext $(VENV)/bin/python benchmarks/maxtext_rewrite.py $(MAXTEXT_ARGS)
 
 clean:
 	rm -rf build dist $(VENV)

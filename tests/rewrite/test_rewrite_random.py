@@ -5,6 +5,7 @@ import os
 
 import jax_overlap
 from jax_overlap._engines import cost
+from jax_overlap._rewrite import hook
 from preview_support import abstract, preview_mesh
 from rewrite_programs import program
 from rewrite_support import needs_rewrite, rewritten
@@ -22,6 +23,7 @@ def test_random_programs_and_near_misses_keep_their_results(monkeypatch):
         with jax_overlap.initialize(mesh, "tp", rewrite=True):
             found = rewritten(fn.lower(*arguments))
             print(f"seed {seed}")
+            assert (hook.run(found.before) or found.before) == found.after, "ranks could differ"
             found.assert_same_results(mesh)
         calls.update(call.collective for call in found.report)
         reasons.update(left.reason[:60] for left in found.report.left)

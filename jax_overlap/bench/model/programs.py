@@ -15,9 +15,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_overlap
+from jax_overlap._base import compat
 from jax_overlap.bench.model import block
 from jax_overlap.bench.model.block import Steps, Variant
-from jax_overlap.bench.model.rows import DECODE, OVERLAP, STOCK, TRAIN
+from jax_overlap.bench.model.rows import DECODE, OVERLAP, REWRITE, STOCK, TRAIN
 
 XLA_OVERLAP_FLAGS = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
@@ -28,12 +29,16 @@ XLA_OVERLAP_FLAGS = {
 # fused for Triton.
 SHARED_CARD_FLAGS = {"xla_gpu_enable_triton_gemm": False}
 
+REWRITTEN = Variant(REWRITE, shares_gathers=True)
+
 _COLLECTIVE = re.compile(r" (all-gather|all-reduce|reduce-scatter|collective-permute)(?:-start)?\(")
 
 
 def variants(engines: Sequence[str]) -> list[Variant]:
     """Stock XLA comes first, as the reference of the others."""
     ours = [Variant("jax_overlap" if e == "auto" else f"jax_overlap {e}", e) for e in engines]
+    if "auto" in engines and jax.default_backend() == "gpu" and compat.calls_hlo_passes():
+        ours.append(REWRITTEN)
     return [Variant(STOCK, shares_gathers=True), Variant(OVERLAP), *ours]
 
 
@@ -88,6 +93,10 @@ def steps_of(steps: Steps) -> list[Step]:
         Step(TRAIN, steps.train, weights, (tokens, tokens), gradients, 1),
         Step(DECODE, steps.decode, cached, (new,), {"y": new}, steps.work.decode_blocks),
     ]
+
+
+def rewritten_engines(compiled: jax.stages.Compiled) -> list[str]:
+    return sorted({call.engine for call in jax_overlap.explain(compiled)})
 
 
 def count_collectives(compiled: jax.stages.Compiled) -> dict[str, int]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 TRAIN, DECODE = "training", "decoding"
 STOCK, OVERLAP = "stock XLA", "XLA with overlap flags"
+REWRITE = "stock with rewrite=True"
 
 
 @dataclasses.dataclass(frozen=True)

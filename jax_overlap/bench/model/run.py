@@ -53,22 +53,38 @@ class Run:
         mesh = Mesh(np.array(jax.devices()), (block.AXIS,))
         steps = programs.steps_of(block.Steps(self.model, self.work, mesh))
         largest = max(step.token_types[0].size for step in steps) * np.dtype(block.DTYPE).itemsize
-        with jax_overlap.initialize(
+        initialize = functools.partial(
+            jax_overlap.initialize,
             mesh,
             block.AXIS,
             workspace_bytes=largest + _WORKSPACE_SLACK,
             timeout_s=self.options.timeout_s,
-        ) as group:
+        )
+        marked = {}
+        if programs.REWRITTEN in self.variants:
+            # A program that is lowered under `rewrite` stays so, and runs in a group like this one.
+            with initialize(rewrite=True):
+                marked = {step.name: step.lower(programs.REWRITTEN, self.shared) for step in steps}
+        with initialize() as group:
             for line in repr(group).splitlines():
                 self.say(line)
-            for step, compiled in zip(steps, self._compile(steps), strict=True):
+            for step, compiled in zip(steps, self._compile(steps, marked), strict=True):
                 yield self._measure(step, compiled, group)
         self.say("done")
 
-    def _compile(self, steps: Sequence[Step]) -> list[Programs]:
+    def _compile(
+        self, steps: Sequence[Step], marked: Mapping[str, jax.stages.Lowered]
+    ) -> list[Programs]:
+        def lower(step: Step, variant: Variant) -> jax.stages.Lowered:
+            return (
+                marked[step.name]
+                if variant == programs.REWRITTEN
+                else step.lower(variant, self.shared)
+            )
+
         lowerings: list[session.Lowerings] = [
             {
-                **{v: functools.partial(step.lower, v, self.shared) for v in self.variants},
+                **{v: functools.partial(lower, step, v) for v in self.variants},
                 _DRAW: step.lower_drawing,
                 _COMPARE: step.lower_comparison,
             }
@@ -99,7 +115,9 @@ class Run:
             expected = got if variant.name == STOCK else expected
             rows[variant.name] = row = dataclasses.replace(
                 _checked(row, compiled[_COMPARE], got, expected),
-                engines=step.engines(variant) if variant.engine else [],
+                engines=step.engines(variant)
+                if variant.engine
+                else programs.rewritten_engines(compiled[variant]),
                 collectives=programs.count_collectives(compiled[variant]),
                 scratch_bytes=compiled[variant].memory_analysis().temp_size_in_bytes,
             )
