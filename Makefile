@@ -94,7 +94,7 @@ endif
 		$(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON)) \
 		-m pytest -o testpaths=tests/gpu -m 'gpu and not long' --verbose --durations 0 $(PYTEST_ARGS)
 
-test-gpu-long: GPU_SECONDS = 500
+test-gpu-long: GPU_SECONDS = 600
 test-gpu-long:
 	$(MAKE) test-gpu GPU_SECONDS=$(GPU_SECONDS) PYTEST_ARGS='-m long $(PYTEST_ARGS)'
 

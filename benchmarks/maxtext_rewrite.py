@@ -92,6 +92,9 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", metavar="NAME=VALUE", help="for MaxText")
     parser.add_argument("--layout", choices=_LAYOUTS, action="append")
     args = parser.parse_args()
+    if jax.__version_info__ < (0, 11):
+        parser.error("rewrite=True needs JAX 0.11; run `make clean`, and pass PYTHON=python3.12")
+    os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["DECOUPLE_GCLOUD"] = "TRUE"
     sys.meta_path.insert(0, _Blank())
     lines = []

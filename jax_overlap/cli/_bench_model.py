@@ -101,7 +101,7 @@ def run(args: argparse.Namespace, engines: Sequence[str]) -> int:
                 "To draw it, pip install 'jax-overlap[plot]' and run "
                 f"`jax-overlap bench --from-json {json} --plot FILE`."
             )
-    return int(any(row.error for row in rows))
+    return int(any(row.fails_the_run for row in rows))
 
 
 def show(rows: Sequence[StepRow], plot: Path | None) -> None:

@@ -28,6 +28,8 @@ def run(request):
 @pytest.fixture
 def found(run, part, capsys):
     """What each process reports."""
+    if part == "model:lora":
+        pytest.importorskip("qwix")
     assert all(run.results(part)), run.output
     reports = [each for (each,) in run.results(part)]
     with capsys.disabled():

@@ -8,12 +8,15 @@ import pytest
 
 from jax_overlap import PeerGroup
 from preview_support import needs_preview
+from rewrite_support import needs_rewrite
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = ["../README.md", "api.md", "layers.md", "converting.md"]
+PAGES += [pytest.param("preview.md", marks=needs_preview)]
+PAGES += [pytest.param("rewrite.md", marks=needs_rewrite)]
 
 
-@pytest.mark.parametrize("page", [*PAGES, pytest.param("preview.md", marks=needs_preview)])
+@pytest.mark.parametrize("page", PAGES)
 def test_the_code_of_a_page_runs(page):
     text = (DOCS / page).read_text()
     blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))

@@ -10,11 +10,11 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from jax_overlap.bench.lettering import lettering
-from jax_overlap.bench.model.rows import OVERLAP, STOCK, StepRow, caveats
+from jax_overlap.bench.model.rows import OVERLAP, STOCK, TWO_STREAMS, StepRow, caveats
 from jax_overlap.bench.report import microseconds
 
 _MOST_ROWS = 24
-_COLORS = {STOCK: "#b8b8b8", OVERLAP: "#6e6e6e"}
+_COLORS = {STOCK: "#b8b8b8", OVERLAP: "#6e6e6e", TWO_STREAMS: "#6e6e6e"}
 _OURS = "#0072b2"
 
 

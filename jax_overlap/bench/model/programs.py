@@ -18,12 +18,11 @@ import jax_overlap
 from jax_overlap._base import compat
 from jax_overlap.bench.model import block
 from jax_overlap.bench.model.block import Steps, Variant
-from jax_overlap.bench.model.rows import DECODE, OVERLAP, REWRITE, STOCK, TRAIN
+from jax_overlap.bench.model.rows import DECODE, OVERLAP, REWRITE, STOCK, TRAIN, TWO_STREAMS
 
 XLA_OVERLAP_FLAGS = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
     "xla_gpu_threshold_for_windowed_einsum_mib": 0,
-    "xla_gpu_multi_streamed_windowed_einsum": True,
 }
 # The launcher turns autotuning off there. XLA then may find no kernel for a matmul that it has
 # fused for Triton.
@@ -37,9 +36,11 @@ _COLLECTIVE = re.compile(r" (all-gather|all-reduce|reduce-scatter|collective-per
 def variants(engines: Sequence[str]) -> list[Variant]:
     """Stock XLA comes first, as the reference of the others."""
     ours = [Variant("jax_overlap" if e == "auto" else f"jax_overlap {e}", e) for e in engines]
-    if "auto" in engines and jax.default_backend() == "gpu" and compat.calls_hlo_passes():
-        ours.append(REWRITTEN)
-    return [Variant(STOCK, shares_gathers=True), Variant(OVERLAP), *ours]
+    theirs = [Variant(STOCK, shares_gathers=True), Variant(OVERLAP)]
+    if jax.default_backend() == "gpu" and compat.calls_hlo_passes():
+        theirs.append(Variant(TWO_STREAMS))
+        ours += [REWRITTEN] * ("auto" in engines)
+    return theirs + ours
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +56,9 @@ class Step:
 
     def lower(self, variant: Variant, shared: bool = False) -> jax.stages.Lowered:
         flags: dict[str, Any] = dict(SHARED_CARD_FLAGS) if shared else {}
-        if variant.name == OVERLAP:
+        if variant.name in (OVERLAP, TWO_STREAMS):
             flags |= XLA_OVERLAP_FLAGS
+            flags["xla_gpu_multi_streamed_windowed_einsum"] = variant.name == TWO_STREAMS
         return jax.jit(
             functools.partial(self.function, variant),
             out_shardings=_shardings(self.result_types),
