@@ -67,7 +67,8 @@ def around_lowering(
             results.append(original(jaxpr, *arguments, **options))
             return results[0][0]
 
-        wrapper(jaxpr.jaxpr, sys._getframe(1).f_locals["device_assignment"], lower)
+        devices = sys._getframe(1).f_locals.get("device_assignment")
+        wrapper(getattr(jaxpr, "jaxpr", jaxpr), devices, lower)
         return results[0]
 
     pxla._cached_lowering_to_hlo = wrapped  # type: ignore[assignment]
