@@ -102,7 +102,7 @@ def test_the_check_sees_one_wrong_tile(value, least):
 @needs_flax
 @needs_preview
 def test_llama3_8b_compiles_for_one_process_of_8_h100s():
-    from jax_overlap.bench.model import block, programs
+    from jax_overlap.bench.model import block, programs, rows
 
     mesh = preview_mesh(tensor=8)
     work = dataclasses.replace(sizes.Workload(), decode_blocks=2)
@@ -110,7 +110,8 @@ def test_llama3_8b_compiles_for_one_process_of_8_h100s():
     variants = programs.variants(["auto"])
     with jax_overlap.initialize(mesh, "tensor"):
         assert train.engines(variants[2]) == decode.engines(variants[2]) == ["fused"]
-        stock, flagged, ours = (train.lower(variant).compile() for variant in variants)
+        stock, in_loops, ours = (train.lower(variant).compile() for variant in variants)
+        flagged = train.lower(block.Variant(rows.TWO_STREAMS)).compile()
         decodes = [decode.lower(variant).compile() for variant in variants]
     # The all-reduce sums the norms' gradients.
     assert collectives(stock)["all-gather"] == 4 and collectives(stock)["all-reduce"] == 1
@@ -118,6 +119,7 @@ def test_llama3_8b_compiles_for_one_process_of_8_h100s():
     assert programs.count_collectives(flagged) == collectives(flagged)
     permutes = collectives(flagged)["collective-permute"]
     assert permutes >= 7 * 8 if jax.__version_info__ >= (0, 11) else permutes == 0
+    assert (collectives(in_loops)["collective-permute"] >= 7) == (permutes > 0)
     assert collectives(ours) == {"all-reduce": 1} and our_calls(ours).total() == 8
     assert [collectives(each) for each in decodes] == [{"all-reduce": 4}, {"all-reduce": 4}, {}]
     assert [our_calls(each).total() for each in decodes] == [0, 0, 4]
