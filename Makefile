@@ -23,6 +23,7 @@ STAGE := build/test-gpu
 ifeq ($(FLAX),no)
 EXTRAS := test
 LEFT_OUT := --ignore tests/layers --ignore tests/examples --ignore tests/gpu/test_examples.py \
+	--ignore tests/gpu/test_rewrite.py \
 	$(foreach page,layers converting, \
 		--deselect 'tests/project/test_documented_code.py::test_the_code_of_a_page_runs[$(page).md]')
 else
