@@ -17,7 +17,8 @@ class _Rates(NamedTuple):
     nvlink_bytes: float
 
 
-# By architecture. The H100's were measured; the others are about 70% of the makers' figures.
+# By architecture. The H100's flops were measured, its NVLink rate is ParallelKittens' figure, and
+# its memory rate is an estimate. The others are about 70% of the makers' figures.
 _RATES = {
     80: _Rates(220e3, 1400, 210),
     86: _Rates(105e3, 490, 40),

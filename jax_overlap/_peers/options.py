@@ -21,7 +21,7 @@ class Options:
     def checked(
         cls, workspace_bytes: Any, timeout_s: Any, reserved_sms: Any, rewrite: Any
     ) -> Options:
-        if not _is_count(workspace_bytes) or workspace_bytes > LARGEST_WORKSPACE_BYTES:
+        if not is_count(workspace_bytes) or workspace_bytes > LARGEST_WORKSPACE_BYTES:
             raise ValueError(
                 f"workspace_bytes={workspace_bytes!r} must be an integer from 0 to 2**48, "
                 "such as 256 << 20"
@@ -30,7 +30,7 @@ class Options:
             raise ValueError(
                 f"timeout_s={timeout_s!r} must be a positive, finite number of seconds"
             )
-        if not _is_count(reserved_sms):
+        if not is_count(reserved_sms):
             raise ValueError(
                 f"reserved_sms={reserved_sms!r} must be an integer from 0 up, such as 16"
             )
@@ -44,5 +44,5 @@ class Options:
         return f"workspace_bytes={self.workspace_bytes}{others} and timeout_s={self.timeout_s:g}"
 
 
-def _is_count(value: Any) -> bool:
+def is_count(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0

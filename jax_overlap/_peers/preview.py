@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import numbers
 
 import jax
 
@@ -14,7 +13,7 @@ from jax_overlap._base.state import GroupInfo, Link, Refusal
 from jax_overlap._engines import cache
 from jax_overlap._peers import topology
 from jax_overlap._peers.layout import Layout
-from jax_overlap._peers.options import Options
+from jax_overlap._peers.options import Options, is_count
 
 PLATFORM = "preview"
 """Of a `Layout`, so that a previewed mesh is never taken for a real one with the same ids."""
@@ -84,8 +83,7 @@ def preview_devices(count: int, card: str = "H100") -> list[jax.Device]:
     Raises:
         ImportError: The `preview` extra is not installed.
     """
-    whole = isinstance(count, numbers.Integral) and not isinstance(count, bool)
-    if not whole or count < 1 or (count > _PER_HOST and count % _PER_HOST):
+    if not is_count(count) or count < 1 or (count > _PER_HOST and count % _PER_HOST):
         raise ValueError(
             f"count={count!r} must be an integer from 1 to {_PER_HOST}, or a multiple of "
             f"{_PER_HOST} for several hosts"
@@ -101,10 +99,6 @@ def _devices(count: int, card: str) -> tuple[jax.Device, ...]:
     per_host = min(count, _PER_HOST)
     config = CARDS[card].target_config()
     return tuple(compat.compile_only_gpus(config, count // per_host, per_host))
-
-
-def is_preview(device: jax.Device) -> bool:
-    return facts_of(device) is not None
 
 
 def facts_of(device: jax.Device) -> CardFacts | None:

@@ -57,9 +57,7 @@ def _register() -> None:
     if not extension.missing():
         extension.register_handlers()
     graphs.register()  # Not from within a compilation.
-    jax.extend.xla.register_hlo_module_transformation(
-        lambda serialized: run_safely(serialized), name=MARK, platforms="cuda"
-    )
+    jax.extend.xla.register_hlo_module_transformation(run_safely, name=MARK, platforms="cuda")
 
 
 def run_safely(serialized: bytes) -> bytes | None:

@@ -53,8 +53,8 @@ def test_a_previewed_program_gets_our_calls_in_place_of_collectives():
 @needs_preview
 def test_cpu_devices_run_beside_a_preview_of_the_same_shape():
     previewed, real = preview_mesh(tp=8), Mesh(np.array(jax.devices()), ("tp",))
-    assert all(map(preview.is_preview, previewed.devices.flat))
-    assert not any(map(preview.is_preview, real.devices.flat))
+    assert all(map(preview.facts_of, previewed.devices.flat))
+    assert not any(map(preview.facts_of, real.devices.flat))
     with jax_overlap.initialize(real, "tp"), jax_overlap.initialize(previewed, "tp"):
         step, operands = mlp(previewed)
         assert "jax_overlap_fused" in step.lower(*operands).as_text()
