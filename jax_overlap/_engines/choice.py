@@ -65,6 +65,8 @@ def _choose_tuned(
     """The cache's choice, if it can serve. A named engine takes only knobs that were its own."""
     if isinstance(problem, Refusal) or isinstance(group, Refusal):
         return None
+    if problem.hidden or problem.widens:  # The cache's shapes tell neither from the plain form.
+        return None
     winner = dict(group.tuned).get(problem.shape)
     if not winner or requested not in ("auto", winner.engine):
         return None

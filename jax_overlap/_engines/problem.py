@@ -5,6 +5,11 @@
     reduce_scatter  x_i [outer, ranks * rows, K_i], w_i [K_i, N] -> y [outer, rows, N]
     all_reduce      x_i [1, rows, K_i], w_i [K_i, N]             -> y [1, rows, N]
 
+Where the ranks split the hidden dimension:
+
+    all_gather      x [1, rows, K / ranks], w_i [K, N_i] -> y_i [1, rows, N_i], then the gathered x
+    reduce_scatter  x_i [1, rows, K_i], w_i [K_i, N]     -> y [1, rows, N / ranks]
+
 The two reductions sum over their (x_i, w_i) pairs. There is one bias per y, or none at all.
 """
 
@@ -54,6 +59,10 @@ class Problem:
     biased: bool
     tf32: bool
     """float32 operands may be multiplied as TF32."""
+    hidden: bool
+    """The ranks split K of a gather, or N of a reduce-scatter. `k` and `n` are still whole."""
+    drops_gathered: bool
+    """Nothing reads the gathered x, so an engine may leave parts of it unwritten."""
     ranks: int
     outer: int
     rows: int
@@ -71,26 +80,33 @@ class Problem:
         biases: Sequence[Shaped] = (),
         transposed: bool = False,
         tf32: bool = False,
+        *,
+        hidden: bool = False,
+        result: Any = None,
+        drops_gathered: bool = False,
     ) -> Problem:
-        """The results and the partial products take the dtype of x."""
+        """The results and the partial products have the dtype `result`, by default that of x."""
         kind, parts = COLLECTIVES[collective], len(ws)
         outer, rows, _ = xs[0].shape
         x, w, bias = (jnp.dtype((*arrays, xs[0])[0].dtype).name for arrays in (xs, ws, biases))
+        out = Format(x if result is None else jnp.dtype(result).name)
         return cls(
             collective,
             x=Format(x),
             w=Format(w, "column_major" if transposed else "row_major"),
             bias=Format(bias),
-            partial=Format(x),
-            out=Format(x),
+            partial=out,
+            out=out,
             biased=bool(biases),
             tf32=tf32 and x == "float32",
+            hidden=hidden,
+            drops_gathered=drops_gathered and kind.gathers,
             ranks=ranks,
             outer=outer,
-            rows=kind.gemm_rows(rows, ranks) // kind.shards(ranks),
+            rows=rows if hidden else kind.gemm_rows(rows, ranks) // kind.shards(ranks),
             parts=parts,
             n=tuple(v.shape[0 if transposed else 1] for v in ws[: kind.outputs(parts)]),
-            k=tuple(v.shape[2] for v in xs),
+            k=tuple(v.shape[2] * (ranks if hidden and kind.gathers else 1) for v in xs),
         )
 
     @classmethod
@@ -113,9 +129,13 @@ class Problem:
         return self.w.layout == "column_major"
 
     @property
+    def widens(self) -> bool:
+        return self.out.dtype != self.x.dtype
+
+    @property
     def m(self) -> int:
         """The rows that each rank multiplies."""
-        return self.outer * self.rows * self.kind.shards(self.ranks)
+        return self.outer * self.rows * (1 if self.hidden else self.kind.shards(self.ranks))
 
     @property
     def exchanged_bytes(self) -> int:
@@ -131,8 +151,10 @@ class Problem:
         return CallShape(*kind, self.ranks, self.m, n, k)
 
     def results(self) -> list[jax.ShapeDtypeStruct]:
-        rows = self.rows * (self.ranks if self.kind.gathers else 1)
-        arrays = [(n, self.out) for n in self.n] + [(self.k[0], self.x)] * self.kind.gathers
+        rows = self.rows * (self.ranks if self.kind.gathers and not self.hidden else 1)
+        owners = self.ranks if self.kind.scatters and self.hidden else 1
+        arrays = [(n // owners, self.out) for n in self.n]
+        arrays += [(self.k[0], self.x)] * self.kind.gathers
         return [jax.ShapeDtypeStruct((self.outer, rows, n), f.dtype) for n, f in arrays]
 
     def attributes(self) -> dict[str, Any]:

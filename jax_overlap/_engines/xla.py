@@ -84,10 +84,10 @@ class Xla(Engine):
 
         def multiply(*xs: jax.Array) -> list[jax.Array]:
             if problem.kind.gathers:
-                return [times(xs[0], w) for w in call.ws]
+                return [times(xs[0], w, dtype=problem.out.dtype) for w in call.ws]
             products = [times(x, w, dtype=jnp.float32) for x, w in zip(xs, call.ws, strict=True)]
             return [functools.reduce(operator.add, products).astype(problem.partial.dtype)]
 
-        exchange = Exchange(problem.kind, call.axes, problem.ranks, axis=1)
+        exchange = Exchange(problem.kind, call.axes, problem.ranks, axis=2 if problem.hidden else 1)
         ys, taken = expression(exchange, call.xs, multiply, call.biases or [None] * len(problem.n))
         return ys + taken * problem.kind.gathers

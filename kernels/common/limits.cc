@@ -68,7 +68,12 @@ std::string check_sizes(const Problem& problem, const std::string& engine) {
                            {problem.w, problem.partial, problem.out});
     }
   }
-  return reason;
+  if (!reason.empty() || !problem.hidden) return reason;
+  const int64_t width = problem.gathers() ? problem.k[0] : problem.n[0];
+  if (problem.all_reduces() || problem.outer != 1 || width % problem.ranks != 0) {
+    return engine + " was given a hidden dimension that the ranks cannot split; use engine='xla'";
+  }
+  return check_width(engine, "the split hidden dimension", width / problem.ranks, {problem.x});
 }
 
 std::string check_uniform(const Problem& problem, const std::string& engine,
@@ -81,6 +86,8 @@ std::string check_uniform(const Problem& problem, const std::string& engine,
   Problem uniform = problem;
   uniform.set_formats(dtype, problem.w.layout);
   if (uniform == problem) return {};
+  uniform.partial.dtype = uniform.out.dtype = DType::kFloat32;
+  if (uniform == problem && !problem.biased) return {};
   return engine + " takes row-major arrays of one dtype; pass dtype= to cast them";
 }
 

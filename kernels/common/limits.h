@@ -18,6 +18,7 @@ inline constexpr int kOldestArchitecture = 80;
 // Each says why no engine can take `problem`, with the remedy, or nothing. `engine` starts it.
 std::string check_sizes(const Problem& problem, const std::string& engine);
 // For an engine whose arrays all have one of `dtypes`, and are row-major but for the weight.
+// Without a bias, the partial products and the results may be float32 instead.
 std::string check_uniform(const Problem& problem, const std::string& engine,
                           std::initializer_list<DType> dtypes);
 

@@ -24,13 +24,13 @@ struct Operands {
 template <typename Visit>
 constexpr void for_each_input(const Problem& problem, auto& operands, Visit visit) {
   for (int i = 0; i < problem.inputs(); ++i) {
-    visit(operands.x[i], u64(problem.input_rows()) * problem.k[i] * problem.x.bytes());
+    visit(operands.x[i], u64(problem.input_rows()) * problem.input_columns(i) * problem.x.bytes());
   }
   for (int i = 0; i < problem.parts; ++i) {
     visit(operands.w[i], u64(problem.k_of(i)) * problem.n_of(i) * problem.w.bytes());
   }
   for (int i = 0; problem.biased && i < problem.outputs(); ++i) {
-    visit(operands.epilogue[i].bias, u64(problem.n[i]) * problem.bias.bytes());
+    visit(operands.epilogue[i].bias, u64(problem.output_columns(i)) * problem.bias.bytes());
   }
 }
 
@@ -38,7 +38,7 @@ template <typename Visit>
 constexpr void for_each_result(const Problem& problem, auto& operands, Visit visit) {
   const u64 rows = problem.output_rows();
   for (int i = 0; i < problem.outputs(); ++i) {
-    visit(operands.out[i], rows * problem.n[i] * problem.out.bytes());
+    visit(operands.out[i], rows * problem.output_columns(i) * problem.out.bytes());
   }
   if (problem.gathers()) visit(operands.gathered, rows * problem.k[0] * problem.x.bytes());
 }

@@ -21,26 +21,33 @@ constexpr std::array<std::string_view, 3> names_of(Collective) {
 using PartSizes = std::array<std::int64_t, kMaxParts>;
 
 // The struct, its decoding, its hash and the plan cache's key all come from this list.
-#define JO_PROBLEM_FIELDS(FIELD)                                                  \
-  FIELD(Collective, collective)                                                   \
-  FIELD(Format, x)       /* And the gathered x. */                                \
-  FIELD(Format, w)       /* Of [k, n]: a column-major weight is stored [n, k]. */ \
-  FIELD(Format, bias)    /* If `biased`, there is one [n] for each output. */     \
-  FIELD(Format, partial) /* A reduction's partial products, as they travel. */    \
-  FIELD(Format, out)                                                              \
-  FIELD(bool, biased)                                                             \
-  FIELD(bool, tf32) /* float32 operands may be multiplied as TF32. */             \
-  FIELD(int, ranks)                                                               \
-  FIELD(std::int64_t, outer)                                                      \
-  FIELD(std::int64_t, rows)                                                       \
-  FIELD(int, parts)                                                               \
-  FIELD(PartSizes, n)                                                             \
+#define JO_PROBLEM_FIELDS(FIELD)                                                      \
+  FIELD(Collective, collective)                                                       \
+  FIELD(Format, x)       /* And the gathered x. */                                    \
+  FIELD(Format, w)       /* Of [k, n]: a column-major weight is stored [n, k]. */     \
+  FIELD(Format, bias)    /* If `biased`, there is one [n] for each output. */         \
+  FIELD(Format, partial) /* A reduction's partial products, as they travel. */        \
+  FIELD(Format, out)                                                                  \
+  FIELD(bool, biased)                                                                 \
+  FIELD(bool, tf32)           /* float32 operands may be multiplied as TF32. */       \
+  FIELD(bool, hidden)         /* The ranks split K of a gather, or N of a scatter. */ \
+  FIELD(bool, drops_gathered) /* Nothing reads the gathered x after the call. */      \
+  FIELD(int, ranks)                                                                   \
+  FIELD(std::int64_t, outer)                                                          \
+  FIELD(std::int64_t, rows)                                                           \
+  FIELD(int, parts)                                                                   \
+  FIELD(PartSizes, n)                                                                 \
   FIELD(PartSizes, k)
 
 //   all-gather      x [outer, rows, k[0]]           -> out_i [outer, ranks * rows, n[i]],
 //                                                      gathered [outer, ranks * rows, k[0]]
 //   reduce-scatter  x_i [outer, ranks * rows, k[i]] -> out [outer, rows, n[0]], summed over parts
 //   all-reduce      x_i [1, rows, k[i]]             -> out [1, rows, n[0]], summed over parts
+//
+// With `hidden`, outer is 1, and k and n are still those of the whole matmul:
+//
+//   all-gather      x [1, rows, k[0] / ranks] -> out_i [1, rows, n[i]], gathered [1, rows, k[0]]
+//   reduce-scatter  x_i [1, rows, k[i]]       -> out [1, rows, n[0] / ranks]
 //
 // Each part has a weight. The methods are all that a collective implies about sizes.
 struct Problem {
@@ -68,7 +75,7 @@ struct Problem {
 
   // The rows that the rank multiplies, that it is given, and that it returns.
   JO_HOST_DEVICE constexpr std::int64_t gemm_rows() const {
-    return outer * rows * (all_reduces() ? 1 : ranks);
+    return outer * rows * (all_reduces() || hidden ? 1 : ranks);
   }
   JO_HOST_DEVICE constexpr std::int64_t input_rows() const {
     return gathers() ? outer * rows : gemm_rows();
@@ -77,7 +84,18 @@ struct Problem {
     return scatters() ? outer * rows : gemm_rows();
   }
 
-  // A row of what the ranks exchange: x, or a partial product.
+  // The columns of an x that it is given, and of an output that it returns.
+  JO_HOST_DEVICE constexpr std::int64_t input_columns(int input) const {
+    return k[input] / (hidden && gathers() ? ranks : 1);
+  }
+  JO_HOST_DEVICE constexpr std::int64_t output_columns(int output) const {
+    return n[output] / (hidden && scatters() ? ranks : 1);
+  }
+
+  // Operands of 16 bits give partial products and results of 32.
+  JO_HOST_DEVICE constexpr bool widens() const { return out.dtype != x.dtype; }
+
+  // A whole row of what the ranks exchange: the gathered x, or a partial product.
   JO_HOST_DEVICE constexpr u64 exchanged_row_bytes() const {
     return gathers() ? k[0] * x.bytes() : n[0] * partial.bytes();
   }
