@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -69,28 +70,23 @@ class Shape:
         return math.prod(self.dims) * (jnp.dtype(self.dtype).itemsize if known else 1)
 
 
-def trip_count(config: bytes) -> int | None:
-    """Of a loop, where XLA knows it."""
-    found = re.search(rb'"known_trip_count":\{"n":"(\d+)"', config)
-    return int(found[1]) if found else None
-
-
 def string_map(values: Mapping[str, str]) -> bytes:
     """A `FrontendAttributes` message."""
     pairs = ([(1, key.encode()), (2, value.encode())] for key, value in values.items())
     return wire.serialize([(1, wire.serialize(pair)) for pair in pairs])
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Instruction:
-    computation: int
     fields: wire.Fields
-    _siblings: wire.Fields
-    _index: int
 
-    @property
-    def opcode(self) -> bytes:
-        return wire.get(self.fields, Field.OPCODE, b"")
+    @functools.cached_property
+    def opcode(self) -> str:
+        return str(wire.get(self.fields, Field.OPCODE).decode())
+
+    @functools.cached_property
+    def shape(self) -> Shape:
+        return Shape.parse(wire.get(self.fields, Field.SHAPE))
 
     @property
     def config(self) -> bytes:
@@ -100,15 +96,41 @@ class Instruction:
     @property
     def called(self) -> list[int]:
         """The ids of the computations that it calls."""
-        return wire.unpack(wire.get(self.fields, Field.CALLED, b""))
+        return self.integers(Field.CALLED)
 
     @property
     def target(self) -> str:
         return wire.get(self.fields, Field.TARGET, b"").decode()
 
-    @target.setter
-    def target(self, name: str) -> None:
-        self.fields = [(n, name.encode() if n == Field.TARGET else v) for n, v in self.fields]
+    @property
+    def trip_count(self) -> int | None:
+        """Of a loop, where XLA knows it."""
+        found = re.search(rb'"known_trip_count":\{"n":"(\d+)"', self.config)
+        return int(found[1]) if found else None
+
+    def integers(self, field: int) -> list[int]:
+        return wire.unpack(wire.get(self.fields, field, b""))
+
+    def message(self, field: int) -> wire.Fields:
+        return wire.parse(wire.get(self.fields, field, b""))
+
+    def only(self, *numbers: int) -> wire.Fields:
+        return [(number, value) for number, value in self.fields if number in numbers]
+
+    def without(self, *numbers: int) -> wire.Fields:
+        return [(number, value) for number, value in self.fields if number not in numbers]
+
+
+@dataclasses.dataclass(eq=False)
+class Located(Instruction):
+    """An instruction that a search of the module found."""
+
+    computation: int
+    _siblings: wire.Fields
+    _index: int
+
+    def retarget(self, name: str) -> None:
+        self.fields = [*self.without(Field.TARGET), (Field.TARGET, name.encode())]
         self._siblings[self._index] = _INSTRUCTIONS, wire.serialize(self.fields)
 
 
@@ -123,15 +145,15 @@ class Module:
         computations = map(wire.serialize, self.computations.values())
         return wire.serialize(self._rest + [(_COMPUTATIONS, each) for each in computations])
 
-    def instructions(self, word: bytes) -> Iterator[Instruction]:
+    def instructions(self, word: bytes) -> Iterator[Located]:
         """Those whose bytes hold `word`. Parsing all would take seconds in a large model."""
         for identity, fields in self.computations.items():
             for index, (number, value) in enumerate(fields):
                 if number == _INSTRUCTIONS and word in value:
-                    yield Instruction(identity, wire.parse(value), fields, index)
+                    yield Located(wire.parse(value), identity, fields, index)
 
-    def with_opcode(self, opcode: bytes) -> list[Instruction]:
-        prefixed = bytes([len(opcode)]) + opcode
+    def with_opcode(self, opcode: str) -> list[Located]:
+        prefixed = bytes([len(opcode)]) + opcode.encode()
         return [each for each in self.instructions(prefixed) if each.opcode == opcode]
 
     @property
@@ -152,11 +174,7 @@ class Module:
         last = max(wire.get(wire.parse(v), Field.ID) for n, v in entry if n == _INSTRUCTIONS)
         ids = range(last + 1, last + 1 + len(models))
         for identity, model in zip(ids, models, strict=True):
-            call = [
-                (n, v)
-                for n, v in model.fields
-                if n in (Field.OPCODE, Field.CONFIG, Field.API_VERSION)
-            ]
+            call = model.only(Field.OPCODE, Field.CONFIG, Field.API_VERSION)
             call += [(Field.NAME, f"{target}.{identity}".encode()), (Field.ID, identity)]
             call += [
                 (Field.TARGET, target.encode()),

@@ -54,10 +54,11 @@ def settle(serialized: bytes) -> bytes | None:
     recaptured, gated, changed = _recaptured(module), {}, False
     for call in module.instructions(IN_GRAPHS.encode()):
         if call.target in (IN_GRAPHS, UNGATED) and call.computation in recaptured:
-            call.target, changed = NO_GRAPH, True
+            call.retarget(NO_GRAPH)
+            changed = True
         elif call.target == UNGATED and (group := _GROUP.search(call.config)):
-            call.target, changed = IN_GRAPHS, True
-            gated[group[0]] = call
+            call.retarget(IN_GRAPHS)
+            gated[group[0]], changed = call, True
     if gated:
         module.start_with(GATE, list(gated.values()))
     return module.serialize() if changed else None
@@ -72,12 +73,12 @@ def _recaptured(module: hlo.Module) -> set[int]:
     kept = int(flag[-1]) if flag else 16
     bodies = {
         body
-        for loop in module.with_opcode(b"while")
-        if (trips := hlo.trip_count(loop.config)) is None or trips > kept
+        for loop in module.with_opcode("while")
+        if (trips := loop.trip_count) is None or trips > kept
         for body in loop.called
     }
     if not bodies:
         return set()
-    fusions = (f for f in module.with_opcode(b"fusion") if f.computation in bodies)
-    slicing = {each.computation for each in module.with_opcode(b"dynamic-slice")}
+    fusions = (f for f in module.with_opcode("fusion") if f.computation in bodies)
+    slicing = {each.computation for each in module.with_opcode("dynamic-slice")}
     return {called for fusion in fusions for called in fusion.called} & slicing

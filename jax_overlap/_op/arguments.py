@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jax_overlap._base import varying
+from jax_overlap._base.axes import describe_axes
 from jax_overlap._engines.collectives import COLLECTIVES, Collective
 
 _NAMES = (*COLLECTIVES, None)
@@ -59,11 +60,6 @@ class Call:
         """The mesh axes over which the result for `w` varies, before its bias is added."""
         summed = self.axes if self.kind and not self.kind.moves_rows else ()
         return self.product_varying(w).difference(summed)
-
-
-def describe_axes(axes: tuple[Any, ...]) -> str:
-    """`axes` as a user writes `axis_name`."""
-    return repr(axes[0] if len(axes) == 1 else axes)
 
 
 def check(

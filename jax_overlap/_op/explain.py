@@ -13,12 +13,12 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
-from jax_overlap._base import compat, hlo, wire
+from jax_overlap._base import compat, hlo
+from jax_overlap._base.axes import describe_axes
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import registry
 from jax_overlap._engines.collectives import COLLECTIVES
 from jax_overlap._op import primitive
-from jax_overlap._op.arguments import describe_axes
 from jax_overlap._op.program import Program
 from jax_overlap._rewrite import hook, report
 from jax_overlap._rewrite.graph import Node
@@ -95,11 +95,10 @@ def explain_module(module: hlo.Module, groups: Sequence[GroupInfo]) -> Report:
 
 
 def _explain_node(node: Node, repeats: int) -> Explanation | None:
-    target = wire.get(node.fields, hlo.Field.TARGET, b"").decode()
-    engine = next((name for name, e in registry.ON_PEERS.items() if target in e.targets), None)
+    engine = next((name for name, e in registry.ON_PEERS.items() if node.target in e.targets), None)
     if engine is None:
         return None
-    call = report.attributes_in(wire.get(node.fields, hlo.Field.CONFIG).decode())
+    call = report.attributes_in(node.config.decode())
     reason = report.reason_in(node)
     return Explanation(
         call["collective"],

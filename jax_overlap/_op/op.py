@@ -14,6 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_overlap._base import compat, state, varying
+from jax_overlap._base.axes import describe_axes
 from jax_overlap._base.state import GroupInfo, Refusal
 from jax_overlap._engines import choice, xla
 from jax_overlap._engines.problem import Problem
@@ -26,7 +27,7 @@ from jax_overlap._op import (
     primitive,
 )
 from jax_overlap._op import precision as precisions
-from jax_overlap._op.arguments import Call, describe_axes
+from jax_overlap._op.arguments import Call
 
 
 def collective_matmul(

@@ -10,8 +10,8 @@ import jax
 from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
 
 from jax_overlap._base import compat, state
+from jax_overlap._base.axes import describe_axes
 from jax_overlap._base.state import GroupInfo, Refusal
-from jax_overlap._op.arguments import describe_axes
 from jax_overlap._rewrite import hook
 
 

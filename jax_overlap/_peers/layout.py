@@ -6,9 +6,9 @@ import dataclasses
 import functools
 import math
 
-import numpy as np
 from jax.sharding import Mesh
 
+from jax_overlap._base.axes import describe_axes, groups_along
 from jax_overlap._base.state import MeshShape
 
 
@@ -61,19 +61,14 @@ class Layout:
 
     @property
     def name(self) -> str:
-        axes = self.axes if len(self.axes) > 1 else self.axes[0]
-        return f"along {axes!r} of mesh {dict(self.mesh_shape)}"
+        return f"along {describe_axes(self.axes)} of mesh {dict(self.mesh_shape)}"
 
     @functools.cached_property
     def groups(self) -> tuple[tuple[Seat, ...], ...]:
         """Each in rank order, which is that of `lax.axis_index(axes)`."""
-        names, sizes = zip(*self.mesh_shape, strict=True)
-        along = [names.index(name) for name in self.axes]
-        positions = np.arange(len(self.devices)).reshape(sizes)
-        rows = np.moveaxis(positions, along, range(-len(along), 0)).reshape(-1, self.ranks)
         return tuple(
             tuple(Seat(p, rank, self.devices[p], self.processes[p]) for rank, p in enumerate(row))
-            for row in rows.tolist()
+            for row in groups_along(self.mesh_shape, self.axes)
         )
 
     @functools.cached_property

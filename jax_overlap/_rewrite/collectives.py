@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from jax_overlap._base import wire
+from jax_overlap._base.axes import Groups
 from jax_overlap._base.hlo import Field
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._rewrite import gathers, ranks, reductions, report
@@ -24,11 +25,10 @@ def rewrite(graph: Graph, group: GroupInfo, is_sum: Callable[[int], bool], ban: 
     left |= reductions.rewrite(graph, [n for n in open_ if n.opcode != "all-gather"], group)
     left |= gathers.rewrite(graph, [n for n in open_ if n.opcode == "all-gather"], group)
     for node, reason in left.items():
-        noted = report.metadata(node, reason)
-        node.fields = [*((n, value) for n, value in node.fields if n != Field.METADATA), noted]
+        node.fields = [*node.without(Field.METADATA), report.metadata(node, reason)]
 
 
-def _objection(collective: Node, ours: ranks.Groups, is_sum: Callable[[int], bool]) -> str:
+def _objection(collective: Node, ours: Groups, is_sum: Callable[[int], bool]) -> str:
     joined = ranks.joined_by(collective)
     if collective.opcode in ("all-to-all", "collective-permute"):
         return "no engine makes such an exchange"
@@ -40,6 +40,6 @@ def _objection(collective: Node, ours: ranks.Groups, is_sum: Callable[[int], boo
         return "it is across replicas"
     if not collective.shape.is_plain or not collective.users:
         return "it has several operands, or an empty one"
-    if collective.opcode != "all-gather" and not is_sum(*collective.integers(Field.CALLED)):
+    if collective.opcode != "all-gather" and not is_sum(*collective.called):
         return "it reduces by something else than a sum"
     return ""

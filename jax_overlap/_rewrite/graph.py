@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jax_overlap._base import wire
-from jax_overlap._base.hlo import Field, Shape
+from jax_overlap._base.hlo import Field, Instruction, Shape
 from jax_overlap._rewrite.views import View
 
 _INSTRUCTIONS, _ROOT_ID = 2, 6
@@ -17,11 +17,8 @@ _LOCAL_ID = (1 << 32) - 1
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
-    opcode: str
-    shape: Shape
+class Node(Instruction):
     operands: list[Node]
-    fields: wire.Fields
     users: list[Node] = dataclasses.field(default_factory=list, repr=False)
     """Once for each use."""
     level: int = 0
@@ -34,12 +31,6 @@ class Node:
     @property
     def dims(self) -> tuple[int, ...]:
         return self.shape.dims
-
-    def integers(self, field: int) -> list[int]:
-        return wire.unpack(wire.get(self.fields, field, b""))
-
-    def message(self, field: int) -> wire.Fields:
-        return wire.parse(wire.get(self.fields, field, b""))
 
     def as_view(self) -> View | None:
         """Of its operand, if this is a reshape or a transpose."""
@@ -80,13 +71,12 @@ class Graph:
             operands = [
                 by_id[i & _LOCAL_ID] for i in wire.unpack(wire.get(own, Field.OPERANDS, b""))
             ]
-            shape = Shape.parse(wire.get(own, Field.SHAPE))
-            node = self._enter(Node(wire.get(own, Field.OPCODE).decode(), shape, operands, own))
+            node = self._enter(Node(own, operands))
             by_id[wire.get(own, Field.ID) & _LOCAL_ID] = node
         self._last_id = max(wire.get(node.fields, Field.ID) for node in self.nodes)
         # The root's user stands for the caller, so that every live node has one.
         root = by_id[wire.get(fields, _ROOT_ID) & _LOCAL_ID]
-        self.caller = Node("caller", root.shape, [root], [])
+        self.caller = Node([(Field.OPCODE, b"caller"), *root.only(Field.SHAPE)], [root])
         root.users.append(self.caller)
         self.is_ordered = any(wire.get(node.fields, Field.CONTROLS) for node in self.nodes)
         """Some nodes wait for others that they do not read."""
@@ -109,7 +99,7 @@ class Graph:
         self._last_id += 1
         own: wire.Fields = [(Field.NAME, next(self._names).encode()), (Field.ID, self._last_id)]
         own += [(Field.OPCODE, opcode.encode()), (Field.SHAPE, shape.serialize()), *fields]
-        return self._enter(Node(opcode, shape, list(operands), own))
+        return self._enter(Node(own, list(operands)))
 
     def view(self, node: Node, view: View) -> Node:
         """Looks through the views that `node` is made by, so that no two transposes cancel."""
@@ -158,7 +148,7 @@ class Graph:
         ids = {node: wire.get(node.fields, Field.ID) for node in self.nodes}
         fields = [(n, v) for n, v in self._fields if n not in (_INSTRUCTIONS, _ROOT_ID)]
         for node in order.static_order():
-            own = [(number, value) for number, value in node.fields if number != Field.OPERANDS]
+            own = node.without(Field.OPERANDS)
             own.append((Field.OPERANDS, wire.pack([ids[operand] for operand in node.operands])))
             fields.append((_INSTRUCTIONS, wire.serialize(own)))
         return [*fields, (_ROOT_ID, ids[self.caller.operands[0]])]

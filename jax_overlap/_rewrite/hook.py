@@ -83,7 +83,7 @@ def run(serialized: bytes) -> bytes | None:
     holders = {
         instruction.computation
         for opcode in ranks.OPCODES
-        for instruction in module.with_opcode(opcode.encode())
+        for instruction in module.with_opcode(opcode)
     }
     if not groups or not holders:
         return None

@@ -73,5 +73,5 @@ def _product(graph: Graph, dot: Node, side: int, piece: Node, free: int) -> Node
     matrix = list(operands[side].dims)
     dims[side] = matrix[free] = piece.dims[-free]
     operands[side] = graph.view(piece, View.of(matrix))
-    kept = [(n, v) for n, v in dot.fields if n in (Field.DOT, Field.PRECISION, Field.METADATA)]
+    kept = dot.only(Field.DOT, Field.PRECISION, Field.METADATA)
     return graph.add("dot", Shape(dot.dtype, tuple(dims)), operands, kept)

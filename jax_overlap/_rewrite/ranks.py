@@ -13,23 +13,16 @@ from typing import Any
 import numpy as np
 
 from jax_overlap._base import wire
+from jax_overlap._base.axes import Groups, groups_along, rows_along
 from jax_overlap._base.hlo import Field
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._rewrite.graph import Node
 
-Groups = list[list[int]]
 OPCODES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 
 
 def groups_of(group: GroupInfo) -> Groups:
-    names, sizes = zip(*group.mesh_shape, strict=True)
-    along = [names.index(name) for name in group.axes]
-    return _along(np.arange(math.prod(sizes)).reshape(sizes), along)
-
-
-def _along(ids: np.ndarray, axes: list[int]) -> Groups:
-    size = math.prod(ids.shape[axis] for axis in axes)
-    return sorted(np.moveaxis(ids, axes, range(-len(axes), 0)).reshape(-1, size).tolist())
+    return groups_along(group.mesh_shape, group.axes)
 
 
 def joined_by(collective: Node) -> Groups:
@@ -72,7 +65,7 @@ def _mesh_groups(fields: wire.Fields) -> Groups:
     runs = [(start, end) for start, end in runs if start != end]
     cuts = sorted({1, ids.size, *(cut for run in runs for cut in run)})
     shape = [end // start for start, end in itertools.pairwise(cuts)]
-    return _along(ids.reshape(shape), [cuts.index(start) for start, _ in runs])
+    return rows_along(ids.reshape(shape), [cuts.index(start) for start, _ in runs])
 
 
 # Division and remainder differ between NumPy and XLA below zero, which `value_on` rules out.

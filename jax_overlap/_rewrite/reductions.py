@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jax_overlap._base import wire
+from jax_overlap._base.axes import Groups
 from jax_overlap._base.hlo import Field, Shape
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._rewrite import merged, ranks
@@ -29,7 +30,7 @@ class Reduction:
     """Along which that is scattered, or None in an all-reduce."""
 
     @classmethod
-    def of(cls, collective: Node, groups: ranks.Groups) -> Reduction:
+    def of(cls, collective: Node, groups: Groups) -> Reduction:
         view = View.of(collective.operands[0].dims)
         if collective.opcode == "reduce-scatter":
             return cls(collective, collective, view, *collective.integers(Field.DIMENSIONS))
@@ -75,7 +76,7 @@ def rewrite(graph: Graph, collectives: Sequence[Node], group: GroupInfo) -> dict
     return left
 
 
-def _slice_sooner(graph: Graph, collective: Node, groups: ranks.Groups) -> None:
+def _slice_sooner(graph: Graph, collective: Node, groups: Groups) -> None:
     """Makes a rank's own slice of a sum of all-reduces the sum of their slices."""
     if collective.opcode != "all-reduce":
         return

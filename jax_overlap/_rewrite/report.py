@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jax_overlap._base import hlo, wire
+from jax_overlap._base.axes import describe_axes
 from jax_overlap._base.hlo import Field
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines.collectives import COLLECTIVES, REDUCE_SCATTER
@@ -37,7 +38,7 @@ class Left:
     reason: str
 
     def __str__(self) -> str:
-        axes = repr(self.axes[0] if len(self.axes) == 1 else self.axes)
+        axes = describe_axes(self.axes)
         size = f"{self.bytes:,} bytes" + f" x {self.repeats}" * (self.repeats > 1)
         source = f" in {self.source}" * bool(self.source)
         return f"{self.collective} over {axes}, {size}{source}: xla ({self.reason})"
@@ -60,9 +61,8 @@ def in_order(module: hlo.Module) -> list[tuple[Node, int]]:
     def visit(computation: int, repeats: int) -> Iterator[tuple[Node, int]]:
         for node in Graph(module.computations[computation], iter(())).nodes:
             yield node, repeats
-            trips = hlo.trip_count(wire.get(node.fields, Field.CONFIG, b""))
-            for called in () if node.opcode == "async-done" else node.integers(Field.CALLED):
-                yield from visit(called, repeats * (trips or 1))
+            for called in () if node.opcode == "async-done" else node.called:
+                yield from visit(called, repeats * (node.trip_count or 1))
 
     return list(visit(module.entry, 1))
 

@@ -75,7 +75,7 @@ def run_on_cpu(serialized, preview_mesh, normal):
     for fields in module.computations.values():
         graph = Graph(fields, iter(()))
         for node in graph.nodes:
-            node.fields = [(n, value) for n, value in node.fields if n != _SHARDING]
+            node.fields = node.without(_SHARDING)
         fields[:] = graph.serialize()
     code = _jax.mlir.hlo_to_stablehlo(module.serialize())
     with mlir.make_ir_context():
