@@ -1,8 +1,8 @@
 """Checks and times overrides of the kernel's planner on the mirror rig, beside its own choice.
 
-A variant is a list of the engine's knobs with their values, and maybe the words `backward` and
-`pipelined`. Values joined by `/` multiply out. A prefix limits it to some shapes, by name, wildcard
-or class:
+A variant is a list of the engine's knobs with their values, and maybe the words `backward`,
+`hidden` and `pipelined`. Values joined by `/` multiply out. A prefix limits it to some shapes, by
+name, wildcard or class:
 
     python benchmarks/sweep.py --link card,paced \\
         'gpt3-*-tp8: group_rows=4/8/16' 'latency: tile_strips=1/2,piece_rows=8/16'
@@ -24,12 +24,12 @@ from pathlib import Path
 from jax_overlap._engines.registry import KNOBS
 from jax_overlap._measure import arguments, files, native, session
 from jax_overlap._measure.mirror_case import Variant, mirror_cases
-from jax_overlap._measure.results import BACKWARD, FORWARD, Row
+from jax_overlap._measure.results import BACKWARD, FORWARD, HIDDEN, Row
 from jax_overlap._measure.shapes import Shape, UsageError, read_shapes, select
 from jax_overlap._measure.text import printable, say
 from jax_overlap.bench import report
 
-_WORDS = (BACKWARD, "pipelined")
+_WORDS = (BACKWARD, HIDDEN, "pipelined")
 _MOST_PLAN_BYTES = 16 << 20
 
 
@@ -50,7 +50,8 @@ def parse_variants(text: str) -> Iterator[Variant]:
         words = [word for word in _WORDS if knobs.pop(word, 0)]
         label = ",".join([*words, *(f"{name}={value}" for name, value in knobs.items())])
         engine = "pipelined" if "pipelined" in words else "fused"
-        yield Variant(label or FORWARD, BACKWARD in words, tuple(knobs.items()), engine)
+        tuning = tuple(knobs.items())
+        yield Variant(label or FORWARD, BACKWARD in words, tuning, engine, HIDDEN in words)
 
 
 def read_requests(path: Path) -> Iterator[str]:
@@ -75,7 +76,7 @@ def make_plan(
     plan = {shape: [Variant()] for shape in select(shapes, only or named)}
     for patterns, variants in parsed:
         for shape in plan.keys() & select(shapes, patterns):
-            plan[shape] = list(dict.fromkeys(plan[shape] + variants))
+            plan[shape] = list(dict.fromkeys(plan[shape] + [v for v in variants if v.suits(shape)]))
     return plan
 
 

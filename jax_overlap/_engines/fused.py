@@ -9,6 +9,9 @@ from jax_overlap._engines.interface import Tuning
 from jax_overlap._engines.peer import HOPS, PeerEngine
 from jax_overlap._engines.problem import Problem
 
+# A quarter, half and all of an H100's.
+_MOVERS = (66, 132, 264)
+
 
 class Fused(PeerEngine):
     name = "fused"
@@ -38,6 +41,7 @@ class Fused(PeerEngine):
     def candidates(self, problem: Problem, link: Link) -> list[Tuning]:
         """One knob at a time, where the shape is large or small enough for it to matter."""
         found: list[Tuning] = [{}, {"pairing": 1}, {"pairing": -1}]
+        found += [{"movers": movers} for movers in _MOVERS]
         if problem.m >= 2048:
             found += [{"tile_strips": 3}, {"tile_strips": 4}, {"tail_columns": -1}]
             found += [{"group_rows": 4}, {"group_rows": 16}]

@@ -48,6 +48,18 @@ def add_common(parser: argparse.ArgumentParser) -> None:
         help=f"the mirror rig's links, of {', '.join(LINKS)}, or all (default: card)",
     )
     add(
+        "--paced-gb-s",
+        type=at_least(float, 1),
+        metavar="RATE",
+        help=f"the rate of the paced link (default: {default.paced_gb_s:g})",
+    )
+    add(
+        "--load-s",
+        type=at_least(float, 0),
+        metavar="S",
+        help="run each program for this long without a pause, and time it in the second half",
+    )
+    add(
         "--rounds",
         type=at_least(int, 1),
         default=default.rounds,
@@ -98,6 +110,8 @@ def options(args: argparse.Namespace) -> Options:
         trace=args.traces is not None,
         json=args.json,
         traces=args.traces,
+        paced_gb_s=args.paced_gb_s or Options.paced_gb_s,
+        load_s=args.load_s or Options.load_s,
     )
 
 

@@ -27,10 +27,12 @@ class Link:
     latency_ns: int = 0
 
 
+PACED_GB_S = 340.0
+"""What a kernel's loads reach over an H100's NVLink."""
 LINKS = {
     "card": Link(),
     "pcie": Link(on_host=True),
-    "paced": Link(ns_per_byte=1 / 370, latency_ns=2000),
+    "paced": Link(ns_per_byte=1 / PACED_GB_S, latency_ns=2000),
 }
 PACED_ENGINE = "fused"
 """The one whose kernel simulates a link's `ns_per_byte`."""
@@ -39,8 +41,17 @@ PACED_ENGINE = "fused"
 class Mirror:
     """Serves groups of up to `most_ranks` ranks, one at a time."""
 
-    def __init__(self, most_ranks: int, workspace_bytes: int, timeout_s: float) -> None:
+    def __init__(
+        self,
+        most_ranks: int,
+        workspace_bytes: int,
+        timeout_s: float,
+        paced_gb_s: float = PACED_GB_S,
+    ) -> None:
         rig = native.load()
+        self.links = LINKS | {
+            "paced": dataclasses.replace(LINKS["paced"], ns_per_byte=1 / paced_gb_s)
+        }
         self.device = jax.local_devices()[0]
         self.card: str = self.device.device_kind
         self.position = jax.device_put(np.int32(0), self.device)
@@ -69,7 +80,7 @@ class Mirror:
 
     def use(self, link: str) -> None:
         """Puts the peers behind `link`. The device must be idle."""
-        self._native.use(*dataclasses.astuple(LINKS[link]))
+        self._native.use(*dataclasses.astuple(self.links[link]))
 
     def fill(self, peers: jax.Array) -> None:
         """Copies row i into the workspace of rank i + 1, and fills this rank's own with NaN."""

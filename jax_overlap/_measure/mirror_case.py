@@ -15,7 +15,9 @@ import numpy as np
 
 from jax_overlap._base.state import Knobs
 from jax_overlap._engines import choice, registry
+from jax_overlap._engines.collectives import COLLECTIVES
 from jax_overlap._engines.interface import Launch
+from jax_overlap._engines.problem import Problem
 from jax_overlap._measure import reference
 from jax_overlap._measure.mirror import LINKS, PACED_ENGINE, Mirror, own_workspace, transfer
 from jax_overlap._measure.results import FORWARD, Row, Timing, TraceKey
@@ -26,6 +28,8 @@ from jax_overlap._measure.stopwatch import Burst, Stopwatch, calls_per_burst
 _seeds = itertools.count()
 _Parts = tuple[list[jax.Array], list[jax.Array]]
 """The xs and the weights of one call."""
+# For the programs that are never timed.
+_UNTUNED = {"xla_gpu_autotune_level": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +40,16 @@ class Variant:
     tuning: Knobs = ()
     engine: str = PACED_ENGINE
     """With "auto", the engine that it chooses for the shape."""
+    hidden: bool = False
+    """The ranks split the hidden dimension, and not the rows."""
+
+    def suits(self, shape: Shape) -> bool:
+        return not self.hidden or COLLECTIVES[shape.collective].moves_rows
+
+    def problem(self, shape: Shape) -> Problem:
+        problem = shape.problem(self.backward, self.hidden)
+        drops = problem.kind.gathers and not self.backward
+        return dataclasses.replace(problem, drops_gathered=drops)
 
 
 @contextlib.contextmanager
@@ -43,12 +57,14 @@ def mirror_cases(
     plan: Mapping[Shape, Sequence[Variant]], links: Sequence[str], options: Options
 ) -> Iterator[list[MirrorCase]]:
     """Sets up one mirror that is large enough for every shape of `plan` that the kernel takes."""
-    taken = [shape for shape in plan if not _refusal(shape)]
+    plan = {shape: [v for v in variants if v.suits(shape)] for shape, variants in plan.items()}
+    taken = [(s, v) for s, variants in plan.items() for v in variants if not _refusal(s, v)]
     try:
         mirror = Mirror(
-            max((shape.ranks for shape in taken), default=2),
-            max((_workspace_to_allocate(shape) for shape in taken), default=1024),
+            max((shape.ranks for shape, _ in taken), default=2),
+            max((_workspace_to_allocate(*each) for each in taken), default=1024),
             options.timeout_s,
+            options.paced_gb_s,
         )
     except RuntimeError as error:
         raise UsageError(f"cannot set up the mirror rig: {error}") from None
@@ -62,16 +78,17 @@ def mirror_cases(
         mirror.close()
 
 
-def _refusal(shape: Shape) -> str:
-    return registry.ON_PEERS[PACED_ENGINE].call_refusal(shape.problem())
+def _refusal(shape: Shape, variant: Variant) -> str:
+    return registry.ON_PEERS[PACED_ENGINE].call_refusal(variant.problem(shape))
 
 
-def _workspace_needed(shape: Shape) -> int:
-    return int(registry.ON_PEERS[PACED_ENGINE].needs(shape.problem()).workspace_bytes)
+def _workspace_needed(shape: Shape, variant: Variant) -> int:
+    return int(registry.ON_PEERS[PACED_ENGINE].needs(variant.problem(shape)).workspace_bytes)
 
 
-def _workspace_to_allocate(shape: Shape) -> int:
-    return max(_workspace_needed(shape), reference.workspace_elements(shape) * ELEMENT_BYTES)
+def _workspace_to_allocate(shape: Shape, variant: Variant) -> int:
+    filled = reference.workspace_elements(shape, variant.hidden) * ELEMENT_BYTES
+    return max(_workspace_needed(shape, variant), filled)
 
 
 class MirrorCase:
@@ -100,47 +117,50 @@ class MirrorCase:
         return [self._row(link, variant) for link in self._links for variant in self._variants]
 
     def lowerings(self) -> Lowerings:
-        if _refusal(self.shape):
-            return {}
         shape, calls = self.shape, self._calls
         scalar = jax.ShapeDtypeStruct((), jnp.int32)
-        draw = functools.partial(reference.draw, shape, [v.backward for v in self._variants])
-        x, whole_x, weights, peers = jax.eval_shape(draw, scalar)
         product = jax.ShapeDtypeStruct((shape.m, shape.n), shape.dtype)
+        lowerings: dict[Hashable, Callable[[], jax.stages.Lowered]] = {}
 
-        def lowering(function: Callable[..., Any], *args: Any) -> Callable[[], jax.stages.Lowered]:
-            return lambda: jax.jit(function).lower(*args)
+        def add(key: Hashable, function: Any, *args: Any, options: Any = None) -> None:
+            lowerings[key] = lambda: jax.jit(function, compiler_options=options).lower(*args)
 
-        lowerings: dict[Hashable, Callable[[], jax.stages.Lowered]] = {
-            "dot": lowering(_dots, [whole_x] * calls, [weights[False]] * calls),
-            "draw": lowering(draw, scalar),
-            "link": lowering(transfer(shape.link_bytes, calls), scalar),
+        layouts = [variant.backward for variant in self._variants]
+        draws = {
+            hidden: functools.partial(reference.draw, shape, layouts, hidden=hidden)
+            for hidden in (False, True)
         }
-        for variant in self._variants:
+        for variant in (v for v in self._variants if not self._refusal(v)):
+            draw = draws[variant.hidden]
+            x, whole_x, weights, peers = jax.eval_shape(draw, scalar)
+            add("dot", _dots, [whole_x] * calls, [weights[False]] * calls)
+            add(("draw", variant.hidden), draw, scalar, options=_UNTUNED)
+            if any(not LINKS[link].ns_per_byte for link in self._links):
+                add("link", transfer(shape.link_bytes, calls), scalar)
             parts = jax.eval_shape(functools.partial(self._cut, variant), x, weights)
             burst = functools.partial(self._burst, variant)
-            lowerings["burst", variant] = lowering(burst, scalar, [parts] * calls)
-            results = shape.problem().results()[: self._kept(variant)]
+            add(("burst", variant), burst, scalar, [parts] * calls)
+            results = variant.problem(shape).results()[: self._kept(variant)]
             check = functools.partial(self._check, self._form(variant))
-            lowerings[self._check_key(variant)] = lowering(check, results, product, whole_x, peers)
+            add(self._check_key(variant), check, results, product, whole_x, peers, options=_UNTUNED)
             if self._traces(variant):
                 traced = functools.partial(self._call, variant, trace=True)
-                lowerings["trace", variant] = lowering(traced, scalar, parts)
+                add(("trace", variant), traced, scalar, parts)
         return lowerings
 
     def measure(self, programs: Programs, options: Options) -> list[Row]:
-        if reason := _refusal(self.shape):
-            return [row.failed(reason) for row in self.rows()]
+        refusals = {variant: self._refusal(variant) for variant in self._variants}
         mirror = self._mirror
-        mirror.open(self.shape.ranks)
+        if opened := not all(refusals.values()):
+            mirror.open(self.shape.ranks)
         errors = {
-            (link, variant): self._verify(programs, link, variant)
+            (link, variant): refusals[variant] or self._verify(programs, link, variant)
             for link in self._links
             for variant in self._variants
         }
         passed = [key for key, error in errors.items() if not error]
         timings = self._time(programs, passed, options) if passed else {}
-        if fault := mirror.fault():
+        if opened and (fault := mirror.fault()):
             raise RuntimeError(f"the kernel faulted while it was timed: {fault}")
 
         rows = []
@@ -159,14 +179,16 @@ class MirrorCase:
                 crosses_link=not (form.pushes and LINKS[link].on_host),
                 output_bytes=memory.output_size_in_bytes // self._calls,
                 scratch_bytes=memory.temp_size_in_bytes,
-                workspace_bytes=0 if form.pushes else _workspace_needed(self.shape),
+                workspace_bytes=0 if form.pushes else _workspace_needed(self.shape, variant),
                 calls_per_burst=self._calls,
+                load_s=options.load_s,
             )
             dot, alone, sequence = (timings[key] for key in _timing_keys(link))
             rows.append(row.timed(dot, alone, sequence, timings[link, variant]))
         return rows
 
     def _row(self, link: str, variant: Variant) -> Row:
+        ns_per_byte = self._mirror.links[link].ns_per_byte
         return Row.of(
             self.shape,
             engine=variant.engine,
@@ -174,16 +196,26 @@ class MirrorCase:
             variant=variant.label,
             card=self._mirror.card,
             rig="mirror",
+            paced_gb_s=round(1 / ns_per_byte, 6) if ns_per_byte else None,
         )
 
-    def _engine(self, variant: Variant) -> str:
+    def _refusal(self, variant: Variant) -> str:
+        if reason := _refusal(self.shape, variant):
+            return reason
+        try:
+            chosen = self._choice(variant)
+        except ValueError as error:
+            return str(error)
+        return "" if chosen.on_peers else f"auto leaves this call to XLA: {chosen.reason}"
+
+    def _choice(self, variant: Variant) -> choice.Choice:
         info = self._mirror.info(self.shape.ranks)
-        return choice.choose(variant.engine, self.shape.problem(variant.backward), info).engine
+        return choice.choose(variant.engine, variant.problem(self.shape), info)
 
     def _form(self, variant: Variant) -> reference.Form:
-        engine = registry.ON_PEERS[self._engine(variant)]
-        needs = engine.needs(self.shape.problem(variant.backward), dict(variant.tuning))
-        return reference.Form(fused=engine.name == PACED_ENGINE, one_hop=bool(needs.one_hop))
+        engine = registry.ON_PEERS[self._choice(variant).engine]
+        needs = engine.needs(variant.problem(self.shape), dict(variant.tuning))
+        return reference.Form(engine.name == PACED_ENGINE, bool(needs.one_hop), variant.hidden)
 
     def _traces(self, variant: Variant) -> bool:
         return self._trace and self._form(variant).fused
@@ -202,10 +234,10 @@ class MirrorCase:
         self, variant: Variant, position: jax.Array, parts: _Parts, trace: bool = False
     ) -> list[jax.Array]:
         info = self._mirror.info(self.shape.ranks)
-        problem = self.shape.problem(variant.backward)
+        problem = variant.problem(self.shape)
         tuning = dict(variant.tuning)
         call = Launch(info, problem, *parts, tuning=tuning, position=position, traced=trace)
-        return registry.ON_PEERS[self._engine(variant)].launch(call)
+        return registry.ON_PEERS[self._choice(variant).engine].launch(call)
 
     def _burst(
         self, variant: Variant, position: jax.Array, calls: list[_Parts]
@@ -216,7 +248,8 @@ class MirrorCase:
     def _check(
         self, form: reference.Form, results: list[jax.Array], *operands: jax.Array
     ) -> dict[str, reference.Mismatch]:
-        workspace = own_workspace(results[0], reference.workspace_elements(self.shape))
+        elements = reference.workspace_elements(self.shape, form.hidden)
+        workspace = own_workspace(results[0], elements)
         return reference.check(self.shape, form, results, workspace, *operands)
 
     def _verify(self, programs: Programs, link: str, variant: Variant) -> str:
@@ -231,7 +264,7 @@ class MirrorCase:
             burst = programs["burst", variant]
         except Exception as error:
             return str(error)
-        x, whole_x, weights, peers = programs["draw"](np.int32(next(_seeds)))
+        x, whole_x, weights, peers = _draw(programs, variant.hidden)
         mirror.use(link)
         mirror.fill(peers)
         try:
@@ -245,41 +278,42 @@ class MirrorCase:
             return fault
         product = programs["dot"]([whole_x] * calls, [weights[False]] * calls)[0]
         check = programs[self._check_key(variant)]
-        found = jax.block_until_ready([check(each, product, whole_x, peers) for each in results])
+        found = jax.device_get([check(each, product, whole_x, peers) for each in results])
         return next(filter(None, map(reference.describe, found)), "")
 
     def _time(
         self, programs: Programs, passed: Sequence[tuple[str, Variant]], options: Options
     ) -> dict[Hashable, Timing]:
         mirror, calls = self._mirror, self._calls
-        weights = []
-        for _ in range(calls):
-            drawn = jax.block_until_ready(programs["draw"](np.int32(next(_seeds))))
-            weights.append(drawn.weights)
-        by_layout = {variant.backward: variant for _, variant in passed}
+        forms = {(variant.backward, variant.hidden): variant for _, variant in passed}
+        drawn = {hidden: _draw(programs, hidden) for _, hidden in forms}
+        hidden = min(drawn)
+        weights = [_draw(programs, hidden).weights for _ in range(calls)]
         operands = {
-            backward: [self._cut(variant, drawn.x, w) for w in weights]
-            for backward, variant in by_layout.items()
+            form: [self._cut(variant, drawn[variant.hidden].x, w) for w in weights]
+            for form, variant in forms.items()
         }
         dot = functools.partial(
-            programs["dot"], [drawn.whole_x] * calls, [w[False] for w in weights]
+            programs["dot"], [drawn[hidden].whole_x] * calls, [w[False] for w in weights]
         )
-        copy = functools.partial(programs["link"], mirror.position)
+
+        def copy() -> Any:
+            return programs["link"](mirror.position)
 
         bursts: dict[Hashable, Burst] = {"dot": Burst(calls, dot)}
         for link, variant in passed:
             use = functools.partial(mirror.use, link)
-            parts = operands[variant.backward]
+            parts = operands[variant.backward, variant.hidden]
             fused = functools.partial(programs["burst", variant], mirror.position, parts)
             bursts[link, variant] = Burst(calls, fused, use)
             if not LINKS[link].ns_per_byte:
                 _, link_key, sequence_key = _timing_keys(link)
-                bursts[link_key] = Burst(calls, copy, use)
+                bursts[link_key] = Burst(calls, copy, use, multiplies=False)
                 bursts[sequence_key] = Burst(calls, lambda: (copy(), dot()), use)
-        timings = self._stopwatch.interleave(bursts, options.rounds, options.pause_ms / 1e3)
+        timings = self._stopwatch.interleave(bursts, *options.sampling)
 
         for link in self._links:
-            if ns_per_byte := LINKS[link].ns_per_byte:
+            if ns_per_byte := mirror.links[link].ns_per_byte:
                 _, link_key, sequence_key = _timing_keys(link)
                 link_us = self.shape.link_bytes * ns_per_byte / 1e3
                 timings[link_key] = Timing((link_us,))
@@ -289,7 +323,7 @@ class MirrorCase:
                 )
         for link, variant in passed:
             if self._traces(variant):
-                self._record(programs, link, variant, operands[variant.backward][0])
+                self._record(programs, link, variant, operands[variant.backward, variant.hidden][0])
         return timings
 
     def _record(self, programs: Programs, link: str, variant: Variant, parts: _Parts) -> None:
@@ -300,6 +334,10 @@ class MirrorCase:
         events = np.ascontiguousarray(words).view(np.uint64)
         key = TraceKey(self.shape.name, variant.label, link, mirror.card)
         self.traces[key] = events[events[:, 0] != 0]
+
+
+def _draw(programs: Programs, hidden: bool) -> reference.Operands:
+    return jax.block_until_ready(programs["draw", hidden](np.int32(next(_seeds))))
 
 
 def _timing_keys(link: str) -> tuple[Hashable, Hashable, Hashable]:

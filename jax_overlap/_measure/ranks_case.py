@@ -122,7 +122,7 @@ class RanksCase:
             "measured": (xs, ws),
         }
         bursts = {
-            name: Burst(calls, functools.partial(programs[name], *args))
+            name: Burst(calls, functools.partial(programs[name], *args), multiplies=name != "link")
             for name, args in operands.items()
         }
 
@@ -133,7 +133,7 @@ class RanksCase:
             return [row.failed(difference)]
         del got, expected
 
-        timings = self.stopwatch.interleave(bursts, options.rounds, options.pause_ms / 1e3)
+        timings = self.stopwatch.interleave(bursts, *options.sampling)
         self.group.check()
         memory = programs["measured"].memory_analysis()
         row = dataclasses.replace(
@@ -142,6 +142,7 @@ class RanksCase:
             output_bytes=memory.output_size_in_bytes // calls,
             scratch_bytes=memory.temp_size_in_bytes,
             calls_per_burst=calls,
+            load_s=options.load_s,
         )
         return [row.timed(**timings)]
 

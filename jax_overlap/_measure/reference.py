@@ -7,6 +7,7 @@ is of unit variance.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ class Form(NamedTuple):
 
     fused: bool
     one_hop: bool
+    hidden: bool = False
 
     @property
     def pushes(self) -> bool:
@@ -57,10 +59,11 @@ class Mismatch(NamedTuple):
     nans: jax.Array
 
 
-def workspace_elements(shape: Shape) -> int:
+def workspace_elements(shape: Shape, hidden: bool = False) -> int:
     if shape.collective == "all_gather":
         return shape.m // shape.ranks * shape.k
-    return shape.m * -(-shape.n // _STRIP_COLUMNS) * _STRIP_COLUMNS
+    owners = shape.ranks if hidden else 1
+    return shape.m * owners * -(-shape.n // (owners * _STRIP_COLUMNS)) * _STRIP_COLUMNS
 
 
 def noise(
@@ -81,13 +84,18 @@ def cut(
     return list(lax.split(x, shape.parts, x.ndim - 1)), list(lax.split(w, shape.parts, k_axis))
 
 
-def draw(shape: Shape, layouts: Sequence[bool], seed: jax.Array) -> Operands:
+def draw(shape: Shape, layouts: Sequence[bool], seed: jax.Array, hidden: bool = False) -> Operands:
     x_key, w_key, peers_key = jax.random.split(jax.random.key(seed), 3)
     w = noise(w_key, (shape.k, shape.n), shape.k**-0.5, shape.dtype)
-    peers = noise(peers_key, (shape.ranks - 1, workspace_elements(shape)), dtype=shape.dtype)
+    peers = noise(
+        peers_key, (shape.ranks - 1, workspace_elements(shape, hidden)), dtype=shape.dtype
+    )
     if shape.collective == "all_gather":
-        x = noise(x_key, (shape.m // shape.ranks, shape.k), dtype=shape.dtype)
-        whole_x = jnp.concatenate([x, peers.reshape(-1, shape.k)])
+        sizes = [shape.m, shape.k]
+        sizes[hidden] //= shape.ranks
+        x = noise(x_key, tuple(sizes), dtype=shape.dtype)
+        shards = jnp.concatenate([x[None], peers.reshape(-1, *sizes)])
+        whole_x = jnp.moveaxis(shards, 0, int(hidden)).reshape(shape.m, shape.k)
     else:
         x = whole_x = noise(x_key, (shape.m, shape.k), dtype=shape.dtype)
     return Operands(x[None], whole_x, {t: w.T if t else w for t in {False, *layouts}}, peers)
@@ -113,11 +121,17 @@ def check(
     """Compares a call's results, and what it left for its peers, with `jnp.dot`'s `product`."""
     outputs = len(shape.problem().n)
     y = jnp.concatenate(results[:outputs], axis=-1)[0]
-    share = -(-shape.m // shape.ranks)
+    axis = int(form.hidden)
+
+    def split(matrix: jax.Array) -> list[jax.Array]:
+        """This rank's rows or columns, and the others'."""
+        return jnp.split(matrix, [-(-matrix.shape[axis] // shape.ranks)], axis)
+
     if shape.collective == "all_gather":
+        shard, _ = split(whole_x)
         found = {
             "result": compare(y, product, 1.0),
-            "staged shard": compare(workspace.reshape(share, shape.k), whole_x[:share], None),
+            "staged shard": compare(workspace.reshape(shard.shape), shard, None),
         }
         if len(results) > outputs:
             found["gathered x"] = compare(results[outputs][0], whole_x, None)
@@ -127,24 +141,26 @@ def check(
     if form.pushes:
         return {"result": compare(y, shape.ranks * product, shape.ranks)}
 
-    read = _unstrip if form.fused else _rows
-    partials = [read(shape, peer) for peer in peers]
-    if form.one_hop:
-        return {"result": compare(y, sum(partials, start=product), 1 + jnp.abs(product))}
-    total = sum((partial[:share] for partial in partials), start=product[:share])
+    owners = shape.ranks if form.hidden else 1
+    read = functools.partial(_unstrip if form.fused else _dense, shape, owners)
+    partials = jax.vmap(read)(peers)
     scale = 1 + jnp.abs(product)
-    left = read(shape, workspace)
+    summed = product + partials.sum(0, dtype=jnp.float32)
+    if form.one_hop:
+        return {"result": compare(y, summed, scale)}
+    (total, _), (own, others), left = split(summed), split(product), read(workspace)
     if shape.collective == "reduce_scatter":
-        # No peer reads this rank's own rows, so they need not reach the workspace.
-        offered = jnp.concatenate([product[:share], left[share:]])
+        # No peer reads this rank's own share, so it need not reach the workspace.
+        offered = jnp.concatenate([own, split(left)[1]], axis)
         return {
-            "result": compare(y, total, scale[:share]),
+            "result": compare(y, total, split(scale)[0]),
             "partial product": compare(offered, product, 1.0),
         }
-    sums = [p[rank * share : (rank + 1) * share] for rank, p in enumerate(partials, start=1)]
+    rows = np.arange(len(total), shape.m)
+    sums = partials[rows // len(total) - 1, rows]
     return {
-        "result": compare(y, jnp.concatenate([total, *sums]), scale),
-        "workspace": compare(left, jnp.concatenate([total, product[share:]]), scale),
+        "result": compare(y, jnp.concatenate([total, sums]), scale),
+        "workspace": compare(left, jnp.concatenate([total, others]), scale),
     }
 
 
@@ -162,14 +178,16 @@ def describe(found: Mapping[str, Mismatch]) -> str:
     return "; ".join(complaints)
 
 
-def _rows(shape: Shape, workspace: jax.Array) -> jax.Array:
-    return workspace[: shape.m * shape.n].reshape(shape.m, shape.n).astype(jnp.float32)
+def _dense(shape: Shape, owners: int, workspace: jax.Array) -> jax.Array:
+    """The [m, n] matrix that a workspace holds as [owner, m, n / owners]."""
+    shares = workspace[: shape.m * shape.n].reshape(owners, shape.m, -1)
+    return shares.swapaxes(0, 1).reshape(shape.m, shape.n)
 
 
-def _unstrip(shape: Shape, workspace: jax.Array) -> jax.Array:
-    """The [m, n] float32 matrix that a workspace holds in swizzled strips."""
+def _unstrip(shape: Shape, owners: int, workspace: jax.Array) -> jax.Array:
+    """The [m, n] matrix that a workspace holds in swizzled strips, of each owner in turn."""
     row, column = jnp.indices((shape.m, shape.n), sparse=True)
-    strip, within = jnp.divmod(column, _STRIP_COLUMNS)
-    swizzled = within ^ (row % 8 * _VECTOR_ELEMENTS)
-    strips = workspace.reshape(-1, shape.m, _STRIP_COLUMNS)
-    return strips[strip, row, swizzled].astype(jnp.float32)
+    owner, column = lax.div(column, shape.n // owners), lax.rem(column, shape.n // owners)
+    strip, within = lax.div(column, _STRIP_COLUMNS), lax.rem(column, _STRIP_COLUMNS)
+    swizzled = within ^ (row & 7) * _VECTOR_ELEMENTS
+    return workspace.reshape(-1, shape.m, _STRIP_COLUMNS)[strip * owners + owner, row, swizzled]

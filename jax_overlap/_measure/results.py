@@ -21,6 +21,7 @@ from jax_overlap._measure.shapes import DTYPES, Shape, UsageError
 
 FORWARD = "forward"
 BACKWARD = "backward"
+HIDDEN = "hidden"
 MOST_EVENTS = 500_000
 
 _MOST_ROWS_BYTES = 128 << 20
@@ -93,12 +94,15 @@ class Row:
     host_late: list[str] = dataclasses.field(default_factory=list)
     parts: str = ""
     dtype: str = DTYPES[0]
+    paced_gb_s: float | None = 370.0
+    """The default is the rate in files that lack the field."""
+    load_s: float = 0.0
 
     @classmethod
     def of(cls, shape: Shape, **fields: Any) -> Row:
         own = dataclasses.asdict(shape)
         own["parts"] = "+".join(map(str, shape.parts))
-        return cls(**own, link_bytes=shape.link_bytes, **fields)
+        return cls(**own, link_bytes=shape.link_bytes, **{"paced_gb_s": None} | fields)
 
     def failed(self, error: BaseException | str) -> Row:
         return dataclasses.replace(self, error=str(error).strip() or repr(error))

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from jax_overlap._measure import text
+from jax_overlap._measure.mirror import PACED_GB_S
 from jax_overlap._measure.results import Row, TraceKey, write_rows, write_traces
 from jax_overlap._measure.shapes import Shape
 
@@ -30,6 +31,14 @@ class Options:
     trace: bool = False
     json: Path | None = None
     traces: Path | None = None
+    paced_gb_s: float = PACED_GB_S
+    load_s: float = 0.0
+    """If set, each program is timed while it runs for this long without a pause."""
+
+    @property
+    def sampling(self) -> tuple[int, float, float]:
+        """As `Stopwatch.interleave` takes it."""
+        return self.rounds, self.pause_ms / 1e3, self.load_s
 
 
 Lowerings = Mapping[Hashable, Callable[[], jax.stages.Lowered]]

@@ -69,11 +69,12 @@ class Shape:
         """The least that a rank must receive."""
         return COLLECTIVES[self.collective].link_bytes(self.payload_bytes, self.ranks)
 
-    def problem(self, transposed: bool = False) -> Problem:
+    def problem(self, transposed: bool = False, hidden: bool = False) -> Problem:
         gathers = COLLECTIVES[self.collective].gathers
         n, k = (self.parts or self.n, self.k) if gathers else (self.n, self.parts or self.k)
         kind = self.collective, self.dtype, transposed
-        return Problem.from_shape(CallShape(*kind, self.ranks, self.m, n, k))
+        problem = Problem.from_shape(CallShape(*kind, self.ranks, self.m, n, k))
+        return dataclasses.replace(problem, hidden=True, rows=self.m) if hidden else problem
 
 
 def read_shapes(path: Path = BUILT_IN) -> list[Shape]:

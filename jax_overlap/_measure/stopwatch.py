@@ -8,6 +8,7 @@ burst is queued before any of it runs.
 from __future__ import annotations
 
 import dataclasses
+import math
 import random
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -15,6 +16,7 @@ from typing import TypeVar
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -45,6 +47,8 @@ class Burst:
     calls: int
     enqueue: Callable[[], object]
     prepare: Callable[[], object] = lambda: None
+    multiplies: bool = True
+    """Without a matmul, sustained load does not change its time."""
 
 
 class Stopwatch:
@@ -95,14 +99,19 @@ class Stopwatch:
         return max(us for us, _ in readings) / burst.calls, all(ahead for _, ahead in readings)
 
     def interleave(
-        self, bursts: Mapping[Key, Burst], rounds: int, pause_s: float
+        self, bursts: Mapping[Key, Burst], rounds: int, pause_s: float, load_s: float = 0.0
     ) -> dict[Key, Timing]:
-        """Times each burst once a round, in a new order, each after a pause."""
+        """Times each burst once a round, in a new order, each after a pause.
+
+        With `load_s`, the bursts are timed one after another, each under its own load.
+        """
         for burst in bursts.values():
             # XLA runs a program once or twice before it replays it as a graph.
             burst.prepare()
             for _ in range(2):
                 jax.block_until_ready(burst.enqueue())
+        if load_s:
+            return {key: self._under_load(burst, rounds, load_s) for key, burst in bursts.items()}
         readings: dict[Key, list[tuple[float, bool]]] = {key: [] for key in bursts}
         order = list(bursts)
         shuffler = random.Random(0)  # Every process must draw the same order.
@@ -112,3 +121,18 @@ class Stopwatch:
                 time.sleep(pause_s)
                 readings[key].append(self.time(bursts[key]))
         return {key: Timing.of(values) for key, values in readings.items()}
+
+    def _under_load(self, burst: Burst, rounds: int, load_s: float) -> Timing:
+        """The clock settles in the first half. In the second, samples queue behind the load."""
+        us, _ = self.time(burst)
+        wanted = math.ceil(load_s * 1e6 / (2 * rounds * us * burst.calls)) * burst.multiplies
+        between = int(multihost_utils.broadcast_one_to_all(np.int32(wanted)))
+        prepared = Burst(burst.calls, burst.enqueue)
+        readings = []
+        for ahead in [between * (rounds + 1)] + [between] * (rounds - 1):
+            running = None
+            for _ in range(ahead):  # One runs while the next is queued.
+                running, last = burst.enqueue(), running
+                jax.block_until_ready(last)
+            readings.append(self.time(prepared))
+        return Timing.of(readings)

@@ -151,7 +151,7 @@ class _Rivals(RanksCase):
                 del bursts[rival]
         del found, expected
 
-        timings = self.stopwatch.interleave(bursts, options.rounds, options.pause_ms / 1e3)
+        timings = self.stopwatch.interleave(bursts, *options.sampling)
         self.group.check()
         for rival, timing in timings.items():
             rows[rival] = dataclasses.replace(

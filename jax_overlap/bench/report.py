@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich.cells import cell_len
 
-from jax_overlap._measure.results import BACKWARD, FORWARD, Row
+from jax_overlap._measure.results import BACKWARD, FORWARD, HIDDEN, Row
+from jax_overlap._measure.shapes import matches
 from jax_overlap._measure.text import printable, say
 
 _LONGEST_ERROR = 400
@@ -18,9 +19,12 @@ _WIDEST_COLUMN = 200
 _LINKS = {
     "card": "the peers are device memory, which shows the cost of fusing",
     "pcie": "the peers are pinned host memory",
-    "paced": "a simulated link of 370 GB/s and 2 us; link and sequence are computed",
+    "paced": "a simulated link of {rate:g} GB/s and 2 us; link and sequence are computed",
     "gpus": "link is XLA's collective alone, sequence is the xla engine",
 }
+# Beside the classes, as --only would choose them, and the links on which each is summed up.
+_SELECTIONS = {"decode-*": ("card", "paced", "gpus"), "gpt3-*,ratio": ("pcie",)}
+_FORMS = {BACKWARD: "Backward form over forward form", HIDDEN: "Hidden form over token form"}
 
 
 def rig_title(rig: str, card: str) -> str:
@@ -36,19 +40,24 @@ def print_report(rows: Sequence[Row]) -> None:
         say(printable(rig_title(rig, card)))
     if timed:
         say("Times are medians in us per call; +- is half the interquartile range.")
+    for seconds in dict.fromkeys(row.load_s for row in timed if row.load_s):
+        say(f"Each program was timed under {seconds:g} s of its own load.")
     for group in grouped(timed, lambda row: f"{row.link} {row.engine}").values():
         link = group[0].link
-        say(f"\n{printable(link)}: {_LINKS.get(link, 'a link that this release does not know')}")
+        about = _LINKS.get(link, "a link that this release does not know")
+        say(f"\n{printable(link)}: {about.format(rate=group[0].paced_gb_s or 0)}")
         print_table(
             ["shape", "dot", "link", "sequence", group[0].engine, "+-", "/dot", "/floor", "hidden"],
             (_cells(row) for row in group),
         )
     if means := list(_means(timed)):
-        say("\nGeometric means")
-        print_table(["engine, link, class", "shapes", "/dot", "/floor", "worst /floor"], means)
-    if ratios := list(_backward_ratios(timed)):
-        say("\nBackward form over forward form")
-        print_table(["shape", *dict.fromkeys(row.link for row in timed)], ratios)
+        say("\nGeometric means of the ratios, and means of the differences in us")
+        titles = ["/dot", "worst", "/floor", "worst", "-dot", "worst", "-(dot+link)", "worst"]
+        print_table(["engine, link, class", "shapes", *titles], means)
+    for form, title in _FORMS.items():
+        if ratios := list(_form_ratios(timed, form)):
+            say(f"\n{title}")
+            print_table(["shape", *dict.fromkeys(row.link for row in timed)], ratios)
     print_problems(rows)
 
 
@@ -117,26 +126,55 @@ def _cells(row: Row) -> list[str]:
 
 def _means(rows: Sequence[Row]) -> Iterator[list[str]]:
     forward = (row for row in rows if row.variant == FORWARD)
-    classes = grouped(forward, lambda r: f"{r.engine}, {r.link}, {r.category or 'no class'}")
-    for name, group in classes.items():
-        over_dot = [row.over_dot for row in group if row.over_dot]
-        over_floor = [row.over_floor for row in group if row.over_floor]
-        if len(group) > 1:
-            yield [
-                name,
-                str(len(group)),
-                ratio(statistics.geometric_mean(over_dot) if over_dot else None),
-                ratio(statistics.geometric_mean(over_floor) if len(over_floor) > 1 else None),
-                ratio(max(over_floor, default=None)),
+    for place, of_link in grouped(forward, lambda row: f"{row.engine}, {row.link}").items():
+        groups = grouped(of_link, _class)
+        for patterns, links in _SELECTIONS.items():
+            groups[patterns] = [
+                row
+                for row in of_link
+                if row.link in links
+                and any(matches(each, row.name, row.category) for each in patterns.split(","))
             ]
+        for name, group in groups.items():
+            if len(group) > 1:
+                yield [f"{place}, {name}", str(len(group)), *_summary(group)]
 
 
-def _backward_ratios(rows: Sequence[Row]) -> Iterator[list[str]]:
+def _class(row: Row) -> str:
+    return row.category or "no class"
+
+
+def _summary(rows: Sequence[Row]) -> Iterator[str]:
+    """The mean and the worst of each figure."""
+    for ratios in ([row.over_dot for row in rows], [row.over_floor for row in rows]):
+        yield ratio(_geometric_mean(ratios))
+        yield ratio(max(filter(None, ratios), default=None))
+    extra = [(r.measured_us - r.dot_us, r) for r in rows if r.measured_us and r.dot_us]
+    beyond_link = [us - row.link_us for us, row in extra if row.link_us and row.crosses_link]
+    for differences in ([us for us, _ in extra], beyond_link):
+        yield f"{statistics.fmean(differences):+.1f}" if len(differences) > 1 else "-"
+        yield f"{max(differences):+.1f}" if differences else "-"
+
+
+def _geometric_mean(ratios: Iterable[float | None]) -> float | None:
+    known = list(filter(None, ratios))
+    return statistics.geometric_mean(known) if len(known) > 1 else None
+
+
+def _form_ratios(rows: Sequence[Row], form: str) -> Iterator[list[str]]:
+    """Of each shape, then the geometric mean of each class."""
     times = {(row.name, row.engine, row.link, row.variant): row.measured_us for row in rows}
     links = dict.fromkeys(row.link for row in rows)
-    for call in dict.fromkeys((row.name, row.engine) for row in rows if row.variant == BACKWARD):
-        pairs = ([times.get((*call, link, form)) for form in (BACKWARD, FORWARD)] for link in links)
-        yield [" ".join(call), *(ratio(b / f if b and f else None) for b, f in pairs)]
+    calls = {(row.name, row.engine): _class(row) for row in rows if row.variant == form}
+    classes = defaultdict(list)
+    for (name, engine), category in calls.items():
+        pairs = ([times.get((name, engine, link, v)) for v in (form, FORWARD)] for link in links)
+        ratios = [ours / forward if ours and forward else None for ours, forward in pairs]
+        classes[f"class {category} {engine}"].append(ratios)
+        yield [f"{name} {engine}", *map(ratio, ratios)]
+    for name, lines in classes.items():
+        if len(lines) > 1:
+            yield [name, *(ratio(_geometric_mean(column)) for column in zip(*lines, strict=True))]
 
 
 def _places(rows: Sequence[Row]) -> str:

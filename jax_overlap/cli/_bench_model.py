@@ -26,7 +26,10 @@ _WORK = {
     "sequence": "tokens in a sequence, and in the cache of a decode step",
     "decode_batch": "sequences in a decode step",
 }
-_OF_SHAPES = ("only", "link", "backward", "traces", "timeline", "from_json", "from_traces")
+_OF_SHAPES = (
+    *("only", "link", "paced_gb_s", "load_s", "backward", "hidden"),
+    *("traces", "timeline", "from_json", "from_traces"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from jax_overlap._engines import choice
 from jax_overlap._measure import arguments, session
 from jax_overlap._measure.mirror_case import Variant, mirror_cases
 from jax_overlap._measure.ranks_case import ranks_cases
-from jax_overlap._measure.results import BACKWARD, FORWARD, Row, Traces, read_records, read_traces
+from jax_overlap._measure.results import BACKWARD, HIDDEN, Row, Traces, read_records, read_traces
 from jax_overlap._measure.shapes import UsageError, matches, read_shapes, select
 from jax_overlap.bench.model.rows import StepRow
 from jax_overlap.bench.report import print_report
@@ -39,6 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--backward",
         action="store_true",
         help="also time each shape with a transposed weight and its gathered x kept",
+    )
+    add(
+        "--hidden",
+        action="store_true",
+        help="also time each gather and reduce-scatter with the hidden dimension split",
     )
     add("--plot", type=Path, metavar="FILE", help="draw the rows (.png, .svg or .pdf)")
     add("--timeline", type=Path, metavar="FILE", help="draw the tiles and transfers of one call")
@@ -133,9 +138,10 @@ def _measured(args: argparse.Namespace) -> tuple[list[Row], Traces]:
     engines = _engines(args, default="fused")
     real_ranks, options = arguments.choose_rig(args, options)
     if real_ranks:
-        if args.backward or options.trace:
+        if args.backward or args.hidden or options.trace:
             raise UsageError(
-                "--backward, --timeline and --traces run on the mirror rig; add --link card"
+                "--backward, --hidden, --timeline and --traces run on the mirror rig; add --link "
+                "card"
             )
         cases = [case for engine in engines for case in ranks_cases(shapes, engine, options)]
         return session.run(cases, options)
@@ -145,12 +151,10 @@ def _measured(args: argparse.Namespace) -> tuple[list[Row], Traces]:
             "--engine xla needs real ranks: several GPUs and no --link. On the mirror rig, the "
             "sequence column is the time without overlap"
         )
-    forms = {FORWARD: False} | ({BACKWARD: True} if args.backward else {})
-    variants = [
-        Variant(label, backward, engine=engine)
-        for engine in engines
-        for label, backward in forms.items()
-    ]
+    forms = [Variant()]
+    forms += [Variant(BACKWARD, backward=True)] * args.backward
+    forms += [Variant(HIDDEN, hidden=True)] * args.hidden
+    variants = [dataclasses.replace(form, engine=engine) for engine in engines for form in forms]
     with mirror_cases(dict.fromkeys(shapes, variants), links, options) as mirrored:
         return session.run(mirrored, options)
 

@@ -20,12 +20,14 @@ BF16 = ml_dtypes.bfloat16
 CALL_US = {"card": 110.0, "pcie": 230.0, "paced": 120.0}
 COPY_US = {"card": 20.0, "pcie": 200.0}
 DOT_US = 100.0
+HIDDEN_US = 11.0
 
 
-def element_index(rows, columns):
+def element_index(rows, columns, owners=1):
     """Where each element of a partial product lies: partial_offset(), in elements."""
     row, column = np.indices((rows, columns))
-    strip, vector = column // 64, column % 64 // 8
+    owner, column = np.divmod(column, columns // owners)
+    strip, vector = column // 64 * owners + owner, column % 64 // 8
     offset = (strip * rows + row) * 128 + (vector ^ (row & 7)) * 16
     return offset // 2 + column % 8
 
@@ -34,23 +36,27 @@ def decode(attributes):
     p = types.SimpleNamespace(**attributes)
     p.ns, p.ks, p.transposed = p.n.tolist(), p.k.tolist(), p.w_layout == "column_major"
     p.n, p.k = sum(p.ns), sum(p.ks)
+    p.owners = p.ranks if p.hidden else 1
     return p
 
 
 def needs(attributes, knobs):
     p = decode(attributes)
     if p.collective == "all_gather":
-        workspace_bytes = p.rows * p.k * 2
+        workspace_bytes = p.rows * p.k // p.owners * 2
     else:
         rows = p.rows * (p.ranks if p.collective == "reduce_scatter" else 1)
-        workspace_bytes = rows * -(-p.n // 64) * 128
+        workspace_bytes = rows * -(-p.n // p.owners // 64) * 128
     small = workspace_bytes <= 4096 and knobs.get("hop_bytes", 0) >= 0
     one_hop = p.collective == "all_reduce" and small
     return types.SimpleNamespace(workspace_bytes=workspace_bytes, scratch_bytes=0, one_hop=one_hop)
 
 
 def refusal(attributes):
-    return "" if decode(attributes).k % 8 == 0 else "K must be a multiple of 8"
+    p = decode(attributes)
+    if (p.k if p.collective == "all_gather" else p.n) % p.owners:
+        return "the ranks cannot split the hidden dimension"
+    return "" if p.k % 8 == 0 else "K must be a multiple of 8"
 
 
 class Double:
@@ -98,7 +104,7 @@ class Double:
         self.fault_text = ""
 
     def use(self, on_host, ns_per_byte, latency_ns):
-        self.on_host = on_host
+        self.on_host, self.ns_per_byte = on_host, ns_per_byte
         self.link = "pcie" if on_host else "paced" if ns_per_byte and latency_ns else "card"
 
     def fill(self, pointer, peers, nbytes):
@@ -159,7 +165,7 @@ class Double:
         assert position == 0 and group == self.opened[-1]
         self.tuning = collections.Counter(tuning)
         self.weights_in_burst.append(operands[-1].tobytes())
-        self._advance(CALL_US[self.link] + self.tuning["movers"])
+        self._advance(CALL_US[self.link] + self.tuning["movers"] + HIDDEN_US * problem["hidden"])
         p = decode(problem)
         xs, ws = operands[: len(p.ks)], [w.T if p.transposed else w for w in operands[len(p.ks) :]]
         assert [w.shape for w in ws] == [(k, n) for k in p.ks for n in p.ns]
@@ -176,17 +182,20 @@ class Double:
         peers, workspace = self.peers[self.on_host].view(x.dtype), self.workspace.view(x.dtype)
         if p.collective == "all_gather":
             workspace[: x.size] = x.ravel()
-            gathered = np.concatenate([x, *(peer[: x.size].reshape(x.shape) for peer in peers)])
-            return [(gathered.astype(np.float64) @ w).astype(x.dtype), gathered]
+            shards = [x, *(peer[: x.size].reshape(x.shape) for peer in peers)]
+            gathered = np.concatenate(shards, int(p.hidden))
+            y = (gathered.astype(np.float64) @ w).astype(x.dtype)
+            return [y, np.full_like(gathered, np.nan) if p.drops_gathered else gathered]
         partial = (x.astype(np.float64) @ w).astype(x.dtype)
         if one_hop:
             return [(p.ranks * partial.astype(np.float32)).astype(x.dtype)]
-        index = element_index(*partial.shape)
+        index = element_index(*partial.shape, p.owners)
         workspace[index] = partial
         share = p.rows if p.collective == "reduce_scatter" else -(-p.rows // p.ranks)
-        total = partial[:share].astype(np.float32)
+        own = np.s_[:, : p.n // p.ranks] if p.hidden else np.s_[:share]
+        total = partial[own].astype(np.float32)
         for peer in peers:
-            total += peer[index[:share]].astype(np.float32)
+            total += peer[index[own]].astype(np.float32)
         total = total.astype(x.dtype)
         if p.collective == "reduce_scatter":
             return [total]

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench_double import CALL_US, COPY_US, DOT_US, Double, element_index, trace
+from bench_double import CALL_US, COPY_US, DOT_US, HIDDEN_US, Double, element_index, trace
 from jax_overlap import cli
-from jax_overlap._measure.results import Timing, read_traces
+from jax_overlap._measure.results import Timing, read_rows, read_traces
+from jax_overlap._measure.shapes import read_shapes
 from jax_overlap.bench import timeline
 
 SHAPES = """name,collective,ranks,m,n,k,class
@@ -54,7 +55,7 @@ def test_every_collective_on_every_link(double, capsys):
     timed = {(r["name"], r["link"], r["variant"]): r for r in rows if not r["error"]}
     assert len(timed) == 4 * 3 * 2
     for (_, link, _), row in timed.items():
-        link_us = COPY_US.get(link, row["link_bytes"] / 370e3)
+        link_us = COPY_US.get(link, row["link_bytes"] / 340e3)
         assert (row["dot_us"], row["measured_us"]) == (DOT_US, CALL_US[link])
         assert row["link_us"] == pytest.approx(link_us)
         assert row["sequence_us"] == pytest.approx(DOT_US + link_us)
@@ -82,6 +83,74 @@ def test_auto_is_timed_beside_the_engine_that_it_chooses(double, capsys):
         ("auto", CALL_US["card"]),
     ]
     assert "auto, card, big" in capsys.readouterr().out
+
+
+def test_the_hidden_form_is_checked_and_timed_beside_the_token_form(double, capsys):
+    Path("shapes.csv").write_text(SHAPES + "uneven,all_gather,3,6,8,16,small\n")
+    status, rows = bench("--only", "big,wide,uneven", "--link", "card", "--hidden")
+    assert status == 1
+    hidden = {r["name"]: r["error"] or r["measured_us"] for r in rows if r["variant"] == "hidden"}
+    assert hidden == {
+        "up": CALL_US["card"] + HIDDEN_US,
+        "down": CALL_US["card"] + HIDDEN_US,
+        "uneven": "the ranks cannot split the hidden dimension",
+    }
+    assert not any(row["error"] for row in rows if row["variant"] == "forward")
+    assert "class big fused 1.100" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_wrong_column_of_a_hidden_partial_product_is_seen(double):
+    def tamper(double, results):
+        if results[0].shape[1] == 30:
+            double.workspace[element_index(30, 72, owners=3)[4, 50]] += 1
+
+    double.tamper = tamper
+    _, (token, hidden) = bench("--only", "down", "--link", "card", "--hidden")
+    assert not token["error"]
+    assert "in 1 rows of 4..4, 1 columns of 50..50" in hidden["error"]
+
+
+def test_the_paced_rate_reaches_the_rig_and_the_file_and_older_files_read_as_370(double, capsys):
+    _, (row,) = bench("--only", "up", "--link", "paced", "--paced-gb-s", "50")
+    assert double.ns_per_byte == 1 / 50 and row["link_us"] == pytest.approx(row["link_bytes"] / 5e4)
+    assert row.pop("paced_gb_s") == 50 and "link of 50 GB/s" in capsys.readouterr().out
+    Path("old.json").write_text(json.dumps([row]))
+    assert read_rows(Path("old.json"))[0].paced_gb_s == 370
+
+
+def test_under_load_a_program_runs_for_the_time_given(double, capsys):
+    calls = itertools.count()
+    double.tamper = lambda double, results: next(calls)
+    _, (row,) = bench("--only", "up", "--link", "card", "--load-s", "0.01")
+    assert (row["measured_us"], row["load_s"]) == (CALL_US["card"], 0.01)
+    assert 1 <= next(calls) * CALL_US["card"] / 1e4 <= 1.3
+    assert "under 0.01 s of its own load" in capsys.readouterr().out
+
+
+def test_the_summary_gives_each_class_and_selection_its_means(double, capsys):
+    _, (row,) = bench("--only", "up", "--link", "card")
+    figures = {"decode-a": (10, 14), "decode-b": (20, 45), "cube": (1, 100)}
+    saved = [
+        row
+        | {"name": name, "category": "latency", "dot_us": dot, "link_us": 5, "measured_us": us}
+        | {"over_dot": us / dot, "over_floor": us / max(dot, 5)}
+        for name, (dot, us) in figures.items()
+    ]
+    Path("saved.json").write_text(json.dumps(saved))
+    assert cli.main(["bench", "--from-json", "saved.json"]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "card, latency 3 6.804 100.000 3.979 20.000 +42.7 +99.0 +37.7 +94.0" in printed
+    assert "card, decode-* 2 1.775 2.250 1.775 2.250 +14.5 +25.0 +9.5 +20.0" in printed
+
+
+def test_drawn_shapes_fill_each_class_by_the_rules_that_the_built_in_ones_obey(tmp_path, capsys):
+    draw = script("draw_shapes")
+    draw.main(["7", "--count", "4"])
+    (tmp_path / "drawn.csv").write_text(capsys.readouterr().out)
+    drawn = read_shapes(tmp_path / "drawn.csv")
+    real = [shape for shape in read_shapes() if shape.category != "ratio"]
+    assert sorted(s.category for s in drawn) == sorted([*{s.category for s in real}] * 4)
+    assert [s.name for s in drawn + real if draw.classify(s) != s.category] == []
 
 
 def spoil_result(double, results):
