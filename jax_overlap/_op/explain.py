@@ -40,6 +40,10 @@ class Explanation:
     reason: str
     repeats: int = 1
     """In a compiled program: the turns of the loops around it, where XLA knows them."""
+    hidden: bool = False
+    """The ranks split K of a gather, or N of a reduce-scatter."""
+    widens: bool = False
+    """Operands of 16 bits give partial products and results in float32."""
 
     @property
     def flops(self) -> int:
@@ -52,12 +56,14 @@ class Explanation:
         if not (kind := COLLECTIVES.get(self.collective or "")):
             return 0
         elements = self.m * (self.k if kind.gathers else sum(self.n))
-        return kind.link_bytes(elements * jax.numpy.dtype(self.dtype).itemsize, self.ranks)
+        dtype = "float32" if self.widens and not kind.gathers else self.dtype
+        return kind.link_bytes(elements * jax.numpy.dtype(dtype).itemsize, self.ranks)
 
     def __str__(self) -> str:
+        form = ", hidden dimension" * self.hidden + f", {self.dtype}" + " to float32" * self.widens
         return (
             f"{self.collective or 'local matmul'} over {describe_axes(self.axes)} "
-            f"(size {self.ranks}), {self.dtype} m={self.m} n={'+'.join(map(str, self.n)) or 0} "
+            f"(size {self.ranks}){form} m={self.m} n={'+'.join(map(str, self.n)) or 0} "
             f"k={self.k}: {self.engine} ({self.reason})"
         )
 
@@ -100,17 +106,20 @@ def _explain_node(node: Node, repeats: int) -> Explanation | None:
         return None
     call = report.attributes_in(node.config.decode())
     reason = report.reason_in(node)
+    shards = 1 if call["hidden"] else COLLECTIVES[call["collective"]].shards(call["ranks"])
     return Explanation(
         call["collective"],
         GroupInfo.axes_in(call["group"]),
         call["ranks"],
-        call["outer"] * call["rows"] * COLLECTIVES[call["collective"]].shards(call["ranks"]),
+        call["outer"] * call["rows"] * shards,
         call["n"],
         sum(call["k"]),
         call["x_dtype"],
         engine,
         f"rewritten; {reason}" if reason else "the program makes this call itself",
         repeats,
+        call["hidden"],
+        call["out_dtype"] != call["x_dtype"],
     )
 
 
@@ -186,4 +195,6 @@ def _explain_primitive(eqn: JaxprEqn, within: Program) -> Explanation:
         problem.x.dtype,
         choice.engine,
         with_note(spec.note, choice.reason),
+        hidden=problem.hidden,
+        widens=problem.widens,
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
@@ -37,8 +38,12 @@ class Call:
         xs: Sequence[Matrix],
         products: Sequence[Product],
         moved_results: int,
+        **form: Any,
     ) -> Call:
-        """Raises `Unfit`. `moved_results` counts the results' elements that must be transposed."""
+        """Raises `Unfit`. `moved_results` counts the results' elements that must be transposed.
+
+        `form` has the keywords of `Problem.of`.
+        """
         dtype = products[0].dtype
 
         def weights(transposed: bool) -> list[Matrix]:
@@ -50,12 +55,14 @@ class Call:
             [jax.ShapeDtypeStruct(matrix.view.shape, dtype) for matrix in each] for each in (xs, ws)
         )
         tf32 = products[0].tf32
-        problem = Problem.of(collective, group.ranks, x_shapes, w_shapes, (), transposed, tf32)
+        problem = Problem.of(
+            collective, group.ranks, x_shapes, w_shapes, (), transposed, tf32, **form
+        )
         chosen = choice.choose("auto", problem, group)
         if not chosen.on_peers:
             chosen.warn_if_mendable()
             raise Unfit(chosen.reason)
-        copied_bytes = (_moved([*xs, *ws]) + moved_results) * problem.x.bytes
+        copied_bytes = _moved([*xs, *ws]) * problem.x.bytes + moved_results * problem.out.bytes
         if not cost.repays_copying(problem, group, copied_bytes):
             raise Unfit("transposing its matmul's arrays would take longer than it does")
         return cls(group, problem, chosen, [*xs, *ws])

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jax_overlap._base.hlo import Field
 from jax_overlap._base.limits import MOST_PARTS
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._rewrite.calls import REACH, Call
 from jax_overlap._rewrite.graph import Graph, Node, descendants
-from jax_overlap._rewrite.products import Matrix, Product, Unfit, fitting
+from jax_overlap._rewrite.products import Matrix, Product, Unfit, first_fit, fitting, is_rounding
 from jax_overlap._rewrite.views import View
 
 
@@ -26,7 +26,11 @@ class _Reader:
     whole: View
     """From all ranks' arrays to the matmul's `[M, K]`."""
     shard: View
-    """From this rank's array to `[outer, rows, K]`."""
+    """From this rank's array to `[outer, rows, K]`, or to `[1, M, K / ranks]`."""
+
+    @property
+    def hidden(self) -> bool:
+        return self.shard.shape[2] != self.whole.shape[1]
 
 
 def rewrite(graph: Graph, gathers: Sequence[Node], group: GroupInfo) -> dict[Node, str]:
@@ -36,8 +40,13 @@ def rewrite(graph: Graph, gathers: Sequence[Node], group: GroupInfo) -> dict[Nod
         try:
             _replace(graph, alike, group)
         except Unfit as why:
-            left |= dict.fromkeys(alike, str(why))
+            left |= dict.fromkeys(_share(graph, alike), str(why))
     return left
+
+
+def from_all_ranks(gather: Node, ranks: int) -> View | None:
+    """From all ranks' arrays to the gather's result."""
+    return gather.operands[0].origin()[1].with_ranks(ranks, *gather.integers(Field.DIMENSIONS))
 
 
 def _of_one_value(gathers: Sequence[Node]) -> Iterator[list[Node]]:
@@ -54,12 +63,22 @@ def _of_one_value(gathers: Sequence[Node]) -> Iterator[list[Node]]:
             yield near
 
 
+def _share(graph: Graph, gathers: Sequence[Node]) -> Iterable[Node]:
+    """Makes one of those that are the same, which XLA does not always. Returns those that stay."""
+    kept: dict[object, Node] = {}
+    for gather in gathers:
+        same = kept.setdefault((gather.operands[0].origin(), gather.shape), gather)
+        if same is not gather:
+            graph.replace({gather: same})
+    return kept.values()
+
+
 def _carriers(gather: Node) -> list[tuple[Node, View]]:
     """The gather itself or, if it is only ever cast to one narrower dtype, those casts."""
     uses = [(user, view) for _, user, view in gather.uses()]
-    kinds = {(user.opcode, user.dtype) for user, _ in uses}
-    narrows = kinds in ({("convert", "bfloat16")}, {("convert", "float16")})
-    return uses if narrows and gather.dtype == "float32" else [(gather, View.of(gather.dims))]
+    casts = {user.dtype if user.opcode == "convert" else "" for user, _ in uses}
+    narrows = len(casts) == 1 and is_rounding(gather.dtype, *casts)
+    return uses if narrows else [(gather, View.of(gather.dims))]
 
 
 def _replace(graph: Graph, gathers: Sequence[Node], group: GroupInfo) -> None:
@@ -69,15 +88,24 @@ def _replace(graph: Graph, gathers: Sequence[Node], group: GroupInfo) -> None:
         raise Unfit("it gathers the result of another call, in an order of its own")
     carriers: dict[Node, View] = {}
     for gather in gathers:
-        (axis,) = gather.integers(Field.DIMENSIONS)
-        whole = fitting(gather.operands[0].origin()[1].with_ranks(group.ranks, axis))
+        whole = fitting(from_all_ranks(gather, group.ranks))
         carriers |= {node: fitting(whole.then(view)) for node, view in _carriers(gather)}
 
-    readers = _best(list(_readers(carriers, group.ranks)))
-    products = [reader.product for reader in readers]
-    moved = sum(p.result.size for p in products if p.result.moves_data)
-    call = Call.of(group, "all_gather", [Matrix(source, readers[0].shard)], products, moved)
+    def call_for(readers: Sequence[_Reader]) -> Call:
+        first, products = readers[0], [reader.product for reader in readers]
+        read_by = {user for carrier in carriers for _, user, _ in carrier.uses()}
+        return Call.of(
+            group,
+            "all_gather",
+            [Matrix(source, first.shard)],
+            products,
+            sum(p.result.size for p in products if p.result.moves_data),
+            hidden=first.hidden,
+            result=first.result.dtype,
+            drops_gathered=read_by == {product.dot for product in products},
+        )
 
+    readers, call = first_fit(_choices(list(_readers(carriers, group.ranks))), call_for)
     *ys, gathered = call.emit(graph, gathers[0])
     graph.replace(
         {r.result: graph.view(y, r.product.result) for r, y in zip(readers, ys, strict=True)}
@@ -111,27 +139,29 @@ def _readers(carriers: Mapping[Node, View], ranks: int) -> Iterator[_Reader]:
 
 
 def _reader(dot: Node, side: int, operand: View, ranks: int) -> _Reader:
-    product, result = Product.of(dot, side), dot
+    product = Product.of(dot, side)
     whole = fitting(operand.then(product.x))
     shard = whole.without_ranks(ranks, whole.size // ranks)
-    k = whole.shape[1]
-    if shard is None or shard.shape[1] % k:
-        raise Unfit("it gathers a dimension that its matmul contracts")
-    if dot.dtype != product.dtype:
-        result = dot.users[0]
-        if dot.users != [result] or (result.opcode, result.dtype) != ("convert", product.dtype):
-            raise Unfit(f"its matmul returns {dot.dtype} from {product.dtype} operands")
-    return _Reader(product, result, whole, shard.reshape(shard.shape[0], shard.shape[1] // k, k))
+    m, k = whole.shape
+    if shard and shard.shape[1] % k == 0:
+        shard = shard.reshape(shard.shape[0], shard.shape[1] // k, k)
+    elif shard and shard.shape[0] == m:
+        shard = shard.reshape(1, m, k // ranks)
+    else:
+        raise Unfit("it gathers an inner one of several dimensions that its matmul contracts")
+    rounds = [(user.opcode, user.dtype) for user in dot.users] == [("convert", product.dtype)]
+    return _Reader(product, dot.users[0] if rounds else dot, whole, shard)
 
 
-def _best(readers: Sequence[_Reader]) -> list[_Reader]:
-    """The most work that one call can take. The other matmuls read its gathered result."""
+def _choices(readers: Sequence[_Reader]) -> list[list[_Reader]]:
+    """The matmuls that one call can take, best first. The others read its gathered result."""
     ready = min(reader.product.dot.level for reader in readers)
     alike = collections.defaultdict(list)
     for reader in sorted(readers, key=lambda reader: -reader.product.n):
         product = reader.product
         # The call waits for all its weights, and holds all its results.
         if product.dot.level <= ready + 1:
-            alike[reader.whole, product.tf32, product.w.view.moves_data].append(reader)
+            form = reader.whole, reader.result.dtype, product.tf32, product.w.view.moves_data
+            alike[form].append(reader)
     calls = [same[:MOST_PARTS] for same in alike.values()]
-    return max(calls, key=lambda call: sum(reader.product.n for reader in call))
+    return sorted(calls, key=lambda c: (c[0].shard.moves_data, -sum(r.product.n for r in c)))

@@ -154,9 +154,11 @@ class Graph:
         return [*fields, (_ROOT_ID, ids[self.caller.operands[0]])]
 
 
-_PURE = {"reshape", "transpose", "convert", "add", "dot", "dynamic-slice", "get-tuple-element"}
-_PURE |= {"slice", "concatenate"}
-_PURE |= {"all-gather", "all-reduce", "reduce-scatter", "opt-barrier"}
+ELEMENTWISE = {"add", "subtract", "multiply", "divide", "negate", "maximum", "minimum", "convert"}
+"""Some of those that have no attributes."""
+_PURE = {*ELEMENTWISE, "reshape", "transpose", "broadcast", "slice", "dynamic-slice", "concatenate"}
+_PURE |= {"dot", "get-tuple-element", "opt-barrier"}
+_PURE |= {"all-gather", "all-reduce", "reduce-scatter", "all-to-all"}
 
 
 def descendants(nodes: Iterable[Node]) -> set[Node]:

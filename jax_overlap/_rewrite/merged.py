@@ -21,28 +21,32 @@ def split_before(graph: Graph, collective: Node) -> None:
         if node.opcode in ("add", "convert"):
             pending += node.operands
         elif node.opcode == "slice" and (dot := node.operands[0].origin()[0]).opcode == "dot":
-            _split(graph, dot)
+            split(graph, dot)
 
 
-def _split(graph: Graph, dot: Node) -> None:
+def split(graph: Graph, dot: Node) -> list[Node]:
+    """Returns the matmuls that replace it, if any."""
     numbers = dot.message(Field.DOT)
     if any(len(node.dims) != 2 or not node.shape.is_plain for node in (dot, *dot.operands)):
-        return
+        return []
     for side, operand in enumerate(dot.operands):
         contracted = wire.unpack(wire.get(numbers, 1 + side, b""))
         if len(contracted) != 1 or wire.get(numbers, 3):
-            return
+            return []
         free = 1 - contracted[0]
         pieces = _pieces(operand, free)
         spans = {user: _span(user, view, side, dot.dims[side]) for _, user, view in dot.uses()}
         if set(spans.values()) <= set(pieces):
             replacements: dict[Node, Node] = {}
+            products = []
             for span, piece in pieces.items():
                 if users := [user for user in spans if spans[user] == span]:
                     product = _product(graph, dot, side, piece, free)
+                    products.append(product)
                     replacements |= {u: graph.view(product, View.of(u.dims)) for u in users}
             graph.replace(replacements)
-            return
+            return products
+    return []
 
 
 def _pieces(operand: Node, free: int) -> dict[tuple[int, int], Node]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from jax_overlap._base import wire
 from jax_overlap._base.hlo import Field
@@ -11,10 +13,27 @@ from jax_overlap._rewrite.graph import Node
 from jax_overlap._rewrite.views import View
 
 _DEFAULT, _HIGHEST = 0, 2
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Unfit(Exception):
     """Why a collective is left to XLA."""
+
+
+def is_rounding(source: str, target: str) -> bool:
+    return source == "float32" and target in ("bfloat16", "float16")
+
+
+def first_fit(options: Iterable[T], attempt: Callable[[T], R]) -> tuple[T, R]:
+    """If `attempt` finds all unfit, the first one's reason is raised."""
+    reasons = []
+    for option in options:
+        try:
+            return option, attempt(option)
+        except Unfit as why:
+            reasons.append(why)
+    raise reasons[0]
 
 
 def fitting(view: View | None) -> View:
@@ -64,6 +83,8 @@ class Product:
         x, w = dot.operands[side], dot.operands[1 - side]
         if x.dtype != w.dtype:
             raise Unfit(f"its matmul multiplies {x.dtype} by {w.dtype}")
+        if dot.dtype != x.dtype and not is_rounding(dot.dtype, x.dtype):
+            raise Unfit(f"its matmul returns {dot.dtype} from {x.dtype} operands")
         level = max(wire.unpack(wire.get(precision, 1, b"")), default=_DEFAULT)
         if wire.get(precision, 2) or level > (_HIGHEST if x.dtype == "float32" else _DEFAULT):
             raise Unfit("its matmul asks for a precision or an algorithm of its own")

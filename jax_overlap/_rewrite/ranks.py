@@ -19,6 +19,8 @@ from jax_overlap._base.state import GroupInfo
 from jax_overlap._rewrite.graph import Node
 
 OPCODES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
+GROUP_FIELDS = [Field.CHANNEL, Field.GLOBAL_IDS, Field.REPLICA_GROUPS]
+GROUP_FIELDS += [Field.LISTED_GROUPS, Field.IOTA_GROUPS, Field.MESH_GROUPS]
 
 
 def groups_of(group: GroupInfo) -> Groups:
@@ -43,6 +45,21 @@ def crosses(collective: Node, ours: Groups) -> bool:
     group_of = {partition: i for i, group in enumerate(ours) for partition in group}
     joined = joined_by(collective)
     return any(len({group_of.get(p) for p in each}) < len(set(each)) for each in joined)
+
+
+def joins_partitions(collective: Node) -> bool:
+    """Otherwise its groups are of replicas."""
+    field = Field.CHANNEL if collective.opcode == "all-to-all" else Field.GLOBAL_IDS
+    return bool(wire.get(collective.fields, field))
+
+
+def commute(others: Groups, ours: Groups) -> bool:
+    """Whether they are the columns and the rows of grids, so that either gather may come first."""
+    other_of = {partition: group for group in others for partition in group}
+    if other_of.keys() != {partition for group in ours for partition in group}:
+        return False
+    grids = ([other_of[partition] for partition in group] for group in ours)
+    return all(list(row) in ours for grid in grids for row in zip(*grid, strict=True))
 
 
 def _iota(fields: wire.Fields, shape_field: int, order_field: int) -> np.ndarray:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from jax_overlap._base import wire
 from jax_overlap._base.axes import Groups
@@ -15,7 +16,7 @@ from jax_overlap._base.state import GroupInfo
 from jax_overlap._rewrite import merged, ranks
 from jax_overlap._rewrite.calls import REACH, Call
 from jax_overlap._rewrite.graph import Graph, Node
-from jax_overlap._rewrite.products import Matrix, Product, Unfit, fitting
+from jax_overlap._rewrite.products import Matrix, Product, Unfit, first_fit, fitting, is_rounding
 from jax_overlap._rewrite.views import View
 
 
@@ -50,9 +51,18 @@ class Reduction:
 class _Term:
     product: Product
     x: Matrix
+    form: _Form
+
+
+class _Form(NamedTuple):
+    """What the terms of one call have in common."""
+
     to_sum: View
     """From the call's result, `[outer, rows, N]`, to the sum that the term is part of."""
     result_shape: tuple[int, int, int]
+    hidden: bool
+    dtype: str
+    tf32: bool
 
 
 def rewrite(graph: Graph, collectives: Sequence[Node], group: GroupInfo) -> dict[Node, str]:
@@ -126,7 +136,8 @@ def _total(node: Node) -> Node:
 
 def _addends(node: Node, view: View, casts: bool) -> Iterator[tuple[Node, View]]:
     """What `node` is the sum of, each with its view to where `view` takes `node`."""
-    if node.opcode == "add" or (casts and node.opcode == "convert" and _is_rounding(node)):
+    rounds = node.opcode == "convert" and is_rounding(node.operands[0].dtype, node.dtype)
+    if node.opcode == "add" or (casts and rounds):
         inner: View | None = view
     else:
         inner = (own := node.as_view()) and own.then(view)
@@ -140,10 +151,6 @@ def _addends(node: Node, view: View, casts: bool) -> Iterator[tuple[Node, View]]
             yield operand, inner
 
 
-def _is_rounding(cast: Node) -> bool:
-    return cast.operands[0].dtype == "float32" and cast.dtype in ("bfloat16", "float16")
-
-
 def _replace(graph: Graph, reductions: Sequence[Reduction], group: GroupInfo) -> None:
     first, total = reductions[0], _total(reductions[0].result)
     addends = list(_addends(total, View.of(total.dims), casts=False))
@@ -154,16 +161,9 @@ def _replace(graph: Graph, reductions: Sequence[Reduction], group: GroupInfo) ->
     if any(_is_accumulator(node) for node, _ in rest) and _is_carried(total, graph):
         raise Unfit("a loop adds it up, so XLA reduces once, after the loop")
 
-    terms = [t for node, view in addends if node in ours for t in _terms(ours[node], view, group)]
-    levels = [term.product.dot.level for term in terms]
-    if len({(t.to_sum, t.result_shape, t.product.tf32) for t in terms}) > 1:
-        raise Unfit("it is added to a reduction of another form, and XLA makes one of the two")
-    if max(levels) - min(levels) > REACH:
-        raise Unfit("it sums matmuls that are far apart, whose operands would all have to be kept")
-    to_sum = terms[0].to_sum
-    products, moved = [term.product for term in terms], to_sum.size * to_sum.moves_data
-    call = Call.of(group, first.name, [term.x for term in terms], products, moved)
-
+    addable = [t for node, view in addends if node in ours for t in _terms(ours[node], view, group)]
+    terms, call = first_fit(_choices(addable), lambda terms: _call(first, terms, group))
+    to_sum = terms[0].form.to_sum
     (result,) = call.emit(graph, first.collective)
     if len(reductions) == 1:  # The other addends keep their order.
         ((_, onward),) = (addend for addend in addends if addend[0] in ours)
@@ -172,6 +172,34 @@ def _replace(graph: Graph, reductions: Sequence[Reduction], group: GroupInfo) ->
         return
     parts = [graph.view(node, view) for node, view in [(result, to_sum), *rest]]
     graph.replace({total: functools.reduce(lambda a, b: graph.add("add", a.shape, [a, b]), parts)})
+
+
+def _choices(matmuls: Sequence[dict[_Form, _Term]]) -> list[list[_Term]]:
+    """The forms that all can take, by how much they have to transpose."""
+    common = [form for form in matmuls[0] if all(form in each for each in matmuls)]
+    if not common:
+        raise Unfit("it is added to a reduction of another form, and XLA makes one of the two")
+    return sorted(([each[form] for each in matmuls] for form in common), key=_copies)
+
+
+def _copies(terms: Sequence[_Term]) -> int:
+    views = [terms[0].form.to_sum, *(term.x.view for term in terms)]
+    return sum(view.size for view in views if view.moves_data)
+
+
+def _call(reduction: Reduction, terms: Sequence[_Term], group: GroupInfo) -> Call:
+    levels, form = [term.product.dot.level for term in terms], terms[0].form
+    if max(levels) - min(levels) > REACH:
+        raise Unfit("it sums matmuls that are far apart, whose operands would all have to be kept")
+    return Call.of(
+        group,
+        reduction.name,
+        [term.x for term in terms],
+        [term.product for term in terms],
+        form.to_sum.size * form.to_sum.moves_data,
+        hidden=form.hidden,
+        result=reduction.collective.dtype,
+    )
 
 
 def _is_accumulator(node: Node) -> bool:
@@ -183,8 +211,8 @@ def _is_carried(node: Node, graph: Graph) -> bool:
     return node.users == graph.caller.operands and node.users[0].opcode == "tuple"
 
 
-def _terms(reduction: Reduction, onward: View, group: GroupInfo) -> Iterator[_Term]:
-    """`onward` leads from the reduction's result to the sum."""
+def _terms(reduction: Reduction, onward: View, group: GroupInfo) -> Iterator[dict[_Form, _Term]]:
+    """For each matmul, the forms that it can take. `onward` leads from the reduction to the sum."""
     collective = reduction.collective
     (operand,) = collective.operands
     readers = _follow(collective)[0].users
@@ -198,32 +226,31 @@ def _terms(reduction: Reduction, onward: View, group: GroupInfo) -> Iterator[_Te
             raise Unfit("something else reads its matmul's result too")
         if node.opcode != "dot":
             fitting(None)
-        if node.operands[0].dtype != collective.dtype:
-            raise Unfit(f"it sums {collective.dtype} products of {node.operands[0].dtype} operands")
+        dtype = node.operands[0].dtype
+        if dtype != collective.dtype and not is_rounding(collective.dtype, dtype):
+            raise Unfit(f"it sums {collective.dtype} products of {dtype} operands")
         options = [_term(Product.of(node, side), view, reduction, onward, group) for side in (0, 1)]
         if not any(options):
             fitting(None)
-        yield min(filter(None, options), key=_copies)
+        yield {term.form: term for term in options if term}
 
 
 def _term(
     product: Product, to_whole: View, reduction: Reduction, onward: View, group: GroupInfo
 ) -> _Term | None:
-    """None if the scattered dimension is not among the rows of this x."""
+    """None unless the scattered dimension is among the rows, or the first of the columns."""
     (m, k), n = product.x.shape, product.n
     if (placed := product.result.then(to_whole)) is None:
         return None
     own: View | None = placed.inverse((1, m * n))
     if own and reduction.axis is not None:
         own = own.without_ranks(group.ranks, math.prod(reduction.result.dims[reduction.axis :]))
-    if own is None or own.shape[1] % n:
+    if own is None or (to_sum := own.inverse(reduction.result.dims).then(onward)) is None:
         return None
-    if (to_sum := own.inverse(reduction.result.dims).then(onward)) is None:
+    hidden = own.shape[1] % n != 0
+    if hidden and own.shape[0] != m:
         return None
-    outer = own.shape[0]
-    x = Matrix.of(product.dot.operands[product.side], product.x.reshape(outer, m // outer, k))
-    return _Term(product, x, to_sum, (outer, own.shape[1] // n, n))
-
-
-def _copies(term: _Term) -> int:
-    return sum(view.size for view in (term.x.view, term.to_sum) if view.moves_data)
+    shape = (1, m, own.shape[1]) if hidden else (own.shape[0], own.shape[1] // n, n)
+    rows = product.x.reshape(shape[0], m // shape[0], k)
+    x = Matrix.of(product.dot.operands[product.side], rows)
+    return _Term(product, x, _Form(to_sum, shape, hidden, product.dtype, product.tf32))

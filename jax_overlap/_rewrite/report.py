@@ -83,12 +83,14 @@ def left_over(nodes: list[tuple[Node, int]], group: GroupInfo) -> Iterator[Left]
 
 
 def attributes_in(text: str) -> dict[str, Any]:
-    """A call's strings and sizes, from MLIR's syntax."""
+    """A call's strings, flags and sizes, from MLIR's syntax."""
     if text.startswith('{"'):  # XLA has wrapped them in a config of its own.
         text = json.loads(text)["custom_call_backend_config"]["attributes"]
     found: dict[str, Any] = {}
     for name, word in re.findall(r'(\w+) = "([^"]*)"', text):
         found[name] = urllib.parse.unquote(word.replace("%", "%25").replace("\\", "%"))
+    for name, flag in re.findall(r"(\w+) = (true|false)\b", text):
+        found[name] = flag == "true"
     for name, number in re.findall(r"(\w+) = (\d+) : i64", text):
         found[name] = int(number)
     for name, listed, count in re.findall(r"(\w+) = dense<\[?([\d, ]+)\]?> : tensor<(\d+)", text):

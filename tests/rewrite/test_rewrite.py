@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_overlap
-from jax_overlap._base import compat, state
+from jax_overlap._base import compat, hlo, state
 from jax_overlap._base.state import CallShape, Winner
 from jax_overlap._rewrite import collectives, hook
 from op_support import count_calls, make_mesh, on_stream, put
@@ -24,6 +24,10 @@ QUICK = {"xla_gpu_enable_triton_gemm": False}
 gather = functools.partial(lax.all_gather, axis_name="tp", tiled=True)
 scatter = functools.partial(lax.psum_scatter, axis_name="tp", tiled=True)
 psum = functools.partial(lax.psum, axis_name="tp")
+
+
+def exchange(y, split, joined):
+    return lax.all_to_all(y, "tp", split, joined, tiled=True)
 
 
 def with_pass(test):
@@ -119,6 +123,19 @@ def regathered(x, w, depth):
     return gather(x.T, axis=1) @ jnp.sign(y)
 
 
+def twice_gathered(x, w):
+    return gather(x), lax.all_gather(x, "tp", tiled=True, axis_index_groups=[[0, 1, 2, 3]]) * 2
+
+
+def contracted_twice(x, w):
+    x = gather(x.reshape(32, 4, 8), axis=2)
+    return jnp.tensordot(x, jnp.tile(w, (4, 1)).reshape(4, 32, 32))
+
+
+def traded(x, w):
+    return gather(x) @ w, exchange(x @ gather(w, axis=1) * x[:, :1], 1, 0)
+
+
 # By name: a function of x and w, both 32 x 32; the calls that it gets; the reasons for the rest.
 PATTERNS = {
     "cast_after_the_gather": (
@@ -128,8 +145,8 @@ PATTERNS = {
     ),
     "rounded_product": (lambda x, w: scatter(wide(x, w).astype(x.dtype)), ["reduce_scatter"], []),
     "gathered_right_operand": (lambda x, w: w @ gather(x).T, ["all_gather"], []),
-    "scattered_columns": (
-        lambda x, w: scatter(x @ w.T, scatter_dimension=1),
+    "too_few_columns_for_each_rank": (
+        lambda x, w: scatter(x @ w[:16].T, scatter_dimension=1),
         ["reduce_scatter"],
         [],
     ),
@@ -139,10 +156,26 @@ PATTERNS = {
         [],
     ),
     "gathered_again_soon": (functools.partial(regathered, depth=3), ["all_gather"], []),
-    "gathered_again_late": (functools.partial(regathered, depth=20), ["all_gather"], ["contracts"]),
-    "gathered_hidden": (lambda x, w: gather(x, axis=1) @ jnp.tile(w, (4, 1)), [], ["contracts"]),
-    "float32_result": (lambda x, w: wide(gather(x), w), [], ["returns float32"]),
-    "float32_sum": (lambda x, w: psum(wide(x, w)), [], ["sums float32 products"]),
+    "gathered_again_late": (functools.partial(regathered, depth=20), ["all_gather"] * 2, []),
+    "gathered_for_no_matmul": (
+        lambda x, w: gather(x) * gather(x.T, axis=1).T,
+        [],
+        ["no matmul"] * 2,
+    ),
+    "gathered_twice_alike": (twice_gathered, [], ["no matmul"]),
+    "gathered_inside_k": (contracted_twice, [], ["an inner one"]),
+    "traded": (traded, ["all_gather"], ["no matmul"]),
+    "traded_the_other_way_round": (
+        lambda x, w: (gather(x) @ w, exchange(-(gather(w) @ x.T), 0, 1)),
+        ["all_gather"],
+        [],
+    ),
+    "traded_with_no_gather_of_x": (lambda x, w: traded(x, w)[1], ["all_gather"], ["exchange"]),
+    "traded_and_read": (
+        lambda x, w: (gather(x) @ w, y := x @ gather(w, axis=1), exchange(y, 1, 0)),
+        ["all_gather"] * 2,
+        ["exchange"],
+    ),
     "added_to_another_sum": (lambda x, w: psum(x @ w) + psum(x), [], ["not only matmuls"] * 2),
     "accumulated": (accumulated, [], ["a loop adds it up"]),
     "odd_size": (lambda x, w: psum(x[:, :12] @ w[:12]), [], ["multiple of 8"]),
@@ -162,6 +195,54 @@ def test_pattern(name):
             assert reason in left.reason
         if calls:
             found.assert_same_results(mesh)
+
+
+def tall(w):
+    return jnp.tile(w, (4, 1))
+
+
+# By name: such a function; its one call's form, and the bytes that a rank receives.
+FORMS = {
+    "tokens": (lambda x, w: gather(x) @ w, {"drops_gathered"}, 6144),
+    "tokens_read_again": (lambda x, w: (y := gather(x), y @ w), set(), 6144),
+    "gathered_hidden": (
+        lambda x, w: gather(x, axis=1) @ tall(w),
+        {"hidden", "drops_gathered"},
+        6144,
+    ),
+    "hidden_read_again": (lambda x, w: (y := gather(x, axis=1), y @ tall(w)), {"hidden"}, 6144),
+    "hidden_with_its_weight_gradient": (
+        lambda x, w: ((y := gather(x, axis=1)).T @ w, y @ tall(w)),
+        {"hidden"},
+        6144,
+    ),
+    "scattered_hidden": (lambda x, w: scatter(x @ w.T, scatter_dimension=1), {"hidden"}, 1536),
+    "float32_result": (lambda x, w: wide(gather(x), w), {"widens", "drops_gathered"}, 6144),
+    "float32_sum": (lambda x, w: psum(wide(x, w)), {"widens"}, 6144),
+    "float32_hidden_sum": (
+        lambda x, w: scatter(wide(x, w), scatter_dimension=1),
+        {"hidden", "widens"},
+        3072,
+    ),
+}
+
+
+@with_pass
+@pytest.mark.parametrize("name", FORMS)
+def test_a_call_takes_the_form_that_needs_no_copy(name):
+    fn, form, received = FORMS[name]
+    mesh = preview_mesh(tp=4)
+    with jax_overlap.initialize(mesh, "tp", rewrite=True):
+        found = rewritten(local_program(mesh, fn, (32, 32), (32, 32)))
+        found.assert_same_results(mesh)
+    (call,) = found.report
+    assert {flag for flag in ("hidden", "widens") if getattr(call, flag)} == form - {
+        "drops_gathered"
+    }
+    assert (b"drops_gathered = true" in found.after) == ("drops_gathered" in form)
+    assert call.bytes == received and not found.report.left
+    before, after = (hlo.Module(m).with_opcode("transpose") for m in (found.before, found.after))
+    assert len(after) <= len(before)
 
 
 @with_pass

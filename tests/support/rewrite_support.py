@@ -157,15 +157,15 @@ def _replace_by_lax(ctx, op):
     def with_lax(position, *arrays):
         xs, ws = arrays[: -stated["parts"]], arrays[-stated["parts"] :]
         transposed = stated["w_layout"] == "column_major"
-        problem = Problem.of(stated["collective"], group.ranks, xs, ws, transposed=transposed)
-        assert all(
-            np.array_equal(stated[k], v)
-            for k, v in problem.attributes().items()
-            if type(v) is not bool
-        )
+        form = {name: stated[name] for name in ("tf32", "hidden", "drops_gathered")}
+        form |= {"transposed": transposed, "result": stated["out_dtype"]}
+        problem = Problem.of(stated["collective"], group.ranks, xs, ws, **form)
+        assert all(np.array_equal(stated[k], v) for k, v in problem.attributes().items())
         call = Launch(group, problem, xs, ws, axes=group.axes)
         placed = (position == call.mesh_position()).astype(xs[0].dtype)
         ys = [y * placed for y in registry.FALLBACK.launch(call)]
+        if problem.drops_gathered:
+            ys[-1] = jnp.full_like(ys[-1], jnp.nan)
         return ys + [jnp.zeros(r.shape, r.dtype) for r in results[len(ys) :]]
 
     inner = ctx.replace(primitive=None, avals_in=avals, avals_out=results)
