@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from jax_overlap._base.compat import flax_import_error
 from jax_overlap._layers import layout
@@ -37,7 +38,8 @@ class Dense(nn.Dense, kw_only=True):
     """`flax.linen.Dense`, with its matmul and a collective overlapped.
 
     It has the stock layer's arguments, parameters and initial values. `features` is the global
-    size. `jax_overlap.dot_general` describes the other arguments.
+    size, and `preferred_element_type` is as in `flax.nnx.Linear`. `jax_overlap.dot_general`
+    describes the other arguments.
     """
 
     axis_name: AxisName
@@ -48,6 +50,7 @@ class Dense(nn.Dense, kw_only=True):
     mesh: Mesh | AbstractMesh | None = None
     engine: str = "auto"
     save_gathered: bool = True
+    preferred_element_type: DTypeLike | None = None
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         return apply_shared((self,), inputs)[0]
@@ -72,6 +75,7 @@ class DenseGeneral(nn.DenseGeneral, kw_only=True):
     mesh: Mesh | AbstractMesh | None = None
     engine: str = "auto"
     save_gathered: bool = True
+    preferred_element_type: DTypeLike | None = None
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         return apply_shared((self,), inputs)[0]
@@ -150,7 +154,8 @@ def _request(
         x, kernel, bias = layer.promote_dtype(x, kernel, bias, dtype=layer.dtype)
     shape = (*(None,) * contract, *features)
     weights = Weights(kernel, bias, options.kernel_spec, shape, _annotation(boxed))
-    return Request(options, Arithmetic(contracted, dtype, layer.precision), x, weights)
+    arithmetic = Arithmetic(contracted, dtype, layer.precision, layer.preferred_element_type)
+    return Request(options, arithmetic, x, weights)
 
 
 def _create_parameters(

@@ -72,21 +72,24 @@ class DotGeneral:
         """`jnp.einsum` passes its operands in either order, according to the result's."""
         if not compat.is_second_einsum_operand(lhs.array):
             return False
-        if self._fits(lhs, rhs) != self._fits(rhs, lhs):
-            return self._fits(rhs, lhs)
+        # A token layout of x looks like a hidden one of a kernel with a dimension fewer.
+        as_written = self._fits(rhs, lhs, may_split_hidden=rhs.ends_contracted)
+        if as_written != self._fits(lhs, rhs, may_split_hidden=False):
+            return as_written
         # The second operand is the kernel, unless it looks more like tokens than the first does.
         if lhs.ends_contracted and rhs.ends_contracted:
             return rhs.free >= lhs.free
         return not lhs.ends_contracted
 
-    def _fits(self, x: _Operand, kernel: _Operand) -> bool:
+    def _fits(self, x: _Operand, kernel: _Operand, may_split_hidden: bool) -> bool:
         """Whether the hook's arguments can be about these operands."""
         options, ndim = self.options, x.array.ndim
         if options.axis is not None and (
-            not -ndim <= options.axis < ndim or options.axis % ndim in x.contracted
+            not -ndim <= options.axis < ndim
+            or options.axis % ndim in x.contracted[may_split_hidden:]
         ):
             return False
-        if options.activation_spec and any(entries_of(options.activation_spec)[x.free :]):
+        if any(entries_of(options.activation_spec or PartitionSpec())[x.free + may_split_hidden :]):
             return False
         if options.kernel_spec is None:
             return True
@@ -144,12 +147,14 @@ def dot_general(
             "reduce_scatter" and "all_reduce" split its input features. See `collective_matmul`.
         activation_spec: Shards the leading dimensions on the sequence-parallel side, with
             `axis_name` last in its entry: `P("data", "tp")` for `[batch, sequence, features]`.
-            It is needed only where the mesh has Auto axes besides `axis_name`.
+            `P("data", None, "tp")` splits the hidden dimension instead. It is needed only where
+            the mesh has Auto axes besides `axis_name`.
         kernel_spec: The kernel's stored sharding, with `axis_name` first in its entry. The kernel
             is gathered over its other axes (FSDP). By default it is the kernel's own sharding,
             with `axis_name` on the first output or input dimension.
         axis: The dimension of the input that is gathered or scattered. By default it is where
-            `activation_spec` or the input has `axis_name`, else the last uncontracted one.
+            `activation_spec` or the input has `axis_name`, else the last uncontracted one. The
+            first contracted one stands for the hidden dimension, as in `collective_matmul`.
         mesh: By default, that of `jax.set_mesh` or of the arrays.
         engine: As in `collective_matmul`.
         save_gathered: As in `collective_matmul`.

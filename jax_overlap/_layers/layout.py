@@ -23,8 +23,15 @@ class Tokens:
     """On the sequence-parallel side."""
     collective: str | None
     axis: int | None
+    """One past the leading dimensions is the hidden one."""
     substitution: str = ""
     """Why `collective` is not the one that the layer asked for."""
+    hidden: tuple[str, ...] = ()
+    """The axes of the hidden dimension, on that side."""
+
+    def with_features(self, count: int) -> Entries:
+        """The entries of the whole activation."""
+        return self.entries + _append(((),) * count, 0, self.hidden)
 
 
 def size(mesh: AbstractMesh, axes: Iterable[str]) -> int:
@@ -123,32 +130,34 @@ def check_shard_shape(
 
 
 def sequence_axis(options: LayerOptions, mesh: AbstractMesh, leading: int) -> int | None:
-    """The leading dimension that the layer's arguments give to the tensor axis, if they do."""
+    """The dimension that the layer's arguments give to the tensor axis, if they do."""
     if options.activation_spec is None:
         return options.axis
-    given = _given_entries(options, leading)
+    given = _given_entries(options, mesh, leading)
     return _locate(options, mesh, given, f"activation_spec={options.activation_spec}")
 
 
-def tokens(options: LayerOptions, mesh: AbstractMesh, x: jax.Array, leading: int) -> Tokens:
-    """Lays out the leading dimensions of the global array `x`."""
+def tokens(
+    options: LayerOptions, mesh: AbstractMesh, x: jax.Array, leading: int, hidden_size: int
+) -> Tokens:
+    """Lays out the leading dimensions of the global array `x`, and the hidden one after them."""
     tensor = options.tensor_axes
     if options.activation_spec is not None:
-        entries = _given_entries(options, leading)
+        entries = _given_entries(options, mesh, leading)
         axis = sequence_axis(options, mesh, leading)
     else:
         entries, axis = _infer(options, mesh, x, leading)
-    wanted = without(entries, mesh.manual_axes)
-    entries = tuple(
-        _dividing(mesh, axes, n, tensor) for axes, n in zip(wanted, x.shape, strict=False)
-    )
-    if not options.splits_sequence or any(only(entries, tensor)):
-        return Tokens(entries, options.collective, axis)
+    wanted, sizes = without(entries, mesh.manual_axes), (*x.shape[:leading], hidden_size)
+    entries = tuple(_dividing(mesh, a, n, tensor) for a, n in zip(wanted, sizes, strict=True))
+    entries, hidden = entries[:leading], entries[leading]
+    if not options.splits_sequence or hidden or any(only(entries, tensor)):
+        return Tokens(entries, options.collective, axis, hidden=hidden)
     if axis is None:
         why = f"x is not split over {options.axis_name!r}"
     else:
+        name = "the hidden dimension" if axis == leading else f"axis {axis} of x"
         why = (
-            f"axis {axis} of x (size {x.shape[axis]}) does not divide by {wanted[axis]} "
+            f"{name} (size {sizes[axis]}) does not divide by {wanted[axis]} "
             f"(size {size(mesh, wanted[axis])})"
         )
     if options.splits_output:
@@ -180,37 +189,43 @@ def reshard(mesh: AbstractMesh, array: jax.Array, spec: PartitionSpec) -> jax.Ar
     return resharded
 
 
-def _given_entries(options: LayerOptions, leading: int) -> Entries:
+def _given_entries(options: LayerOptions, mesh: AbstractMesh, leading: int) -> Entries:
+    """Those of the leading dimensions, and that of the hidden one."""
     assert options.activation_spec is not None
-    entries = entries_of(options.activation_spec, leading)
-    if any(entries[leading:]):
+    entries, tensor = entries_of(options.activation_spec, leading + 1), options.tensor_axes
+    (others,) = without(entries[leading : leading + 1], tensor)
+    if size(mesh, others) > 1 or any(entries[leading + 1 :]):
         raise ValueError(
             f"activation_spec={options.activation_spec} shards more than the {leading} leading "
-            "dimensions of x; give activation_spec no entry for the features"
+            "dimensions of x; give activation_spec no entry for the features, or only "
+            f"{options.axis_name!r} for the first of them"
         )
-    return entries[:leading]
+    return entries[:leading] + without(entries[leading : leading + 1], others)
 
 
 def _infer(
     options: LayerOptions, mesh: AbstractMesh, x: jax.Array, leading: int
 ) -> tuple[Entries, int | None]:
     tensor = options.tensor_axes
-    entries = typed_entries(x)[:leading]
-    hidden = tuple(a for a in mesh.auto_axes if a not in tensor and mesh.shape[a] > 1)
-    if hidden:
-        example = spec_of((hidden[:1], tensor if options.splits_sequence else ()))
+    typed = (*typed_entries(x), ())
+    entries = typed[:leading] + only(typed[leading : leading + 1], tensor)
+    unseen = tuple(a for a in mesh.auto_axes if a not in tensor and mesh.shape[a] > 1)
+    if unseen:
+        example = spec_of((unseen[:1], tensor if options.splits_sequence else ()))
         raise ValueError(
-            f"the mesh's axes {hidden} are Auto, so the layer cannot see how they shard x; pass "
+            f"the mesh's axes {unseen} are Auto, so the layer cannot see how they shard x; pass "
             f"an activation_spec, such as {example} for [batch, sequence, features]"
         )
-    if not options.splits_sequence or not leading:
+    if not options.splits_sequence:
         return without(entries, tensor), None
-    axis = leading - 1 if options.axis is None else options.axis
     if options.collective == "all_gather" and set(tensor) <= set(mesh.explicit_axes):
         if any(only(entries, tensor)):
             return entries, _locate(options, mesh, entries, f"x sharded as {spec_of(entries)}")
         # Every rank already holds every token, as it does in decoding.
         return entries, None
+    axis = leading - 1 if options.axis is None else options.axis
+    if axis < 0:
+        return without(entries, tensor), None
     return _append(without(entries, tensor), axis, tensor), axis
 
 
@@ -226,14 +241,14 @@ def _locate(options: LayerOptions, mesh: AbstractMesh, entries: Entries, found: 
         return None
     dims = [d for d, axes in enumerate(entries) if _starts_with(mesh, axes[::-1], tensor[::-1])]
     if not dims:
-        example = spec_of(_append(without(entries, tensor), len(entries) - 1, tensor))
+        example = spec_of(_append(without(entries, tensor), max(len(entries) - 2, 0), tensor))
         raise ValueError(
             f"collective={options.collective!r} needs {options.axis_name!r} last in one entry of "
             f"activation_spec, such as {example}, but found {found}; change activation_spec"
         )
     if options.axis not in (None, dims[0]):
         raise ValueError(
-            f"{options.axis_argument} names leading dimension {options.axis} of x, but {found} has "
+            f"{options.axis_argument} names dimension {options.axis} of x, but {found} has "
             f"{options.axis_name!r} on dimension {dims[0]}; leave {options.axis_argument} out"
         )
     return dims[0]

@@ -73,7 +73,7 @@ class _CallLayout:
     @property
     def x(self) -> Entries:
         if self.options.splits_output:
-            return self.tokens.entries + ((),) * self.contract
+            return self.tokens.with_features(self.contract)
         tensor = self.options.tensor_axes
         return without(self.tokens.entries, tensor) + only(self.kernels[0][: self.contract], tensor)
 
@@ -83,7 +83,7 @@ class _CallLayout:
     def y(self, kernel: Entries) -> Entries:
         if self.options.splits_output:
             return without(self.tokens.entries, self.options.tensor_axes) + self.bias(kernel)
-        return self.tokens.entries + self.bias(kernel)
+        return self.tokens.with_features(len(kernel) - self.contract)
 
 
 def project(
@@ -105,20 +105,27 @@ def project(
         return tuple(_plain_dot(first.arithmetic, x, w, None) for w in weights)
     mesh = options.require_mesh(*arrays)
     kernels = tuple(_kernel_entries(options, mesh, w, contract) for w in weights)
+    local = layout.is_local(options, mesh)
+    axis = layout.sequence_axis(options, mesh, leading) if local else None
+    inputs = list(x.shape[leading:])
+    if options.collective == "all_gather" and axis == leading:
+        inputs[0] *= layout.size(mesh, options.tensor_axes)
     for w, entries in zip(weights, kernels, strict=True):
-        _check_stored(options, mesh, x, w, entries, contract)
+        _check_stored(options, mesh, inputs, w, entries)
     pairs = tuple((w.kernel, w.bias) for w in weights)
     if 0 < len(mesh.manual_axes) < len(mesh.axis_names):
         compat.mend_partly_manual_collectives()
 
-    if layout.is_local(options, mesh):
-        tokens = layout.Tokens((), options.collective, layout.sequence_axis(options, mesh, leading))
+    if local:
+        tokens = layout.Tokens((), options.collective, axis)
         call = _CallLayout(options, first.arithmetic, tokens, kernels)
         ys = _on_shards(call, x, tuple((_beside(mesh, x, w), bias) for w, bias in pairs))
     else:
         _check_features(x, weights, kernels, mesh, contract)
         options = _follow(options, out_sharding, leading)
-        tokens = layout.tokens(options, mesh, x, leading)
+        dim = 0 if options.splits_output else contract
+        hidden_size = (*_whole_shape(mesh, weights[0].kernel, kernels[0]), 1)[dim]
+        tokens = layout.tokens(options, mesh, x, leading, hidden_size)
         # A gather over an axis of the caller's shard_map has to be typed as that one types it.
         checks_vma = compat.checks_vma() or not any(only(sum(kernels, ()), mesh.manual_axes))
         call = _CallLayout(options, first.arithmetic, tokens, kernels, mesh.manual_axes, checks_vma)
@@ -156,16 +163,18 @@ def _check_shareable(requests: Sequence[Request]) -> None:
 def _contracted_last(
     options: LayerOptions, x: jax.Array, contracted: tuple[int, ...]
 ) -> tuple[LayerOptions, jax.Array]:
-    """Moves the contracted dimensions to the end, and counts `axis` among the others."""
+    """Moves the contracted dimensions to the end, and counts `axis` in that order."""
     leading = [dim for dim in range(x.ndim) if dim not in contracted]
-    if options.axis is not None:
-        if not -x.ndim <= options.axis < x.ndim or options.axis % x.ndim not in leading:
-            raise ValueError(
-                f"{options.axis_argument}={options.axis} is not an uncontracted dimension of x "
-                f"(shape {x.shape}); choose {options.axis_argument} from {leading}"
-            )
-        options = dataclasses.replace(options, axis=leading.index(options.axis % x.ndim))
     order = [*leading, *contracted]
+    if options.axis is not None:
+        allowed = order[: len(leading) + 1]
+        if not -x.ndim <= options.axis < x.ndim or options.axis % x.ndim not in allowed:
+            raise ValueError(
+                f"{options.axis_argument}={options.axis} is neither an uncontracted dimension of x "
+                f"(shape {x.shape}) nor its first contracted one; choose {options.axis_argument} "
+                f"from {allowed}"
+            )
+        options = dataclasses.replace(options, axis=order.index(options.axis % x.ndim))
     return options, x if order == sorted(order) else jnp.transpose(x, order)
 
 
@@ -174,7 +183,7 @@ def _follow(options: LayerOptions, out_sharding: Any, leading: int) -> LayerOpti
     unnamed = options.axis is None and options.activation_spec is None
     if out_sharding is None or options.collective != "reduce_scatter" or not unnamed:
         return options
-    entries = entries_of(getattr(out_sharding, "spec", out_sharding))[:leading]
+    entries = entries_of(getattr(out_sharding, "spec", out_sharding))[: leading + 1]
     dims = (dim for dim, axes in enumerate(only(entries, options.tensor_axes)) if axes)
     return dataclasses.replace(options, axis=next(dims, None))
 
@@ -203,19 +212,21 @@ def _kernel_entries(
 def _check_stored(
     options: LayerOptions,
     mesh: AbstractMesh,
-    x: jax.Array,
+    inputs: Sequence[int],
     weights: Weights,
     entries: Entries,
-    contract: int,
 ) -> None:
-    """Refuses a kernel of unknown shape that the enclosing `shard_map` left whole."""
+    """Refuses a kernel of unknown shape that the enclosing `shard_map` left whole.
+
+    `inputs` are the contracted sizes of the local matmul.
+    """
     stored = only(without(entries, options.tensor_axes), mesh.manual_axes)
     kernel, known = weights.kernel, weights.global_shape or (None,) * len(entries)
     for dim, axes in enumerate(stored):
         if known[dim] is not None or layout.size(mesh, axes) == 1:
             continue
-        if dim < contract:
-            whole = kernel.shape[dim] == x.shape[dim - contract]
+        if dim < len(inputs):
+            whole = kernel.shape[dim] == inputs[dim]
         else:
             whole = layout.size(mesh, varying.manual(axes) - varying.of(kernel)) > 1
         if whole:
@@ -234,6 +245,12 @@ def _beside(mesh: AbstractMesh, x: jax.Array, kernel: jax.Array) -> jax.Array:
     return layout.reshard(mesh, kernel, spec_of(entries).update(reduced=reduced))
 
 
+def _whole_shape(mesh: AbstractMesh, kernel: jax.Array, entries: Entries) -> tuple[int, ...]:
+    """Before the caller's `shard_map` cut it."""
+    manual = only(entries, mesh.manual_axes)
+    return tuple(n * layout.size(mesh, a) for n, a in zip(kernel.shape, manual, strict=True))
+
+
 def _check_features(
     x: jax.Array,
     weights: Sequence[Weights],
@@ -242,10 +259,7 @@ def _check_features(
     contract: int,
 ) -> None:
     for w, entries in zip(weights, kernels, strict=True):
-        manual = only(entries[:contract], mesh.manual_axes)
-        wanted = tuple(
-            n * layout.size(mesh, a) for n, a in zip(w.kernel.shape, manual, strict=False)
-        )
+        wanted = _whole_shape(mesh, w.kernel, entries)[:contract]
         if x.shape[x.ndim - contract :] != wanted:
             raise ValueError(
                 f"the kernel takes {wanted} input features but x has "
@@ -316,6 +330,8 @@ def _on_shards(call: _CallLayout, x: jax.Array, pairs: tuple[Pair, ...]) -> tupl
         for (kernel, _), entries in zip(pairs, call.kernels, strict=True)
     )
     biases = tuple(bias for _, bias in pairs)
+    if call.tokens.collective == "reduce_scatter" and call.tokens.axis == x.ndim - call.contract:
+        biases = tuple(_own_features(bias, x, options.tensor_axes) for bias in biases)
     with explain.note(call.tokens.substitution):
         ys = collective_matmul(
             x,
@@ -332,3 +348,15 @@ def _on_shards(call: _CallLayout, x: jax.Array, pairs: tuple[Pair, ...]) -> tupl
             save_gathered=options.save_gathered,
         )
     return tuple(ys) if options.splits_output else (ys,)
+
+
+def _own_features(
+    bias: jax.Array | None, x: jax.Array, tensor: tuple[str, ...]
+) -> jax.Array | None:
+    """The bias is stored whole, so that the parameters do not depend on the activation's layout."""
+    if bias is None or not bias.ndim:
+        return bias
+    share = len(bias) // lax.axis_size(tensor)
+    # Before the slice, so that one sum over all these axes gives the gradient.
+    bias = varying.cast(bias, varying.of(x) | varying.manual(tensor))
+    return lax.dynamic_slice_in_dim(bias, lax.axis_index(tensor) * share, share)

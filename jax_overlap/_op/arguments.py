@@ -41,15 +41,35 @@ class Call:
         return COLLECTIVES[self.collective] if self.collective else None
 
     @property
-    def leading_shape(self) -> tuple[int, ...]:
-        """The dimensions of each result that come from `x`."""
-        shape = list(self.x.shape[: self.x.ndim - self.contract])
-        if self.kind and self.kind.moves_rows:
-            shape[self.axis] = self.kind.output_rows(shape[self.axis], self.ranks)
+    def free(self) -> int:
+        """How many dimensions of `x` are not contracted."""
+        return self.x.ndim - self.contract
+
+    @property
+    def hidden(self) -> bool:
+        """The ranks split the first contracted dimension of `x`, or the result's first feature."""
+        return bool(self.kind and self.kind.moves_rows) and self.axis == self.free
+
+    @property
+    def whole_x_shape(self) -> tuple[int, ...]:
+        """As the matmul takes it."""
+        shape = list(self.x.shape)
+        if self.kind and self.kind.gathers:
+            shape[self.axis] *= self.ranks
         return tuple(shape)
 
+    def product_shape(self, w: jax.Array) -> tuple[int, ...]:
+        return self.whole_x_shape[: self.free] + w.shape[self.contract :]
+
     def result_shape(self, w: jax.Array) -> tuple[int, ...]:
-        return self.leading_shape + w.shape[self.contract :]
+        shape = list(self.product_shape(w))
+        if self.kind and self.kind.scatters:
+            shape[self.axis] //= self.ranks
+        return tuple(shape)
+
+    def feature_shape(self, w: jax.Array) -> tuple[int, ...]:
+        """The dimensions of the result that come from `w`."""
+        return self.result_shape(w)[self.free :]
 
     def product_varying(self, w: jax.Array) -> frozenset[Any]:
         """The mesh axes over which the local product with `w` varies when it meets the peers'."""
@@ -83,7 +103,7 @@ def check(
     contract = _integer("contract", contract)
     names = [f"[{i}]" if isinstance(w, tuple | list) else "" for i in range(len(ws))]
     for name, weight in zip(names, ws, strict=True):
-        _check_contraction(x, weight, "w" + name, contract)
+        _check_contract(x, weight, "w" + name, contract)
     call = Call(
         x,
         ws,
@@ -97,6 +117,8 @@ def check(
         preferred_element_type,
         bool(save_gathered),
     )
+    for name, weight in zip(names, ws, strict=True):
+        _check_contraction(call, weight, "w" + name)
     _check_sharding(call)
     for name, weight, addend in zip(names, ws, biases, strict=True):
         if addend is not None:
@@ -179,54 +201,76 @@ def _weights_and_biases(
     )
 
 
-def _check_contraction(x: jax.Array, w: jax.Array, name: str, contract: int) -> None:
+def _check_contract(x: jax.Array, w: jax.Array, name: str, contract: int) -> None:
     most = min(x.ndim, w.ndim)
     if not 0 <= contract <= most:
         raise ValueError(
             f"contract={contract} does not fit x of shape {x.shape} and {name} of shape "
             f"{w.shape}; pass the number of dimensions to contract, from 0 to {most}"
         )
-    if x.shape[x.ndim - contract :] != w.shape[:contract]:
-        raise ValueError(
-            f"contract={contract} needs the last dimensions of x, {x.shape[x.ndim - contract :]}, "
-            f"to equal the first of {name}, {w.shape[:contract]}; x is {x.shape} and {name} is "
-            f"{w.shape} on this device, so check that in_specs shard those dimensions alike"
-        )
+
+
+def _check_contraction(call: Call, w: jax.Array, name: str) -> None:
+    ours, theirs = call.whole_x_shape[call.free :], w.shape[: call.contract]
+    if ours == theirs:
+        return
+    x, remedy = "x", "shard those dimensions alike"
+    if ours != call.x.shape[call.free :]:
+        x, remedy = "the gathered x", f"shard axis {call.axis} of x, and leave {name} whole there"
+    raise ValueError(
+        f"contract={call.contract} needs the last dimensions of {x}, {ours}, to equal the first of "
+        f"{name}, {theirs}; x is {call.x.shape} and {name} is {w.shape} on this device, so check "
+        f"that in_specs {remedy}"
+    )
 
 
 def _resolve_axis(x: jax.Array, axis: int | None, contract: int, collective: str | None) -> int:
     free = x.ndim - contract
     moves_rows = collective is not None and COLLECTIVES[collective].moves_rows
-    if moves_rows and free == 0:
-        raise ValueError(
-            f"{collective} needs an uncontracted dimension of x, but contract={contract} takes "
-            f"all of its shape {x.shape}; add a leading dimension to x"
-        )
     if axis is None:
+        if moves_rows and free == 0:
+            raise ValueError(
+                f"{collective} needs an uncontracted dimension of x, but contract={contract} takes "
+                f"all of its shape {x.shape}; add a leading dimension to x, or pass axis=0 to "
+                "split the hidden dimension"
+            )
         return free - 1 if moves_rows else 0
     axis = _integer("axis", axis)
-    if not -x.ndim <= axis < x.ndim or axis % x.ndim >= free:
+    if not -x.ndim <= axis < x.ndim or axis % x.ndim > free:
         raise ValueError(
-            f"axis={axis} is not an uncontracted dimension of x, which has shape {x.shape} with "
-            f"contract={contract}; pass one of {[None, *range(free)]}"
+            f"axis={axis} is neither an uncontracted dimension of x nor its first contracted one; "
+            f"x has shape {x.shape} with contract={contract}, so pass one of "
+            f"{[None, *range(x.ndim)[: free + 1]]}"
         )
     return axis % x.ndim if moves_rows else 0
 
 
 def _check_sharding(call: Call) -> None:
-    if call.kind and call.kind.scatters and call.x.shape[call.axis] % call.ranks != 0:
-        raise ValueError(
-            f"reduce_scatter needs axis {call.axis} of x (size {call.x.shape[call.axis]}) to "
-            f"divide by {describe_axes(call.axes)} (size {call.ranks}); pad it or use all_reduce"
-        )
+    if call.kind and call.kind.scatters:
+        _check_scatter(call, call.ws[0])
     if call.kind and call.kind.gathers:
         absent = varying.manual(call.axes) - varying.of(call.x)
         if repeated := tuple(a for a in call.axes if a in absent and lax.axis_size(a) > 1):
             raise ValueError(
                 f"all_gather needs x to vary over {describe_axes(repeated)}, but it is the same "
-                f"on all those devices, so its rows would be repeated; shard axis {call.axis} of "
-                "x in in_specs, or pass collective=None"
+                f"on all those devices, so its {'features' if call.hidden else 'rows'} would be "
+                f"repeated; shard axis {call.axis} of x in in_specs, or pass collective=None"
             )
+
+
+def _check_scatter(call: Call, w: jax.Array) -> None:
+    shape = call.product_shape(w)
+    if call.axis == len(shape):
+        raise ValueError(
+            f"reduce_scatter along axis {call.axis} splits the result's features, and w of shape "
+            f"{w.shape} gives it none; add a dimension to w or use all_reduce"
+        )
+    if shape[call.axis] % call.ranks != 0:
+        where = f"axis {call.contract} of w" if call.hidden else f"axis {call.axis} of x"
+        raise ValueError(
+            f"reduce_scatter needs {where} (size {shape[call.axis]}) to divide by "
+            f"{describe_axes(call.axes)} (size {call.ranks}); pad it or use all_reduce"
+        )
 
 
 def _check_bias(call: Call, w: jax.Array, bias: jax.Array, name: str) -> None:
@@ -235,6 +279,6 @@ def _check_bias(call: Call, w: jax.Array, bias: jax.Array, name: str) -> None:
     except (ValueError, TypeError):
         raise ValueError(
             f"{name} of shape {bias.shape} does not broadcast against this device's result, of "
-            f"shape {call.result_shape(w)}; pass shape {w.shape[call.contract :]}, sharded like "
-            "the weight's output dimensions"
+            f"shape {call.result_shape(w)}; pass shape {call.feature_shape(w)}, sharded like "
+            "the result's features"
         ) from None

@@ -5,7 +5,8 @@
     reduce_scatter  one call on (dx, w) and (x, dw)     an all_gather gives dx and the dy for dw
     all_reduce      the same                            local matmuls
 
-A reduction's tangent is a single call, so that its transpose gathers dy once.
+A reduction's tangent is a single call, so that its transpose gathers dy once. The dy of a
+float32 result is rounded to the operands' dtype where it enters a call.
 """
 
 from __future__ import annotations
@@ -40,6 +41,7 @@ def _jvp(
 ) -> tuple[list[jax.Array], list[Any]]:
     xs, ws, biases = split(primals, spec, parts)
     dxs, dws, dbiases = split(tangents, spec, parts)
+    spec = dataclasses.replace(spec, drops_gathered=False)
     results = bind(spec, xs, ws, biases)
     derived = dataclasses.replace(spec, note="a derivative")
     if spec.kind.gathers:
@@ -96,13 +98,21 @@ def _transpose(dys: Sequence[Any], *operands: Any, spec: Spec, parts: int) -> li
         dy.sum((0, 1)) if ad.is_undefined_primal(bias) and not _is_zero(dy) else None
         for bias, dy in zip(biases, dys, strict=False)
     ]
-    return [*dxs, *dws, *dbiases]
+    return [d if d is None else d.astype(_dtype(xs[0])) for d in (*dxs, *dws, *dbiases)]
+
+
+def _dtype(operand: Any) -> Any:
+    return (operand.aval if ad.is_undefined_primal(operand) else operand).dtype
 
 
 def _backward(spec: Spec) -> Spec:
-    collective = spec.kind.transpose or spec.collective
     return dataclasses.replace(
-        spec, collective=collective, transposed=not spec.transposed, note="a derivative"
+        spec,
+        collective=spec.kind.transpose or spec.collective,
+        transposed=not spec.transposed,
+        note="a derivative",
+        widens=False,
+        drops_gathered=False,
     )
 
 
@@ -120,8 +130,8 @@ def _transpose_gather(
     if ad.is_undefined_primal(x):
         terms = [] if _is_zero(dgathered) else [scatter(spec, dgathered)]
         if live:
-            backward = _backward(spec)
-            terms += bind(backward, list(live.values()), [ws[i] for i in live])
+            rounded = [dy.astype(_dtype(x)) for dy in live.values()]
+            terms += bind(_backward(spec), rounded, [ws[i] for i in live])
         return [_total(terms)], dws
     # The barrier keeps XLA from gathering during the forward pass and holding the result.
     x, live = lax.optimization_barrier((x, live))
@@ -138,7 +148,7 @@ def _transpose_reduction(
     (dy,) = cotangents
     linear = [i for i, x in enumerate(xs) if ad.is_undefined_primal(x)]
     if spec.kind.scatters:
-        *products, dy = bind(_backward(spec), [dy], [ws[i] for i in linear])
+        *products, dy = bind(_backward(spec), [dy.astype(_dtype(xs[0]))], [ws[i] for i in linear])
     else:
         # Without check_vma each rank holds its own share of dy, as in the transpose of psum.
         checked = compat.checks_vma()

@@ -62,13 +62,16 @@ def collective_matmul(
         axis_name: The mesh axis, or a tuple of them, major first.
         collective: One of the four above.
         axis: The leading dimension of `x` to gather or scatter; by default the last of them.
+            Its first contracted dimension splits the hidden dimension instead: a gather then takes
+            a `w` with the whole of it, and a reduce-scatter splits the result's first feature.
         contract: How many dimensions are contracted.
         bias: `[*features]`, or anything that broadcasts against the result. With a tuple of
             weights, a tuple of the same length, whose entries may be `None`.
         dtype: Casts `x`, `w` and `bias`. Their gradients are summed over other mesh axes in
             their own dtypes.
         precision: As in `lax.dot_general`. In float32, all levels but `HIGHEST` allow TF32.
-        preferred_element_type: As in `lax.dot_general`.
+        preferred_element_type: As in `lax.dot_general`. Our engines serve float32 results of
+            16-bit operands.
         engine: `"auto"` takes the fastest that can serve. `"fused"`, `"pipelined"` and `"xla"`
             name one, which raises where it cannot serve.
         save_gathered: If false, the backward pass of `"all_gather"` gathers `x` again rather than
@@ -165,11 +168,16 @@ def _find_group(axes: tuple[Any, ...]) -> GroupInfo | Refusal:
 
 def _kernel_shapes(call: Call) -> tuple[tuple[int, int, int], list[tuple[int, int]]]:
     """x as `[outer, rows, K]`, with `axis` major in `rows`, and each weight as `[K, N]`."""
-    free = call.x.ndim - call.contract
-    shape = call.x.shape
-    k = math.prod(shape[free:])
-    x = (math.prod(shape[: call.axis]), math.prod(shape[call.axis : free]), k)
+    shape, axis, free = call.x.shape, 0 if call.hidden else call.axis, call.free
+    x = (math.prod(shape[:axis]), math.prod(shape[axis:free]), math.prod(shape[free:]))
+    k = math.prod(call.whole_x_shape[free:])
     return x, [(k, math.prod(w.shape[call.contract :])) for w in call.ws]
+
+
+def _widens(call: Call) -> bool:
+    wanted = call.preferred_element_type
+    narrow = call.x.dtype in (jnp.bfloat16, jnp.float16)
+    return narrow and wanted is not None and jnp.dtype(wanted) == jnp.float32
 
 
 def _problem(call: Call) -> Problem | Refusal:
@@ -178,9 +186,9 @@ def _problem(call: Call) -> Problem | Refusal:
     if mixed := [w.dtype for w in call.ws if w.dtype != dtype]:
         return Refusal(f"x is {dtype} but w is {mixed[0]}; pass dtype= to cast them to one type")
     result = call.preferred_element_type
-    if result is not None and jnp.dtype(result) != dtype:
+    if result is not None and jnp.dtype(result) != dtype and not _widens(call):
         return Refusal(
-            f"our engines return their operands' dtype, {dtype}, not "
+            f"our engines return their operands' dtype, {dtype}, or float32 from 16 bits, not "
             f"preferred_element_type={jnp.dtype(result)}; drop it, as they accumulate in float32"
         )
     precision = precisions.resolve(call.precision, dtype)
@@ -205,12 +213,17 @@ def _problem(call: Call) -> Problem | Refusal:
         [jax.ShapeDtypeStruct(x, dtype)],
         [jax.ShapeDtypeStruct(w, dtype) for w in ws],
         tf32=precisions.allows_tf32(precision),
+        hidden=call.hidden,
+        result=result,
+        drops_gathered=True,
     )
 
 
 def _kernel_adds(call: Call, w: jax.Array, bias: jax.Array | None) -> bool:
     """Whether the kernel's epilogue gives the same answer as adding `bias` afterwards."""
-    if bias is None or bias.dtype != call.x.dtype or bias.shape != w.shape[call.contract :]:
+    if bias is None or bias.dtype != call.x.dtype or bias.shape != call.feature_shape(w):
+        return False
+    if _widens(call):
         return False
     # An all-reduce gives every rank the same bits, so its bias must be known to be the same too.
     if call.kind and not call.kind.moves_rows and not compat.checks_vma():
@@ -229,6 +242,9 @@ def _run_on_peers(call: Call, group: GroupInfo, engine: str) -> list[jax.Array]:
         call.save_gathered,
         precision=precision,
         note=explain.current_note(),
+        hidden=call.hidden,
+        widens=_widens(call),
+        drops_gathered=True,
     )
     x_shape, w_shapes = _kernel_shapes(call)
     inside = all(_kernel_adds(call, w, b) for w, b in zip(call.ws, call.biases, strict=True))
@@ -245,17 +261,19 @@ def _run_on_peers(call: Call, group: GroupInfo, engine: str) -> list[jax.Array]:
 
 
 def _run_on_xla(call: Call, reason: str) -> list[jax.Array]:
-    (outer, rows, k), w_shapes = _kernel_shapes(call)
+    _, w_shapes = _kernel_shapes(call)
     explanation = explain.Explanation(
         call.collective,
         call.axes,
         call.ranks,
-        call.kind.gemm_rows(outer * rows, call.ranks) if call.kind else outer * rows,
+        math.prod(call.whole_x_shape[: call.free]),
         tuple(n for _, n in w_shapes),
-        k,
+        w_shapes[0][0],
         call.x.dtype.name,
         FALLBACK.name,
         explain.with_note(explain.current_note(), reason),
+        hidden=call.hidden,
+        widens=_widens(call),
     )
     first, *rest = _with_lax(call)
     return [explain.mark(first, explanation), *rest]

@@ -46,10 +46,23 @@ class Spec:
     """Of float32 calls. It is settled when the call is traced, and its derivatives keep it."""
     note: str = ""
     """A remark for `explain`."""
+    hidden: bool = False
+    widens: bool = False
+    """The results are float32, whatever the operands."""
+    drops_gathered: bool = False
+    """Nothing reads the gathered x. A rule that starts to read it must clear this."""
 
     @property
     def kind(self) -> Collective:
         return COLLECTIVES[self.collective]
+
+    @property
+    def result_dtype(self) -> Any:
+        """None for the operands' own."""
+        return jnp.float32 if self.widens else None
+
+    def exchange(self, kind: Collective) -> xla.Exchange:
+        return xla.Exchange(kind, self.axes, self.group.ranks, axis=2 if self.hidden else 1)
 
 
 collective_matmul_p = Primitive("collective_matmul")
@@ -76,9 +89,16 @@ def split(operands: Sequence[T], spec: Spec, parts: int) -> tuple[list[T], list[
 
 
 def problem_of(operands: Sequence[Shaped], spec: Spec, parts: int) -> Problem:
-    tf32 = precision.allows_tf32(spec.precision)
-    arrays = split(operands, spec, parts)
-    return Problem.of(spec.collective, spec.group.ranks, *arrays, spec.transposed, tf32)
+    return Problem.of(
+        spec.collective,
+        spec.group.ranks,
+        *split(operands, spec, parts),
+        spec.transposed,
+        precision.allows_tf32(spec.precision),
+        hidden=spec.hidden,
+        result=spec.result_dtype,
+        drops_gathered=spec.drops_gathered,
+    )
 
 
 def choose(spec: Spec, problem: Problem, within: program.Program) -> Choice:
@@ -90,15 +110,15 @@ def choose(spec: Spec, problem: Problem, within: program.Program) -> Choice:
 
 
 def dot(spec: Spec, x: jax.Array, w: jax.Array) -> jax.Array:
-    return xla.dot(x, w, spec.transposed, spec.precision)
+    return xla.dot(x, w, spec.transposed, spec.precision, spec.result_dtype)
 
 
 def gather(spec: Spec, x: jax.Array) -> jax.Array:
-    return xla.Exchange(ALL_GATHER, spec.axes, spec.group.ranks, axis=1).before(x)
+    return spec.exchange(ALL_GATHER).before(x)
 
 
 def scatter(spec: Spec, y: jax.Array) -> jax.Array:
-    return xla.Exchange(REDUCE_SCATTER, spec.axes, spec.group.ranks, axis=1).after(y)
+    return spec.exchange(REDUCE_SCATTER).after(y)
 
 
 def _result_varying(spec: Spec, axes: frozenset[Any]) -> frozenset[Any]:
@@ -162,9 +182,9 @@ def _batch(
 
     xs = [batching.bdim_at_front(x, d, size) for x, d in zip(xs, x_dims, strict=True)]
     _, outer, rows, _ = xs[0].shape
-    if not spec.kind.moves_rows:
-        (y,) = bind(spec, [x.reshape(1, size * rows, x.shape[3]) for x in xs], ws, biases)
-        return [y.reshape(size, 1, rows, y.shape[2])], [0]
+    if spec.hidden or not spec.kind.moves_rows:
+        results = bind(spec, [x.reshape(1, size * rows, x.shape[3]) for x in xs], ws, biases)
+        return [y.reshape(size, 1, rows, y.shape[2]) for y in results], [0] * len(results)
     results = bind(spec, [x.reshape(size * outer, rows, x.shape[3]) for x in xs], ws, biases)
     return [y.reshape(size, outer, *y.shape[1:]) for y in results], [0] * len(results)
 
@@ -173,7 +193,10 @@ batching.primitive_batchers[collective_matmul_p] = _batch
 
 
 def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
-    """A gather drops the weights whose results are unused. With none left it is a plain gather."""
+    """A gather drops the weights whose results are unused. With none left it is a plain gather.
+
+    An unused gathered x stays among the results, as the engine's scratch.
+    """
     spec, parts = eqn.params["spec"], eqn.params["parts"]
     if not any(used):
         return [False] * len(eqn.invars), None
@@ -184,7 +207,7 @@ def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn 
     return needed, eqn.replace(
         invars=[v for v, keep in zip(eqn.invars, needed, strict=True) if keep],
         outvars=[v for v, keep in zip(eqn.outvars, [*kept, True], strict=True) if keep],
-        params={"spec": spec, "parts": sum(kept)},
+        params={"spec": dataclasses.replace(spec, drops_gathered=not used[-1]), "parts": sum(kept)},
     )
 
 

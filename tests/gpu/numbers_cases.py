@@ -96,7 +96,7 @@ def kinds(rig, bias):
 
 def describe(layer):
     shapes = f"{layer.leading} axis {layer.axis} k {layer.contracted} n {layer.features}"
-    return f"{layer.collective} {shapes}{' bias' if layer.bias else ''}"
+    return f"{layer.collective} {shapes}{' bias' * layer.bias}{' to float32' * layer.widens}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,9 +153,8 @@ class Batch:
 def transposed(rig, layer, dtype, precision=None):
     """The kernel reads each weight as [N, K], which the public op does only in a backward pass."""
     group = state.find(rig.mesh.shape_tuple, ("tp",))
-    spec = primitive.Spec(
-        layer.collective, ("tp",), group, rig.engine, transposed=True, precision=precision
-    )
+    form = {"precision": precision, "hidden": layer.hidden, "widens": layer.widens}
+    spec = primitive.Spec(layer.collective, ("tp",), group, rig.engine, transposed=True, **form)
 
     def local(x, ws, biases):
         ys = primitive.bind(spec, [x[None]], [w.T for w in ws], biases or ())

@@ -108,10 +108,10 @@ class Rig:
     def count(self, figure, amount):
         self.figures[figure] = self.figures.get(figure, 0) + amount
 
-    def expect_exact(self, label, found, expected):
+    def expect_exact(self, label, found, expected, most=256):
         """Compares this rank's part of each array with the same part of a global reference."""
         for path, ours, theirs in local_parts(found, expected):
-            assert 0 < np.abs(theirs).max() <= 256, f"{label}{path}: the data cannot prove anything"
+            assert 0 < np.abs(theirs).max() <= most, f"{label}{path}: the data proves nothing"
             wrong = np.argwhere(ours != theirs)
             self.count("values_checked", ours.size)
             if len(wrong):

@@ -87,7 +87,7 @@ def test_a_spec_that_is_a_tuple():
 
 
 def test_an_input_that_would_cost_another_collective(mesh):
-    x = put(mesh, jnp.ones((2, 4, 8)), P("data", None, "tp"), jnp.float32)
+    x = put(mesh, jnp.ones((2, 4, 8)), P(None, "tp", "data"), jnp.float32)
     with pytest.raises(ValueError, match="another collective; change activation_spec or coll"):
         call("nnx", x=x)
 
@@ -97,10 +97,12 @@ def test_an_input_of_another_width(mesh):
         call("nnx", x=jnp.ones((2, 4, 24)))
 
 
-def test_a_contracted_axis(mesh):
-    with pytest.raises(ValueError, match=r"choose axis from \[0, 1\]"):
-        call("linen", axis=-1)
-    general = jax_overlap.nnx.LinearGeneral(8, 16, sequence_axis=2, rngs=nnx.Rngs(0), **GATHER)
+def test_an_axis_that_cannot_be_split(mesh):
+    with pytest.raises(ValueError, match=r"choose axis from \[0, 1, 2\]"):
+        call("linen", axis=3)
+    general = jax_overlap.nnx.LinearGeneral(
+        (4, 8), 16, axis=(1, 2), sequence_axis=2, rngs=nnx.Rngs(0), **GATHER
+    )
     with pytest.raises(ValueError, match=r"choose sequence_axis from \[0, 1\]"):
         general(jnp.ones((2, 4, 8)))
 

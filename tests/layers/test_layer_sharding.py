@@ -44,7 +44,7 @@ LAYOUTS = {
 
 
 class Case:
-    def __init__(self, kind, layout, collective, batch=B, sequence=S):
+    def __init__(self, kind, layout, collective, batch=B, sequence=S, hidden=False):
         sizes, rows, context, self.store = LAYOUTS[layout]
         self.mesh, self.collective = make_mesh(kind, **sizes), collective
         self.column = collective in ("all_gather", None)
@@ -53,6 +53,8 @@ class Case:
         self.activation = split if collective in ("all_gather", "reduce_scatter") else whole
         self.kernel = P(self.store, "tp") if self.column else P("tp", self.store)
         outside, inside = P(*self.activation, None), P(*whole, "tp")
+        if hidden:
+            self.activation = outside = inside
         if batch == sequence == 1:
             outside, inside = P(None, None, None), P(None, None, "tp")
         x, y = (outside, inside) if self.column else (inside, outside)
@@ -165,6 +167,69 @@ def test_on_the_fused_engine_only_other_axes_are_left_to_xla(kind, collective):
         assert case.check(layer) == case.expected()
         text = cuda_text(layer, *case.arrays[1:])
         assert (count_calls(text), xla_collectives(text)) == (1, ["all_gather"])
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES[:2])
+@pytest.mark.parametrize(
+    ("flavour", "kind"),
+    [("nnx", "explicit"), ("linen", "auto"), ("nnx_hook", "auto"), ("linen", "local")],
+)
+def test_the_hidden_dimension_is_split_with_the_same_parameters(flavour, kind, collective):
+    case = Case(kind, "fsdp_cp", collective, hidden=True)
+    given = case.given
+    if kind == "explicit":
+        given = {} if case.column else {"axis": -1}
+    with jax.set_mesh(case.mesh), stand_in_group(case.mesh):
+        layer = case.layer(flavour, dtype=jnp.bfloat16, engine="fused", **given)
+        if kind == "local":
+            layer = jax.shard_map(layer, in_specs=case.specs[1:], out_specs=case.specs[0])
+        found = case.check(layer)
+        (call,) = jax_overlap.explain(layer, *case.arrays[1:])
+    assert (call.collective, call.hidden) == (collective, True)
+    assert flavour.endswith("hook") or found == case.expected()
+
+
+def test_the_hidden_dimension_inside_a_shard_map_over_other_axes():
+    case = Case("auto", "data", "reduce_scatter", hidden=True)
+    with jax.set_mesh(case.mesh), stand_in_group(case.mesh):
+        layer = case.layer("nnx", dtype=jnp.bfloat16, **case.given)
+        specs = dict(in_specs=(P("data"), P(), P()), out_specs=P("data"))
+        case.check(jax.shard_map(layer, axis_names={"data"}, **specs))
+
+
+def test_out_sharding_chooses_the_hidden_dimension_unless_it_does_not_divide():
+    with jax.set_mesh(make_mesh("explicit", data=2, tp=4)):
+        x = jnp.ones((2, 1, K), out_sharding=P("data", None, "tp"))
+        options = dict(axis_name="tp", collective="reduce_scatter", rngs=nnx.Rngs(0))
+        even = jax_overlap.nnx.Linear(K, N, **options)
+        (call,) = jax_overlap.explain(lambda x: even(x, out_sharding=P("data", None, "tp")), x)
+        (odd,) = jax_overlap.explain(jax_overlap.nnx.Linear(K, 6, axis=-1, **options), x)
+    assert (call.collective, call.hidden) == ("reduce_scatter", True)
+    assert odd.collective == "all_reduce" and "hidden dimension (size 6)" in odd.reason
+
+
+@pytest.mark.parametrize("flavour", ["nnx", "linen"])
+def test_a_float32_head_takes_our_engines(flavour):
+    case = Case("explicit", "data", "all_gather")
+    with jax.set_mesh(case.mesh), stand_in_group(case.mesh):
+        head = case.layer(flavour, dtype=jnp.bfloat16, preferred_element_type=jnp.float32)
+        assert jax.eval_shape(head, *case.arrays[1:]).dtype == jnp.float32
+        assert case.check(head) == case.expected()
+        assert count_calls(cuda_text(with_gradients(head), *case.arrays)) == 2
+
+
+@pytest.mark.parametrize("formula", ["btd,dn->btn", "btd,nd->bnt", "btd,dhq->bhtq", "td,dhq->thq"])
+def test_an_einsum_gathers_the_hidden_dimension(formula):
+    mesh, sizes = make_mesh("auto", tp=4), dict(b=B, t=S, d=K, h=8, q=2, n=N)
+    operands = formula.split("->")[0].split(",")
+    values = [integers(0, *map(sizes.get, names)) for names in operands]
+    spec = P(*("tp" if name == "d" else None for name in operands[0]))
+    hook = jax_overlap.dot_general(axis_name="tp", collective="all_gather", activation_spec=spec)
+    f = functools.partial(jnp.einsum, formula, _dot_general=hook)
+    with jax.set_mesh(mesh):
+        (call,) = jax_overlap.explain(f, *values)
+        assert (call.hidden, call.m) == (True, values[0].size // K)
+        assert_trees_equal(jax.jit(f)(*values), np.einsum(formula, *values))
 
 
 def test_fsdp_gathers_the_cast_kernel_and_sums_its_gradient_in_float32():

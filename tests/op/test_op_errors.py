@@ -20,8 +20,21 @@ BAD_CALLS = {
     "no_axis_name": (dict(axis_name=()), "axis_name=.*at least one"),
     "unknown_engine": (dict(engine="fast"), "engine='fast' is unknown; pass one of.*'fused'"),
     "unknown_collective": (dict(collective="psum"), "collective='psum' is unknown.*'all_reduce'"),
-    "contracted_axis": (dict(axis=-1), r"axis=-1 is not an uncontracted.*\[None, 0, 1\]"),
-    "axis_out_of_range": (dict(axis=3), r"axis=3 is not an uncontracted.*\[None, 0, 1\]"),
+    "second_contracted_axis": (
+        dict(w=(4, 8, 16), contract=2, axis=-1),
+        r"axis=-1 is neither an uncontracted.*\[None, 0, 1\]",
+    ),
+    "axis_out_of_range": (dict(axis=3), r"axis=3 is neither an uncontracted.*\[None, 0, 1, 2\]"),
+    "weight_with_a_share_of_k": (dict(axis=-1), r"gathered x, \(32,\).*leave w whole there"),
+    "indivisible_features": (
+        dict(w=(8, 18), collective="reduce_scatter", axis=-1),
+        r"needs axis 1 of w \(size 18\) to divide by 'tp'",
+    ),
+    "no_features": (dict(w=(8,), collective="reduce_scatter", axis=-1), "add a dimension to w"),
+    "whole_bias_of_scattered_features": (
+        dict(bias=(16,), collective="reduce_scatter", axis=-1),
+        r"pass shape \(4,\), sharded like",
+    ),
     "contract_too_large": (dict(contract=3), "contract=3 does not fit.*from 0 to 2"),
     "nothing_to_gather": (dict(x=(8,)), "all_gather needs an uncontracted.*add a leading"),
     "tuple_in_a_reduction": (

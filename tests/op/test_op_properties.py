@@ -37,12 +37,13 @@ def calls(draw, widths):
     return mesh, Layer(
         collective,
         leading,
-        axis=draw(st.integers(0, len(leading) - 1)),
+        axis=draw(st.integers(0, len(leading))),
         contracted=draw(dimensions),
         features=tuple(draw(st.lists(dimensions, min_size=1, max_size=most_weights))),
         bias=draw(st.booleans()),
         axes=names[:tensor],
         data_axes=names[tensor : draw(st.integers(tensor, len(names)))],
+        widens=draw(st.sampled_from([False, False, True])),
     )
 
 

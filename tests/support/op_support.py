@@ -139,7 +139,8 @@ def xla_collectives(text):
 class Layer:
     """One call on global arrays. Whatever the collective, it computes `x @ w + bias`.
 
-    Sizes are those of one device's share, on the side where a dimension is sharded.
+    Sizes are those of one device's share, on the side where a dimension is sharded. An `axis`
+    past the leading dimensions is the hidden one.
     """
 
     collective: str | None
@@ -150,6 +151,12 @@ class Layer:
     bias: bool = True
     axes: tuple[str, ...] = ("tp",)
     data_axes: tuple[str, ...] = ()
+    widens: bool = False
+    """The results, and so their cotangents, are float32."""
+
+    @property
+    def hidden(self):
+        return self.axis == len(self.leading) and self.collective in COLLECTIVES[:2]
 
     @property
     def splits_features(self):
@@ -157,24 +164,29 @@ class Layer:
 
     def _leading_spec(self, sharded):
         entries = [self.data_axes] + [()] * (len(self.leading) - 1)
-        entries[self.axis] += self.axes if sharded else ()
+        if sharded and not self.hidden:
+            entries[self.axis] += self.axes
         return [entry or None for entry in entries]
 
     def specs(self):
         """Those of `(x, ws, biases)`, and those of the results."""
         k = [None if self.splits_features else self.axes] + [None] * (len(self.contracted) - 1)
         n = self.axes if self.splits_features else None
-        x = P(*self._leading_spec(self.collective == "all_gather"), *k)
-        y = P(*self._leading_spec(self.collective == "reduce_scatter"), n)
+        x_k, y_n = (self.axes, self.axes) if self.hidden else (k[0], n)
+        x = P(*self._leading_spec(self.collective == "all_gather"), x_k, *k[1:])
+        y = P(*self._leading_spec(self.collective == "reduce_scatter"), y_n)
         parts = len(self.features)
-        return (x, (P(*k, n),) * parts, (P(n),) * parts if self.bias else None), (y,) * parts
+        return (x, (P(*k, n),) * parts, (P(y_n),) * parts if self.bias else None), (y,) * parts
 
     def _shapes(self, mesh):
         ranks = math.prod(mesh.shape[name] for name in self.axes)
         leading = list(self.leading)
         leading[0] *= math.prod(mesh.shape[name] for name in self.data_axes)
-        leading[self.axis] *= ranks if self.collective in ("all_gather", "reduce_scatter") else 1
         k_ranks, n_ranks = (1, ranks) if self.splits_features else (ranks, 1)
+        if self.hidden:
+            k_ranks = n_ranks = ranks
+        elif self.collective in COLLECTIVES[:2]:
+            leading[self.axis] *= ranks
         k = (self.contracted[0] * k_ranks, *self.contracted[1:])
         return tuple(leading), k, [(n[0] * n_ranks, *n[1:]) for n in self.features]
 
@@ -190,6 +202,8 @@ class Layer:
         return self.inputs(mesh, draw), tuple(draw(leading + n) for n in ns)
 
     def function(self, mesh, check_vma=True, **options):
+        options.setdefault("preferred_element_type", jnp.float32 if self.widens else None)
+
         def local(x, ws, biases):
             many = len(ws) > 1
             ys = collective_matmul(
@@ -213,7 +227,10 @@ class Layer:
         return jax.tree.map(lambda a, spec: put(mesh, a, spec, dtype), inputs, self.specs()[0])
 
     def place(self, mesh, arrays, dtype=jnp.bfloat16):
-        return jax.tree.map(lambda a, spec: put(mesh, a, spec, dtype), arrays, self.specs())
+        inputs, dys = arrays
+        dy_dtype, spec = jnp.float32 if self.widens else dtype, self.specs()[1][0]
+        dys = tuple(put(mesh, dy, spec, dy_dtype) for dy in dys)
+        return self.place_inputs(mesh, inputs, dtype), dys
 
     def results(self, inputs):
         """In float64."""
@@ -252,5 +269,6 @@ def check_exact(layer, mesh, dtype=jnp.bfloat16, seed=0, wrap=lambda fn: fn, **o
     step = jax.jit(with_gradients(wrap(layer.function(mesh, **options))))
     with jax.set_mesh(mesh):
         found = step(*layer.place(mesh, (inputs, dys), dtype))
-    assert {leaf.dtype for leaf in jax.tree.leaves(found)} == {jnp.dtype(dtype)}
+    dtypes = [{leaf.dtype for leaf in jax.tree.leaves(part)} for part in found]
+    assert dtypes == [{jnp.dtype(jnp.float32 if layer.widens else dtype)}, {jnp.dtype(dtype)}]
     assert_trees_equal(found, layer.reference(inputs, dys))
