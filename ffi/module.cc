@@ -64,7 +64,7 @@ void bind_facts(nb::module_& module) {
   nb::dict limits;
   limits["MOST_RANKS"] = kMaxRanks;
   limits["MOST_PARTS"] = kMaxParts;
-  limits["ONE_HOP_BYTES"] = kInboxSlotBytes;
+  limits["ONE_HOP_BYTES"] = kOneHopBytes;
   limits["LARGEST_WORKSPACE_BYTES"] = kLargestWorkspace;
   limits["TRACE_FIELDS"] = sizeof(TraceEvent) / sizeof(u64);
   limits["OLDEST_ARCHITECTURE"] = kOldestArchitecture;
@@ -87,7 +87,8 @@ void bind_engines(nb::module_& module) {
   nb::class_<Needs>(module, "Needs")
       .def_ro("workspace_bytes", &Needs::workspace_bytes)
       .def_ro("scratch_bytes", &Needs::scratch_bytes)
-      .def_ro("one_hop", &Needs::one_hop);
+      .def_ro("one_hop", &Needs::one_hop)
+      .def_ro("pushes", &Needs::pushes);
   nb::class_<Engine>(module, "Engine")
       .def("refusal",
            [](const Engine& self, const nb::dict& problem) {

@@ -45,6 +45,7 @@ struct Needs {
   u64 workspace_bytes;
   u64 scratch_bytes;  // XLA allocates it, as a result that nothing reads.
   bool one_hop;       // An all-reduce in which every rank sums every row.
+  bool pushes;        // An all-reduce that sends packets to the peers' inboxes.
 };
 
 struct Engine {

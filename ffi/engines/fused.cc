@@ -45,7 +45,8 @@ class FusedLauncher final : public Launcher {
 };
 
 Needs needs(const Problem& problem, const Tuning& tuning) {
-  return {workspace_needed(problem), 0, takes_one_hop(problem, tuning)};
+  const Route route = route_of(problem, tuning);
+  return {workspace_needed(problem), 0, route == Route::kOneHop, route != Route::kPulled};
 }
 
 std::unique_ptr<Launcher> make_launcher(const CardShare& share) {

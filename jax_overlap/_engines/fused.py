@@ -30,6 +30,8 @@ class Fused(PeerEngine):
         "gather_lag",
         "pairing",
         "movers",
+        "stagers",
+        "hops",
         "splits",
     )
 

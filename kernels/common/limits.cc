@@ -91,11 +91,14 @@ std::string check_uniform(const Problem& problem, const std::string& engine,
   return engine + " takes row-major arrays of one dtype; pass dtype= to cast them";
 }
 
-bool fits_one_hop(int64_t bytes, int ranks, const Tuning& tuning, int splits) {
-  // One hop sends each split ranks - 1 times; two hops send the result 2 (ranks - 1) / ranks times.
-  const int64_t extra = bytes * (ranks - 1) * (ranks * splits - 2) / ranks;
-  return bytes * splits <= kInboxSlotBytes &&
-         extra <= (tuning.hop_bytes != 0 ? tuning.hop_bytes : kDefaultHopBytes);
+int64_t hop_allowance(const Tuning& tuning) {
+  return tuning.hop_bytes != 0 ? tuning.hop_bytes : kDefaultHopBytes;
+}
+
+bool fits_one_hop(int64_t bytes, int ranks, const Tuning& tuning) {
+  // One hop sends the result ranks - 1 times, and two hops 2 (ranks - 1) / ranks times.
+  const int64_t extra = bytes * (ranks - 1) * (ranks - 2) / ranks;
+  return bytes <= kOneHopBytes && extra <= hop_allowance(tuning);
 }
 
 u64 hash_call(const Problem& problem, std::initializer_list<int> schedule) {

@@ -9,8 +9,8 @@
 
 namespace jax_overlap {
 
-// An all-reduce whose result fits one inbox slot may be pushed to every peer in one hop.
-inline constexpr int kInboxSlotBytes = 512 << 10;
+// The largest all-reduce in which every rank may sum every row.
+inline constexpr int kOneHopBytes = 512 << 10;
 inline constexpr u64 kLargestWorkspace = u64{1} << 48;
 // As in sm_80. CMakeLists.txt builds for no older one.
 inline constexpr int kOldestArchitecture = 80;
@@ -22,8 +22,10 @@ std::string check_sizes(const Problem& problem, const std::string& engine);
 std::string check_uniform(const Problem& problem, const std::string& engine,
                           std::initializer_list<DType> dtypes);
 
-// Whether an all-reduce of `bytes`, sent as `splits` partial products, should take one hop.
-bool fits_one_hop(std::int64_t bytes, int ranks, const Tuning& tuning, int splits = 1);
+// The bytes that a rank may receive, beyond the least that an all-reduce needs, to save a hop.
+std::int64_t hop_allowance(const Tuning& tuning);
+// Whether every rank should read all of every partial product, of `bytes`.
+bool fits_one_hop(std::int64_t bytes, int ranks, const Tuning& tuning);
 
 // For a call's signature. `schedule` holds the choices on which the ranks must agree.
 u64 hash_call(const Problem& problem, std::initializer_list<int> schedule);

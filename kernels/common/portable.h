@@ -12,8 +12,10 @@
 #endif
 
 #ifdef __CUDA_ARCH__
+#define JO_UNROLL _Pragma("unroll")
 #define JO_NO_UNROLL _Pragma("unroll 1")
 #else
+#define JO_UNROLL
 #define JO_NO_UNROLL
 #endif
 

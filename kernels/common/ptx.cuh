@@ -9,6 +9,13 @@ inline constexpr u32 kAllLanes = 0xffffffff;
 
 JO_DEVICE int lane() { return threadIdx.x % 32; }
 
+// The same, but what follows from it is not worked out ahead of a loop and held in registers.
+JO_DEVICE int lane_now() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 // Tells the compiler that a value is the same on every lane, or makes it so.
 template <typename T>
 JO_DEVICE T from_lane_0(T value) {

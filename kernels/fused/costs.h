@@ -14,6 +14,7 @@ struct Costs {
   double link_bytes_per_cycle;   // The card's NVLink.
   double mover_bytes_per_cycle;  // One warp's.
   int fewest_movers;
+  int most_movers;  // As many as keep the link full.
 
   int band_blocks;     // Blocks of rows that sweep the weight together.
   int resident_steps;  // Up to this depth a band's rows stay in L2 while the weight passes through.

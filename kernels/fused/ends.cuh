@@ -56,7 +56,7 @@ JO_DEVICE void fill_with_nan(void* array, u64 bytes) {
 template <typename Formats>
 JO_DEVICE void tidy_up(const Job& job, const Exchange& exchange) {
   const Plan& plan = job.plan;
-  const bool gather = plan.collective == Collective::kAllGather;
+  const bool gather = plan.gathers();
   if (gather && exchange.call.own != nullptr) {
 #pragma unroll 1
     for (int i = threadIdx.x; i < plan.blocks * plan.slices; i += blockDim.x) {
@@ -67,7 +67,8 @@ JO_DEVICE void tidy_up(const Job& job, const Exchange& exchange) {
     const u64 rows = plan.output_rows;
 #pragma unroll 1
     for (int i = 0; i < plan.outputs; ++i) {
-      fill_with_nan(job.operands.out[i], rows * plan.columns[i] * element_bytes(Formats::kOut));
+      const int bytes = element_bytes(plan.wide ? DType::kFloat32 : Formats::kOut);
+      fill_with_nan(job.operands.out[i], rows * plan.columns[i] * bytes);
     }
     if (gather) fill_with_nan(job.operands.gathered, rows * plan.row_bytes);
     __syncthreads();

@@ -4,20 +4,21 @@
 #include "kernels/common/ptx.cuh"
 #include "kernels/fused/job.h"
 #include "kernels/fused/schedule.h"
-#include "kernels/protocol/protocol.h"
+#include "kernels/protocol/packets.h"
 
 namespace jax_overlap {
 
 // It lives in shared memory.
 struct Exchange {
   Call call;
-  const std::byte* partials[kMaxRanks];  // What a sum reads: by range of K, then by rank.
+  Leg legs[kMaxParts];
+  // Pushed all-reduce.
+  Cell* outgoing[kMaxRanks];  // This rank's slot at each rank.
+  Cell* incoming[kMaxRanks];  // What a sum reads: by range of K, then by rank.
   float link_ns_per_byte;
   u32 link_latency_ns;
   u32 entry_order;
   int peers_entered;
-  u32 piece_began_ns;  // When the spare mover's piece was ready to be loaded.
-  int slow_pieces;     // Its last ones that were slow.
   int realigned_piece;
   Departure departure;
 };
@@ -32,19 +33,25 @@ JO_DEVICE void read_group(const Job& job, Exchange& exchange) {
     exchange.link_ns_per_byte = link_ns_per_byte;
     exchange.link_latency_ns = link_latency_ns;
     exchange.peers_entered = 0;
-    exchange.slow_pieces = 0;
   }
   __syncwarp();
-  if (const int source = ptx::lane(); source < plan.ranks * plan.splits) {
-    const int rank = plan.by_ranks.remainder(source), split = plan.by_ranks.quotient(source);
-    exchange.partials[source] = plan.one_hop
-                                    ? inbox_from(exchange.call, rank) + split_offset(plan, split)
-                                    : exchange.call.workspace[rank];
+  const int lane = ptx::lane();
+  if (lane < kMaxParts) exchange.legs[lane] = leg_at(plan, exchange.call.rank, lane);
+  if (plan.pushes() && lane < plan.ranks * plan.splits) {
+    const int rank = plan.by_ranks.remainder(lane), split = plan.by_ranks.quotient(lane);
+    exchange.outgoing[lane] = inbox_at(exchange.call, rank);
+    exchange.incoming[lane] = inbox_from(exchange.call, rank) + cell_index(plan, split, 0, 0, 0);
   }
 }
 
 JO_DEVICE void pause_until(u64 time_ns) {
   while (clock_ns() < time_ns) nap(40);
+}
+
+JO_DEVICE void delay_tile(const Instruments& instruments, const Tile& tile) {
+  if (instruments.delay_ns != 0 && tile.ticket == instruments.delayed_tile) {
+    pause_until(clock_ns() + instruments.delay_ns);
+  }
 }
 
 // Whether every rank has entered this call with the same signature, and so has left the last one.

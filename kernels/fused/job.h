@@ -15,15 +15,15 @@ struct Job {
   Realignment realignment;
 };
 
-// The dtypes and the weight's layout for which a kernel is compiled. A bias has the output's dtype.
-template <DType kInput, Layout kWeight, DType kPartialSum = kInput, DType kOutput = kInput>
+// The operands' dtype and the weight's layout, for which a kernel is compiled. A bias has that dtype
+// too, and so have the partial products and the outputs unless the plan is `wide`.
+template <DType kInput, Layout kWeight>
 struct Formats {
-  static constexpr DType kX = kInput, kW = kInput, kPartial = kPartialSum, kOut = kOutput;
+  static constexpr DType kX = kInput, kOut = kInput;
   static constexpr bool kTransposed = kWeight == Layout::kColumnMajor;
 
   static constexpr bool describe(const Problem& problem) {
-    return problem.x.dtype == kX && problem.w == Format{kW, kWeight} &&
-           problem.partial.dtype == kPartial && problem.out.dtype == kOut;
+    return problem.x.dtype == kX && problem.w == Format{kX, kWeight};
   }
 };
 

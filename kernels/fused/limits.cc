@@ -13,20 +13,26 @@ constexpr int64_t kMaxQueue = int64_t{1} << 29;
 
 int64_t strips_of(int64_t columns) { return ceil_div<int64_t>(columns, kStripColumns); }
 
+int panels_per_strip(const Problem& problem) {
+  return kStripColumns * problem.partial.bytes() / kPanelRowBytes;
+}
+
 bool has_enough_flags(const Problem& problem) {
   const int64_t rows = problem.gemm_rows();
-  const int64_t owned = ceil_div<int64_t>(rows, problem.ranks);
+  const int64_t owned = problem.hidden ? rows : ceil_div<int64_t>(rows, problem.ranks);
   const int64_t blocks = ceil_div<int64_t>(rows, kBlockRows);
-  int64_t strips = 0;
-  for (int64_t columns : problem.n) strips += strips_of(columns);
-  if (blocks * strips > kMaxQueue) return false;
+  if (blocks * all_strips(problem) > kMaxQueue) return false;
   if (problem.gathers()) {
-    const int64_t slices = ceil_div<int64_t>(problem.exchanged_row_bytes(), kSliceBytes);
-    return ceil_div<int64_t>(owned, kGatherRows) * slices <= kFlagsPerPeer &&
-           blocks * slices <= kRowCounters;
+    const auto slices = [&](int64_t columns) {
+      return ceil_div<int64_t>(columns * problem.x.bytes(), kSliceBytes);
+    };
+    return ceil_div<int64_t>(owned, kGatherRows) * slices(problem.input_columns(0)) <=
+               kFlagsPerPeer &&
+           blocks * slices(problem.k[0]) <= kRowCounters;
   }
-  const int64_t flags = ceil_div<int64_t>(owned, kBlockRows) * strips;
-  return 2 * flags <= kFlagsPerPeer && problem.ranks * flags <= kRowCounters;
+  const int64_t panels =
+      ceil_div<int64_t>(owned, kBlockRows) * own_strips(problem) * panels_per_strip(problem);
+  return 2 * panels <= kFlagsPerPeer && problem.ranks * panels <= kRowCounters;
 }
 
 }  // namespace
@@ -44,12 +50,42 @@ std::string check_limits(const Problem& problem) {
 }
 
 u64 workspace_needed(const Problem& problem) {
-  if (problem.gathers()) return problem.input_rows() * problem.exchanged_row_bytes();
-  return problem.gemm_rows() * strips_of(problem.n[0]) * kStripRowBytes;
+  if (problem.gathers()) return problem.input_rows() * problem.input_columns(0) * problem.x.bytes();
+  return problem.gemm_rows() * all_strips(problem) * panels_per_strip(problem) * kPanelRowBytes;
 }
 
-bool takes_one_hop(const Problem& problem, const Tuning& tuning) {
-  return problem.all_reduces() && fits_one_hop(workspace_needed(problem), problem.ranks, tuning);
+int64_t own_strips(const Problem& problem) { return strips_of(problem.output_columns(0)); }
+
+int64_t all_strips(const Problem& problem) {
+  if (problem.scatters() && problem.hidden) return own_strips(problem) * problem.ranks;
+  int64_t strips = 0;
+  for (int64_t columns : problem.n) strips += strips_of(columns);
+  return strips;
+}
+
+int64_t cells_for(const Problem& problem, int64_t rows) {
+  return ceil_div<int64_t>(problem.exchanged_row_bytes(), kGroupBytes) * rows * kCellsAcross;
+}
+
+Route route_of(const Problem& problem, const Tuning& tuning, int splits) {
+  // A hop of packets has no fence and no round trip, and takes this share of a pulled one's time.
+  constexpr int kPacketHopsPerHop = 4;
+  if (!problem.all_reduces()) return Route::kPulled;
+  const int ranks = problem.ranks;
+  const int64_t allowance = hop_allowance(tuning), owned = ceil_div<int64_t>(problem.rows, ranks);
+  // What each peer sends to this rank.
+  const int64_t pulled = 2 * owned * problem.exchanged_row_bytes();
+  const int64_t one_hop = splits * cells_for(problem, problem.rows) * kVectorBytes;
+  const int64_t two_hops = (splits + 1) * cells_for(problem, owned) * kVectorBytes;
+  const auto affords = [&](int64_t bytes) {
+    return allowance > 0 && bytes <= inbox_slot_bytes(ranks) &&
+           (bytes - pulled) * (ranks - 1) <= allowance;
+  };
+  const bool direct = tuning.hops > 0
+                          ? tuning.hops == 1
+                          : (one_hop - two_hops) * (ranks - 1) <= allowance / kPacketHopsPerHop;
+  if (direct && affords(one_hop)) return Route::kOneHop;
+  return affords(two_hops) ? Route::kTwoHops : Route::kPulled;
 }
 
 }  // namespace jax_overlap

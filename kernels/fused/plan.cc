@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <numeric>
 
 #include "kernels/fused/limits.h"
 #include "kernels/protocol/group.h"
@@ -10,56 +11,70 @@
 namespace jax_overlap {
 namespace {
 
+// Among how many ranks the rows are dealt.
+int owners(const Plan& plan) { return plan.deals_rows ? plan.ranks : 1; }
+
+// The aligned units that lie wholly inside a range of `length`, at any multiple of that length.
+int whole_units(int length, int unit) {
+  return (length % unit == 0 ? length : std::max(0, length - unit + 1)) / unit;
+}
+
 void measure_rows(const Problem& problem, Plan& plan) {
-  int segment = int(problem.rows);
   plan.total_rows = int(problem.gemm_rows());
   plan.output_rows = int(problem.output_rows());
-  if (problem.all_reduces()) {
-    segment = plan.one_hop ? plan.total_rows : ceil_div(plan.total_rows, plan.ranks);
-    plan.owned_rows = segment;
-    plan.dealt_rows = plan.one_hop ? segment : segment * plan.ranks;
-  } else {
-    plan.owned_rows = int(problem.outer) * segment;
-    plan.dealt_rows = plan.total_rows;
-  }
+  plan.deals_rows = !plan.hidden && plan.route != Route::kOneHop;
+  int segment = int(problem.rows);
+  if (problem.all_reduces() && plan.deals_rows) segment = ceil_div(segment, plan.ranks);
   plan.segment = Divisor::of(segment);
+  plan.owned_rows = int(problem.outer) * segment;
+  plan.dealt_rows = plan.owned_rows * owners(plan);
   plan.blocks = ceil_div(plan.dealt_rows, kBlockRows);
-  const bool on_grid = segment % kBlockRows == 0;
-  if (plan.collective == Collective::kAllGather) {
-    plan.own_blocks = (on_grid ? segment : std::max(0, segment - kBlockRows + 1)) / kBlockRows;
-  } else {
-    plan.chunks = ceil_div(plan.owned_rows, kBlockRows);
-    plan.striped = !plan.one_hop && (on_grid || segment == plan.owned_rows);
+  plan.on_grid = plan.deals_rows && segment % kBlockRows == 0;
+  plan.chunks = ceil_div(plan.owned_rows, kBlockRows);
+  plan.shard_blocks = Divisor::of(plan.chunks);
+  if (!plan.gathers()) {
+    plan.striped =
+        plan.deals_rows && !plan.pushes() && (plan.on_grid || segment == plan.owned_rows);
+  } else if (plan.deals_rows) {
+    plan.own_blocks = plan.on_grid ? plan.chunks : whole_units(segment, kBlockRows);
   }
 }
 
 void measure_columns(const Problem& problem, Plan& plan) {
   plan.outputs = problem.outputs();
   plan.depth_parts = problem.inputs();
-  for (int i = 0; i < plan.outputs; ++i) {
-    plan.columns[i] = int(problem.n[i]);
-    plan.strip_end[i] = plan.strips += ceil_div(plan.columns[i], kStripColumns);
+  plan.strips = int(all_strips(problem));
+  for (int i = 0, strips = 0; i < plan.outputs; ++i) {
+    plan.columns[i] = int(problem.output_columns(i));
+    plan.strip_end[i] = strips += ceil_div(plan.columns[i], kStripColumns);
   }
   for (int i = 0; i < plan.depth_parts; ++i) {
     plan.steps += plan.part_steps[i] = ceil_div(int(problem.k[i]) * problem.x.bytes(), kStepBytes);
   }
-  if (problem.gathers()) {
-    plan.row_bytes = int(problem.exchanged_row_bytes());
-    plan.slices = ceil_div(plan.row_bytes, kSliceBytes);
+  if (!plan.gathers()) {
+    plan.own_strips = int(own_strips(problem));
+    plan.row_bytes = plan.columns[0] * problem.out.bytes();
+    return;
   }
+  const int shard_row_bytes = int(problem.input_columns(0)) * problem.x.bytes();
+  plan.row_bytes = int(problem.exchanged_row_bytes());
+  plan.slices = ceil_div(plan.row_bytes, kSliceBytes);
+  plan.own_slices = plan.hidden ? whole_units(shard_row_bytes, kSliceBytes) : 0;
+  plan.shard_row_bytes = Divisor::of(shard_row_bytes);
+  plan.shard_slices = ceil_div(shard_row_bytes, kSliceBytes);
+  plan.keeps_gathered = !problem.drops_gathered;
 }
 
-// Splits K while SMs are idle. Every range travels on its own, so all must fit the hop.
+// Splits K while SMs are idle. Every range travels on its own, so all must fit the route.
 void split_depth(const Problem& problem, const Tuning& tuning, int clusters, Plan& plan) {
   constexpr int kFewestSteps = 8;
   plan.splits = 1;
-  if (!plan.one_hop || plan.blocks > 1 || plan.depth_parts > 1) return;
+  if (!plan.pushes() || plan.blocks > 1 || plan.depth_parts > 1) return;
   for (int splits = 2; splits * plan.ranks <= kMaxRanks; ++splits) {
     const bool wanted = tuning.splits > 0 ? splits <= tuning.splits
                                           : plan.steps / splits >= kFewestSteps &&
                                                 splits * plan.strips <= clusters * kClusterBlocks;
-    if (wanted && plan.steps % splits == 0 &&
-        fits_one_hop(workspace_needed(problem), plan.ranks, tuning, splits)) {
+    if (wanted && plan.steps % splits == 0 && route_of(problem, tuning, splits) == plan.route) {
       plan.splits = splits;
     }
   }
@@ -91,10 +106,10 @@ Sweep gather_bands(const Plan& plan, const Tuning& tuning, const Target& target,
 // A band holds whole rounds of the owners, so it finishes whole chunks.
 Sweep reduction_bands(const Plan& plan, const Tuning& tuning, const Target& target, int rows,
                       int columns) {
-  const int round = plan.ranks % blocks_per_pair(plan) == 0 ? plan.ranks : 2 * plan.ranks;
+  const int round = std::lcm(owners(plan), blocks_per_pair(plan));
   const int wanted = tuning.group_rows > 0 ? tuning.group_rows : target.costs->band_blocks;
   const int band = std::max(1, (wanted + round / 2) / round) * round / blocks_per_pair(plan);
-  const int middle = plan.one_hop ? 0 : std::max(0, (rows + band / 2) / band - 1) * band;
+  const int middle = plan.pushes() ? 0 : std::max(0, (rows + band / 2) / band - 1) * band;
   return Sweep::of(0, middle, band, rows - middle, columns);
 }
 
@@ -117,9 +132,9 @@ double gemm_cycles(const Plan& plan, const Target& target) {
 // Through a rank's movers.
 double moved_bytes(const Plan& plan) {
   const double rows = plan.total_rows;
-  if (plan.collective == Collective::kAllGather) return rows * plan.row_bytes;
-  const int passes = plan.one_hop ? plan.ranks : plan.collective == Collective::kAllReduce ? 2 : 1;
-  return passes * rows * plan.strips * kStripRowBytes;
+  if (plan.gathers()) return rows * plan.row_bytes;
+  const int passes = plan.collective == Collective::kAllReduce ? 2 : 1;
+  return passes * rows * (plan.strips << plan.wide) * kPanelRowBytes;
 }
 
 // When the last pair ends, if each goes to the first free cluster.
@@ -174,7 +189,7 @@ class TileChoice {
   void try_bands(Plan trial) {
     const int rows = ceil_div(trial.blocks, blocks_per_pair(trial));
     const int columns = ceil_div(trial.strips, trial.tile_strips * tiles_across(trial));
-    const bool gathers = trial.collective == Collective::kAllGather;
+    const bool gathers = trial.gathers();
     for (int waves = 1; waves <= (gathers ? 3 : 1); ++waves) {
       trial.tile_sweep = gathers ? gather_bands(trial, tuning_, target_, rows, columns, waves)
                                  : reduction_bands(trial, tuning_, target_, rows, columns);
@@ -202,7 +217,7 @@ class TileChoice {
   void consider(Plan& trial, int tail_strips, int replaced) {
     constexpr double kWorthwhile = 0.997;
     double time = set_tail(trial, tail_strips, replaced, target_);
-    if (trial.collective == Collective::kAllGather) {
+    if (trial.gathers()) {
       // Where it waits for the link, the last band's later waves start after the last byte. The
       // share of `time` only breaks ties.
       const Sweep& sweep = trial.tile_sweep;
@@ -227,19 +242,23 @@ class TileChoice {
 
 // ---- Transfers ----
 
-// Loads that queue for a slow link hold up the GEMM's own, so no more movers work than it takes to
-// keep well ahead of the tiles on a fast one.
+// Loads that queue for the link hold up the GEMM's own. So no more movers work than it takes to keep
+// well ahead of the tiles, and never more than fill the link. Packets are read from the rank's own
+// memory.
 int count_movers(const Plan& plan, const Tuning& tuning, const Target& target) {
+  const int blocks = target.clusters * kClusterBlocks;
+  if (tuning.movers > 0) return std::min(tuning.movers, blocks * kMoverWarps);
+  if (plan.pushes()) return blocks * kMoverWarps;
   // A gather must deliver its second band while the first is multiplied.
-  const double margin = plan.collective == Collective::kAllGather ? 3 : 2;
-  const int all = target.clusters * kClusterBlocks * kMoverWarps;
-  if (tuning.movers > 0) return std::min(tuning.movers, all);
+  const double margin = plan.gathers() ? 3 : 2;
+  const Costs& costs = *target.costs;
   const double wanted =
-      margin * moved_bytes(plan) / target.costs->mover_bytes_per_cycle / gemm_cycles(plan, target);
-  return int(std::min<double>(std::max<double>(wanted, target.costs->fewest_movers), all));
+      margin * moved_bytes(plan) / costs.mover_bytes_per_cycle / gemm_cycles(plan, target);
+  return std::min(int(std::clamp<double>(wanted, costs.fewest_movers, costs.most_movers)),
+                  blocks * kMoverWarps);
 }
 
-// Pulls follow the tiles' bands, slice by slice, without the blocks that tiles read from x.
+// Pulls follow the tiles' bands, slice by slice, without what tiles read from x.
 void order_pulls(Plan& plan) {
   const Sweep& tiles = plan.tile_sweep;
   const int per_row = blocks_per_pair(plan), band = tiles.band * per_row;
@@ -247,39 +266,51 @@ void order_pulls(Plan& plan) {
   int lead_end = tiles.lead * per_row;
   if (lead_end < plan.own_blocks) lead_end += ceil_div(plan.own_blocks - lead_end, band) * band;
   lead_end = std::min(lead_end, last_from);
-  plan.transfer_sweep = Sweep::of(lead_end - plan.own_blocks, last_from - lead_end, band,
-                                  plan.blocks - last_from, plan.slices);
-  const int staged = ceil_div(plan.owned_rows, kGatherRows);
-  plan.staged = Divisor::of(staged);
-  plan.turn = Divisor::of(staged + plan.transfer_sweep.first_band() * kGatherPiecesPerBlock);
-  plan.stage_lead = std::min(plan.slices, ceil_div(plan.movers, 3 * staged));
-  plan.transfers = (staged + plan.blocks * kGatherPiecesPerBlock) * plan.slices;
+  const Sweep& pulls = plan.transfer_sweep =
+      Sweep::of(lead_end - plan.own_blocks, last_from - lead_end, band, plan.blocks - last_from,
+                plan.slices - plan.own_slices);
+  plan.transfers = pulls.rows() * pulls.columns * kGatherPiecesPerBlock;
+}
+
+// Staging goes in the order in which the next rank pulls. Off the block grid, that rank's first
+// band holds rows from all over the shard.
+void order_stages(Plan& plan, const Tuning& tuning, const Target& target) {
+  const Sweep& pulls = plan.transfer_sweep;
+  const int pieces = ceil_div(plan.owned_rows, kGatherRows);
+  const bool follows = plan.on_grid || plan.hidden;
+  const int lead = follows ? std::min(pieces, pulls.first_band() * kGatherPiecesPerBlock) : pieces;
+  const int middle = std::min(pieces - lead, pulls.middle * kGatherPiecesPerBlock);
+  plan.stage_sweep = Sweep::of(lead, middle, pulls.band * kGatherPiecesPerBlock,
+                               pieces - lead - middle, plan.shard_slices);
+  plan.stages = pieces * plan.shard_slices;
+  const int wanted = tuning.stagers > 0 ? tuning.stagers : plan.movers;
+  plan.stagers = std::min(wanted, target.clusters * kClusterBlocks);
 }
 
 // Sums follow the tiles' bands, strip by strip.
 void order_sums(Plan& plan, const Tuning& tuning) {
   const Sweep& tiles = plan.tile_sweep;
-  const int band = std::max(1, tiles.band * blocks_per_pair(plan) / plan.ranks);
-  int before_last = tiles.middle * blocks_per_pair(plan) / plan.ranks;
-  if (plan.segment.value % kBlockRows != 0 && before_last > 0) {
+  const int band = std::max(1, tiles.band * blocks_per_pair(plan) / owners(plan));
+  int before_last = tiles.middle * blocks_per_pair(plan) / owners(plan);
+  if (plan.deals_rows && !plan.on_grid && before_last > 0) {
     // A chunk off the block grid ends up to two rounds after the one that bears its number.
     plan.first_chunk = plan.striped ? 1 : 0;
     before_last = std::max(0, before_last - 2);
   }
   before_last = std::min(before_last, plan.chunks - 1);
   const int lead = before_last % band;
-  plan.transfer_sweep =
-      Sweep::of(lead, before_last - lead, band, plan.chunks - before_last, plan.strips);
+  const int panels = plan.own_strips << plan.wide;
+  plan.transfer_sweep = Sweep::of(lead, before_last - lead, band, plan.chunks - before_last, panels);
 
-  // A warp keeps 64 rows of a strip in flight, over all ranks. A piece is two such batches, or one
+  // A warp keeps 64 rows of a panel in flight, over all ranks. A piece is two such batches, or one
   // where that occupies more warps.
   const int movers = plan.movers;
-  const int batch_rows = 64 / int(std::bit_ceil(unsigned(plan.ranks * plan.splits)));
+  const int batch_rows = 64 / int(std::bit_ceil(unsigned(plan.ranks)));
   const auto cut = [&](int piece_rows) {
     plan.piece_rows = piece_rows;
     plan.pieces_per_chunk =
         Divisor::of(ceil_div(std::min(plan.owned_rows, kBlockRows), piece_rows));
-    plan.sums = plan.chunks * plan.strips * plan.pieces_per_chunk.value;
+    plan.sums = plan.chunks * panels * plan.pieces_per_chunk.value;
   };
   cut(2 * batch_rows);
   if (plan.sums < 2 * movers) cut(batch_rows);
@@ -287,18 +318,24 @@ void order_sums(Plan& plan, const Tuning& tuning) {
     cut(int(std::bit_floor(unsigned(std::clamp(tuning.piece_rows, 8, kBlockRows)))));
   }
   plan.gather_lag = plan.transfers = plan.sums;
-  if (plan.collective == Collective::kAllReduce && !plan.one_hop) {
+  if (plan.collective == Collective::kAllReduce) {
     while (plan.chunks * plan.strips + plan.sums > kFlagsPerPeer) cut(2 * plan.piece_rows);
     plan.gather_lag = std::min(plan.sums, tuning.gather_lag > 0 ? tuning.gather_lag : movers);
     plan.transfers = 2 * plan.sums;
   }
 }
 
+// Each lane of a warp sums one cell.
+void order_packets(const Problem& problem, Plan& plan) {
+  plan.cells = int(cells_for(problem, plan.owned_rows));
+  plan.gather_lag = plan.transfers = plan.sums = ceil_div(plan.cells, kCellsPerPiece);
+}
+
 u64 signature_of(const Problem& problem, const Plan& plan) {
   const Sweep& sweep = plan.transfer_sweep;
-  return hash_call(problem, {plan.one_hop, plan.splits, plan.side_by_side, plan.tile_strips,
+  return hash_call(problem, {int(plan.route), plan.splits, plan.side_by_side, plan.tile_strips,
                              plan.tile_pairs, plan.piece_rows, plan.first_chunk, plan.gather_lag,
-                             plan.stage_lead, sweep.lead, sweep.middle, sweep.band});
+                             sweep.lead, sweep.middle, sweep.band});
 }
 
 }  // namespace
@@ -308,15 +345,20 @@ Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& targe
   plan.collective = problem.collective;
   plan.ranks = problem.ranks;
   plan.by_ranks = Divisor::of(problem.ranks);
-  plan.one_hop = takes_one_hop(problem, tuning);
+  plan.route = route_of(problem, tuning);
+  plan.hidden = problem.hidden;
+  plan.wide = problem.out.dtype == DType::kFloat32;
   measure_rows(problem, plan);
   measure_columns(problem, plan);
   split_depth(problem, tuning, target.clusters, plan);
   plan = TileChoice(tuning, target).choose(plan);
   plan.streams_weight = plan.blocks <= kClusterBlocks || plan.steps <= target.costs->resident_steps;
   plan.movers = count_movers(plan, tuning, target);
-  if (plan.collective == Collective::kAllGather) {
+  if (plan.gathers()) {
     order_pulls(plan);
+    order_stages(plan, tuning, target);
+  } else if (plan.pushes()) {
+    order_packets(problem, plan);
   } else {
     order_sums(plan, tuning);
   }

@@ -5,6 +5,7 @@
 #include "kernels/common/problem.h"
 #include "kernels/common/tuning.h"
 #include "kernels/fused/costs.h"
+#include "kernels/fused/limits.h"
 #include "kernels/fused/workspace.h"
 
 namespace jax_overlap {
@@ -21,6 +22,8 @@ inline constexpr int kGatherRows = 32;
 inline constexpr int kSliceBytes = 512;
 inline constexpr int kStepsPerSlice = kSliceBytes / kStepBytes;
 inline constexpr int kGatherPiecesPerBlock = kBlockRows / kGatherRows;
+
+inline constexpr int kCellsPerPiece = 32;  // Of a pushed all-reduce.
 
 // Division of numbers below 2^31 by a fixed divisor, as a multiplication. A real one costs a lone
 // warp some 200 cycles.
@@ -86,21 +89,27 @@ struct Sweep {
 
 struct Plan {
   Collective collective;
-  bool one_hop;
+  Route route;
+  bool hidden;  // The ranks split a gather's K, or a reduction's columns.
+  bool wide;    // Partial products and outputs are float32, so a strip is two panels.
   int ranks;
   Divisor by_ranks;
   u64 signature;  // A hash of the problem and of this plan.
 
-  // Rows. The GEMM's rows are dealt to the ranks in turn, `segment` at a time. In a one-hop
-  // all-reduce every rank owns them all.
+  // Rows. The GEMM's rows are dealt to the ranks in turn, `segment` at a time, unless every
+  // rank has a share in all of them.
+  bool deals_rows;
   Divisor segment;
   int owned_rows;  // Per rank.
   int total_rows;  // Those that exist.
   int output_rows;
   int dealt_rows;  // Those that have an owner: more, where an all-reduce's rows do not divide.
   int blocks;      // Of dealt rows.
-  int own_blocks;  // All-gather: the leading blocks in a rank's order that lie in its own x.
-  bool striped;    // Reductions: successive blocks go to successive owners.
+  // All-gather: the leading blocks in a rank's order, which tiles read from its own x.
+  int own_blocks;
+  Divisor shard_blocks;  // If the rows are on the grid.
+  bool on_grid;  // Every block has one owner.
+  bool striped;  // Reductions: successive blocks go to successive owners.
 
   // Columns and depth. An all-gather's parts lie side by side in strips; a reduction's follow one
   // another along K.
@@ -108,14 +117,21 @@ struct Plan {
   int columns[kMaxParts];
   int strip_end[kMaxParts];
   int strips;
+  int own_strips;  // Reductions: those of the rank's output.
   int depth_parts;
   int part_steps[kMaxParts];
   int steps;
-  // A one-hop all-reduce of one block may cut K into ranges, to keep more SMs reading the weight.
+  // A pushed all-reduce of one block may cut K into ranges, to keep more SMs reading the weight.
   // Each counts as a block, has `steps` steps, and is summed as if it came from another rank.
   int splits;
-  int row_bytes;  // All-gather: of x.
-  int slices;     // All-gather: slices of K.
+  int row_bytes;  // Of the gathered x, or of a reduction's output.
+
+  // All-gather: slices of K.
+  int slices;
+  int own_slices;  // The leading ones in a rank's order, which tiles read from its own x.
+  Divisor shard_row_bytes;
+  int shard_slices;
+  bool keeps_gathered;  // What tiles read from the rank's own x is copied to the gathered x too.
 
   // Tiles. A pair is two blocks that share the weight's tile, or, with `side_by_side`, two tiles
   // of one block that share its rows.
@@ -133,21 +149,27 @@ struct Plan {
   int first_chunk;  // Where the sums start. Rows off the block grid finish chunk 0 last.
   int piece_rows;
   Divisor pieces_per_chunk;
-  Divisor staged;  // All-gather: pieces of the shard in a slice.
-  Divisor turn;    // All-gather: those and the first band's pulls.
-  int stage_lead;  // All-gather: slices by which staging runs ahead of the first band's pulls.
+  int cells;  // Pushed all-reduce: in each of a slot's arrays.
   int sums;
   int gather_lag;
   int transfers;
-  int movers;  // Mover warps at work, in the blocks that start first.
+  int movers;  // Warps that serve them while there are tiles, in the blocks that start first.
+
+  // All-gather: the queue of pieces to stage.
+  Sweep stage_sweep;
+  int stages;
+  int stagers;
+
+  JO_HOST_DEVICE bool gathers() const { return collective == Collective::kAllGather; }
+  JO_HOST_DEVICE bool pushes() const { return route != Route::kPulled; }
 };
 
 // `problem` must have passed check_limits(), and `target` has at least one cluster.
 Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& target);
 
-// A trace has a row for each half of each tile pair, then one for each transfer.
+// A trace has a row for each half of each tile pair, then one for each transfer and stage.
 inline u64 trace_events(const Plan& plan) {
-  return u64(plan.tile_pairs) * kClusterBlocks + plan.transfers;
+  return u64(plan.tile_pairs) * kClusterBlocks + plan.transfers + plan.stages;
 }
 
 }  // namespace jax_overlap

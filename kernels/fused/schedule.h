@@ -1,4 +1,4 @@
-// A rank's two queues, tiles and transfers, as pure functions of the place in the queue.
+// A rank's queues, of tiles, transfers and stages, as pure functions of the place in the queue.
 //
 // Nothing in a queue depends on anything later in any rank's queues, in the order: staging, pulls,
 // gather tiles; and partial tiles, sums, their gathers. That is why any one cluster finishes a
@@ -30,7 +30,7 @@ JO_HOST_DEVICE OwnedRow owner_of(const Plan& plan, int row) {
 }
 
 JO_HOST_DEVICE int row_of(const Plan& plan, int owner, int local) {
-  if (plan.one_hop) return local;
+  if (!plan.deals_rows) return local;
   return local + (plan.segment.quotient(local) * (plan.ranks - 1) + owner) * plan.segment.value;
 }
 
@@ -39,12 +39,17 @@ JO_HOST_DEVICE int first_block(const Plan& plan, int rank) {
   return ceil_div(rank * plan.segment.value, kBlockRows);
 }
 
-// A gather starts with the rank's own rows and goes round.
+// A gather starts with the rank's own rows and goes round: owner by owner, or off the grid row by row.
 JO_HOST_DEVICE int gather_block(const Plan& plan, int rank, int place) {
-  return wrap(first_block(plan, rank) + place, plan.blocks);
+  if (!plan.deals_rows) return place;
+  if (!plan.on_grid) return wrap(first_block(plan, rank) + place, plan.blocks);
+  const int owner = wrap(rank + plan.shard_blocks.quotient(place), plan.ranks);
+  return row_of(plan, owner, plan.shard_blocks.remainder(place) * kBlockRows) / kBlockRows;
 }
 
+// Whether tiles read this block from the rank's own x.
 JO_HOST_DEVICE bool lies_in_own_shard(const Plan& plan, int rank, int block) {
+  if (plan.on_grid) return owner_of(plan, block * kBlockRows).owner == rank;
   return u32(block - first_block(plan, rank)) < u32(plan.own_blocks);
 }
 
@@ -54,15 +59,55 @@ JO_HOST_DEVICE int reduction_block(const Plan& plan, int rank, int place) {
   if (!plan.striped) return place;
   const int round = plan.by_ranks.quotient(place);
   int stripe = plan.by_ranks.remainder(place + rank + 1);
-  if (plan.segment.value % kBlockRows == 0) {
-    return row_of(plan, stripe, round * kBlockRows) / kBlockRows;
-  }
+  if (plan.on_grid) return row_of(plan, stripe, round * kBlockRows) / kBlockRows;
   // Off the block grid, stripes only approximate owners, and the last round visits the longer ones.
   if (round == plan.by_ranks.quotient(plan.blocks)) {
     const int longer = plan.by_ranks.remainder(plan.blocks);
     stripe = ceil_div(((place + rank + 1) % longer + 1) * plan.ranks, longer) - 1;
   }
   return plan.by_ranks.quotient(stripe * plan.blocks) + round;
+}
+
+// ---- Depth ----
+
+// Where the ranks split K, a gather starts with the first slice that starts in the rank's own share,
+// and goes round. A slice's place is its number in that order.
+JO_HOST_DEVICE int first_slice(const Plan& plan, int rank) {
+  if (!plan.hidden) return 0;
+  return wrap(ceil_div(rank * plan.shard_row_bytes.value, kSliceBytes), plan.slices);
+}
+
+JO_HOST_DEVICE int slice_at(const Plan& plan, int rank, int place) {
+  return wrap(first_slice(plan, rank) + place, plan.slices);
+}
+
+// The steps in the first `places` slices. The slice that ends K may be short.
+JO_HOST_DEVICE int steps_in(const Plan& plan, int rank, int places) {
+  const int missing = plan.slices * kStepsPerSlice - plan.steps;
+  return places * kStepsPerSlice - (first_slice(plan, rank) + places >= plan.slices ? missing : 0);
+}
+
+// Steps of a tile that read one x and one weight straight on. Starts are bytes along K.
+struct alignas(16) Leg {
+  int end;
+  int x;  // A reduction's part. In a gather, 1 for the rank's own x in place of the gathered one.
+  int x_start, w_start;
+};
+
+// Legs up to the one that ends at `plan.steps` exist, and none is empty.
+JO_HOST_DEVICE Leg leg_at(const Plan& plan, int rank, int index) {
+  if (!plan.gathers()) {
+    int end = 0;
+    for (int part = 0; part < kMaxParts; ++part) end += part <= index ? plan.part_steps[part] : 0;
+    return {end, index, 0, 0};
+  }
+  const int start = first_slice(plan, rank) * kSliceBytes;
+  const int own_end = plan.own_slices * kStepsPerSlice, k_end = plan.steps - start / kStepBytes;
+  if (own_end > 0 && index-- == 0) {
+    return {own_end, 1, start - rank * plan.shard_row_bytes.value, start};
+  }
+  const int rest = start + own_end * kStepBytes;
+  return k_end > own_end && index == 0 ? Leg{k_end, 0, rest, rest} : Leg{plan.steps, 0, 0, 0};
 }
 
 // ---- Tiles ----
@@ -96,8 +141,7 @@ JO_HOST_DEVICE Tile tile_at(const Plan& plan, int rank, int ticket, int half) {
     block = block * kClusterBlocks + half;
   }
   if (block < plan.blocks) {
-    block = plan.collective == Collective::kAllGather ? gather_block(plan, rank, block)
-                                                      : reduction_block(plan, rank, block);
+    block = plan.gathers() ? gather_block(plan, rank, block) : reduction_block(plan, rank, block);
   }
   return {block, strip, strips, ticket};
 }
@@ -108,10 +152,14 @@ JO_HOST_DEVICE int first_step(const Plan& plan, const Tile& tile) {
 
 struct StripPlace {
   int output;
-  int column;  // At or past the output's width for a strip that does not exist.
+  int column;  // Of the weight. In a gather, past its last for a strip that does not exist.
 };
 
 JO_HOST_DEVICE StripPlace locate_strip(const Plan& plan, int strip) {
+  if (plan.hidden && !plan.gathers()) {
+    const int owner = plan.by_ranks.remainder(strip);
+    return {0, owner * plan.columns[0] + plan.by_ranks.quotient(strip) * kStripColumns};
+  }
   int output = 0, first = 0;
   for (int i = 0; i + 1 < kMaxParts; ++i) {
     if (i + 1 < plan.outputs && strip >= plan.strip_end[i]) {
@@ -122,9 +170,10 @@ JO_HOST_DEVICE StripPlace locate_strip(const Plan& plan, int strip) {
   return {output, (strip - first) * kStripColumns};
 }
 
-// Where a range of K lies in an inbox slot.
-JO_HOST_DEVICE int split_offset(const Plan& plan, int split) {
-  return split * plan.total_rows * plan.strips * kStripRowBytes;
+// The workspace's panel for one of `rank`'s output.
+JO_HOST_DEVICE int partial_panel(const Plan& plan, int rank, int panel) {
+  if (!plan.hidden) return panel;
+  return (((panel >> plan.wide) * plan.ranks + rank) << plan.wide) + (panel & int{plan.wide});
 }
 
 // The rows that a partial tile adds to one chunk.
@@ -152,42 +201,26 @@ enum class TransferKind : int {
   kPull,    // A piece of the gathered x, from its owners.
   kSum,     // A piece of the rank's rows, summed over every rank's partial product.
   kSpread,  // The same piece of every other rank's finished rows, to the output.
+  kCells,   // A piece of a pushed all-reduce: its sum, and after two hops the other ranks' sums.
 };
 
 struct Transfer {
   TransferKind kind;
   int row;     // The first: of the GEMM's rows for a pull, else of the owner's.
-  int column;  // A slice of K in a gather, a strip in a reduction.
+  int column;  // A slice of the shard to stage, the place of one to pull, or a panel of the output.
   int piece;   // Reductions: the piece's number, the same on every rank.
 };
 
+JO_HOST_DEVICE Transfer stage_at(const Plan& plan, int ticket) {
+  const Sweep::Place place = plan.stage_sweep.at(ticket);
+  return {TransferKind::kStage, place.row * kGatherRows, place.column, 0};
+}
+
 JO_HOST_DEVICE Transfer gather_transfer(const Plan& plan, int rank, int ticket) {
-  // After the first stage_lead slices, staging alternates with the first band's pulls.
-  const int staged = plan.staged.value, later = ticket - plan.stage_lead * staged;
-  if (later < 0) {
-    return {TransferKind::kStage, plan.staged.remainder(ticket) * kGatherRows,
-            plan.staged.quotient(ticket), 0};
-  }
-  const int turn = plan.turn.quotient(later), piece = plan.turn.remainder(later);
-  const int slices_staged = lesser(plan.stage_lead + turn + 1, plan.slices);
-  if (plan.stage_lead + turn < plan.slices && piece < staged) {
-    return {TransferKind::kStage, piece * kGatherRows, slices_staged - 1, 0};
-  }
-  // Tiles read the leading own blocks from x, so those are copied last.
-  ticket -= slices_staged * staged;
-  const int cell = ticket / kGatherPiecesPerBlock;
-  const int own_cell = cell - plan.transfer_sweep.rows() * plan.slices;
-  int block, slice;
-  if (own_cell < 0) {
-    const Sweep::Place place = plan.transfer_sweep.at(cell);
-    block = plan.own_blocks + place.row;
-    slice = place.column;
-  } else {
-    block = own_cell / plan.slices;
-    slice = own_cell % plan.slices;
-  }
-  const int row = gather_block(plan, rank, block) * kBlockRows;
-  return {TransferKind::kPull, row + ticket % kGatherPiecesPerBlock * kGatherRows, slice, 0};
+  const Sweep::Place place = plan.transfer_sweep.at(ticket / kGatherPiecesPerBlock);
+  const int row = gather_block(plan, rank, plan.own_blocks + place.row) * kBlockRows;
+  return {TransferKind::kPull, row + ticket % kGatherPiecesPerBlock * kGatherRows,
+          plan.own_slices + place.column, 0};
 }
 
 JO_HOST_DEVICE Transfer reduction_transfer(const Plan& plan, int ticket) {
@@ -210,22 +243,59 @@ JO_HOST_DEVICE Transfer reduction_transfer(const Plan& plan, int ticket) {
 }
 
 JO_HOST_DEVICE Transfer transfer_at(const Plan& plan, int rank, int ticket) {
-  return plan.collective == Collective::kAllGather ? gather_transfer(plan, rank, ticket)
-                                                   : reduction_transfer(plan, ticket);
+  if (plan.pushes()) return {TransferKind::kCells, 0, 0, ticket};
+  return plan.gathers() ? gather_transfer(plan, rank, ticket) : reduction_transfer(plan, ticket);
+}
+
+// Where a vector of the gathered x lies in the shards.
+struct ShardPlace {
+  int owner, row, byte;
+};
+
+JO_HOST_DEVICE ShardPlace origin_of(const Plan& plan, int row, int byte) {
+  if (plan.hidden) {
+    return {plan.shard_row_bytes.quotient(byte), row, plan.shard_row_bytes.remainder(byte)};
+  }
+  const OwnedRow at = owner_of(plan, row);
+  return {at.owner, at.local, byte};
+}
+
+// Whether tiles read this vector of the rank's shard in place, so that no pull copies it.
+JO_HOST_DEVICE bool is_read_in_place(const Plan& plan, int rank, int local_row, int byte) {
+  if (!plan.hidden) return lies_in_own_shard(plan, rank, row_of(plan, rank, local_row) / kBlockRows);
+  const int slice = (rank * plan.shard_row_bytes.value + byte) / kSliceBytes;
+  return u32(slice - first_slice(plan, rank)) < u32(plan.own_slices);
+}
+
+// ---- Cells ----
+
+// A cell's index in a slot. `array` is a range of K, or `plan.splits` for the sums.
+JO_HOST_DEVICE int cell_index(const Plan& plan, int array, int group, int local_row, int across) {
+  return array * plan.cells + (group * plan.owned_rows + local_row) * kCellsAcross + across;
+}
+
+struct CellPlace {
+  int group, local_row, across;
+};
+
+JO_HOST_DEVICE CellPlace locate_cell(const Plan& plan, int cell) {
+  const int line = cell / kCellsAcross;
+  return {plan.segment.quotient(line), plan.segment.remainder(line), cell % kCellsAcross};
 }
 
 // ---- Flags and counters ----
 
 JO_HOST_DEVICE int staged_flag(const Plan& plan, int local_row, int slice) {
-  return local_row / kGatherRows * plan.slices + slice;
+  return local_row / kGatherRows * plan.shard_slices + slice;
 }
 
-JO_HOST_DEVICE int arrival_counter(const Plan& plan, int block, int slice) {
-  return block * plan.slices + slice;
+JO_HOST_DEVICE int arrival_counter(const Plan& plan, int block, int place) {
+  return block * plan.slices + place;
 }
 
+// `strip` is one of the owner's output.
 JO_HOST_DEVICE int partial_flag(const Plan& plan, int chunk, int strip) {
-  return chunk * plan.strips + strip;
+  return chunk * plan.own_strips + strip;
 }
 
 JO_HOST_DEVICE int partial_counter(const Plan& plan, int owner, int chunk, int strip) {
@@ -233,7 +303,7 @@ JO_HOST_DEVICE int partial_counter(const Plan& plan, int owner, int chunk, int s
 }
 
 JO_HOST_DEVICE int summed_flag(const Plan& plan, int piece) {
-  return plan.chunks * plan.strips + piece;
+  return plan.chunks * plan.own_strips + piece;
 }
 
 }  // namespace jax_overlap

@@ -27,11 +27,11 @@ __global__ void signal_peers(const CallName name, const Signal signal) {
   __syncthreads();
   if (signal.readers >> peer & 1 && !call.has_failed()) {
     release_data();  // Of the kernels before this one, for the reader's await_flag.
-    post_flag(call, Channel::kWorkspace, peer, signal.flag);
+    post_flag(call, peer, signal.flag);
   }
   __syncthreads();
   if (signal.writers >> peer & 1 && !call.has_failed()) {
-    await_flag(call, Channel::kWorkspace, peer, signal.flag);
+    await_flag(call, peer, signal.flag);
   }
   __syncthreads();
   // The call's later kernels write the workspace regardless, so a peer that still reads it must

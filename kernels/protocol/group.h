@@ -8,7 +8,7 @@ namespace jax_overlap {
 
 inline constexpr int kFlagsPerPeer = 1 << 17;
 inline constexpr int kRowCounters = 1 << 18;
-inline constexpr int kInboxFlags = kInboxSlotBytes / 128;
+inline constexpr int kInboxBytes = 4 << 20;
 
 // What peers write into a rank's memory. It starts zeroed. Arrays of kMaxRanks are indexed by the
 // writer's distance, (writer - owner) mod ranks.
@@ -17,9 +17,15 @@ struct alignas(1024) Mailbox {
   alignas(128) u64 probe[kMaxRanks];         // Set-up's proof of the link.
   alignas(128) u64 signature[2][kMaxRanks];  // By the call's parity.
   alignas(128) u64 flag[kMaxRanks][kFlagsPerPeer];
-  alignas(128) u64 inbox_flag[2][kMaxRanks][kInboxFlags];
-  alignas(1024) std::byte inbox[2][kMaxRanks][kInboxSlotBytes];
+  // By the call's parity. Packets, which their reader clears: between calls, all is zero.
+  alignas(1024) std::byte inbox[2][kInboxBytes];
 };
+
+// An inbox is shared out among its writers, by their distance.
+JO_HOST_DEVICE constexpr int inbox_slot_bytes(int ranks) {
+  constexpr int kUnit = 1024;
+  return kInboxBytes / kUnit / ranks * kUnit;
+}
 
 enum class FaultKind : u32 {
   kNone = 0,
@@ -73,6 +79,7 @@ struct Group {
   alignas(128) u32 blocks_exited;
   alignas(128) u32 next_tile;
   alignas(128) u32 next_transfer;
+  alignas(128) u32 next_stage;
   alignas(128) u32 realignments_claimed;
   u32 realignments_done;
   alignas(128) u64 link_busy_until;

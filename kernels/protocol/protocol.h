@@ -107,9 +107,11 @@ JO_HOST_DEVICE void announce_fault(const Call& call) {
   }
 }
 
-// Polls until `arrived()`. Gives up on a fault here or at a peer, or blames `peer` at the deadline.
+// Polls until `arrived()`. Gives up on a fault here or at a peer, or at the deadline blames `peer`,
+// which `arrived()` may set.
 template <typename Condition>
-JO_HOST_DEVICE bool await(Call& call, u64 timeout_ns, FaultKind kind, int peer, Condition arrived) {
+JO_HOST_DEVICE bool await(Call& call, u64 timeout_ns, FaultKind kind, const int& peer,
+                          Condition arrived) {
   constexpr u32 kEagerPolls = 16, kPollsPerCheck = 64;
   u64 deadline = 0;
   JO_NO_UNROLL
@@ -213,23 +215,6 @@ JO_HOST_DEVICE void await_realignment(Call& call) {
 
 // ---- Handing over data ----
 
-// Flags of the workspace, or of this call's inbox.
-enum class Channel { kWorkspace, kInbox };
-
-JO_HOST_DEVICE u64& flag_in(Mailbox& mailbox, const Call& call, Channel channel, int distance,
-                            int index) {
-  return channel == Channel::kInbox ? mailbox.inbox_flag[call.parity()][distance][index]
-                                    : mailbox.flag[distance][index];
-}
-
-JO_HOST_DEVICE std::byte* inbox_at(const Call& call, int owner) {
-  return call.mailbox[owner]->inbox[call.parity()][call.distance_at(owner)];
-}
-
-JO_HOST_DEVICE std::byte* inbox_from(const Call& call, int writer) {
-  return call.own->inbox[call.parity()][call.distance_from(writer)];
-}
-
 // One fence serves all the post_flag and finishes_chunk steps that follow it on this thread; with
 // them it forms the release that await_flag acquires.
 JO_HOST_DEVICE void release_data() {
@@ -238,13 +223,13 @@ JO_HOST_DEVICE void release_data() {
 #endif
 }
 
-JO_HOST_DEVICE void post_flag(const Call& call, Channel channel, int reader, int index) {
-  across_ranks(flag_in(*call.mailbox[reader], call, channel, call.distance_at(reader), index))
+JO_HOST_DEVICE void post_flag(const Call& call, int reader, int index) {
+  across_ranks(call.mailbox[reader]->flag[call.distance_at(reader)][index])
       .store(call.sequence, kPostOrder);
 }
 
-JO_HOST_DEVICE bool await_flag(Call& call, Channel channel, int writer, int index) {
-  u64& flag = flag_in(*call.own, call, channel, call.distance_from(writer), index);
+JO_HOST_DEVICE bool await_flag(Call& call, int writer, int index) {
+  u64& flag = call.own->flag[call.distance_from(writer)][index];
   const u64 sequence = call.sequence;
   return await(call, call.timeout_ns, FaultKind::kSilent, writer,
                [&] { return across_ranks(flag).load(kAcquire) >= sequence; });
@@ -275,20 +260,25 @@ struct Departure {
   bool failed;  // For the last block: the call's outputs are not to be trusted.
 };
 
+JO_HOST_DEVICE void heed_abort(Call& call) {
+  if (call.own == nullptr) return;
+  if (const u64 abort = across_ranks(call.own->abort).load(kRelaxed)) fail(call, abort);
+}
+
 // Called once per block, after all its threads have finished. Nobody waits on the counter.
-JO_HOST_DEVICE Departure leave_call(Call& call, u32 blocks) {
+// A peer that has failed may have overwritten its workspace. A block that reads none can spare the
+// round trip that finds out, if it has called heed_abort() earlier.
+JO_HOST_DEVICE Departure leave_call(Call& call, u32 blocks, bool reads_workspaces = true) {
   constexpr u32 kFailedBlock = 1 << 16;
   Group& group = *call.group;
-  if (call.own != nullptr) {
-    if (const u64 abort = across_ranks(call.own->abort).load(kRelaxed)) fail(call, abort);
-  }
+  if (reads_workspaces) heed_abort(call);
   const u32 mine = call.has_failed() ? kFailedBlock + 1 : 1;
   // Each block's release pairs with the last block's acquire.
   const u32 left = within_rank(group.blocks_exited).fetch_add(mine, kAcquireRelease) + mine;
   if (left % kFailedBlock != blocks) return {false, false};
 
   group.blocks_entered = group.blocks_exited = group.next_tile = group.next_transfer = 0;
-  group.realignments_claimed = group.realignments_done = 0;
+  group.next_stage = group.realignments_claimed = group.realignments_done = 0;
   group.link_busy_until = 0;
   group.sequence = call.sequence + 1;
   if (left >= kFailedBlock) announce_fault(call);

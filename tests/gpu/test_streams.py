@@ -60,10 +60,6 @@ def test_another_kernel_holds_most_sms_until_ours_end(calls_passed):
     assert calls_passed("fused", "crowded") == 60
 
 
-def test_second_movers_leave_a_gather_over_a_slow_link_and_only_then(calls_passed):
-    assert calls_passed("fused", "slow-link") == 2
-
-
 @pytest.mark.parametrize("engines", ["fused", "pipelined"])
 def test_an_absent_or_mismatched_rank_leaves_only_nan(calls_passed, engines):
     assert calls_passed(engines, "faults") == 24

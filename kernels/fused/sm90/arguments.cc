@@ -11,7 +11,7 @@ namespace {
 std::atomic<PFN_cuTensorMapEncodeTiled_v12000> encoder;
 
 // A row-major array, read or written in boxes of `box_rows` by 128 bytes. What a box covers past an
-// edge reads as zero and is not written. The copy engine only moves bits, so one type serves both.
+// edge reads as zero and is not written. The copy engine only moves bits, so one type serves all.
 bool encode(CUtensorMap& map, const void* base, u64 rows, u64 columns, u32 box_rows) {
   const cuuint64_t shape[] = {columns, rows}, stride[] = {columns * kOperandBytes};
   const cuuint32_t box[] = {kStripColumns, box_rows}, steps[] = {1, 1};
@@ -50,13 +50,13 @@ cudaError_t make_arguments(const Problem& problem, const Job& job, Arguments& ar
   bool encoded = true;
   if (gather) {
     encoded &= encode(arguments.x[0], operands.gathered, plan.total_rows, problem.k[0], box_rows);
-    encoded &= encode(arguments.x[1], operands.x[0], plan.owned_rows, problem.k[0], box_rows);
+    encoded &= encode(arguments.x[1], operands.x[0], plan.owned_rows, problem.input_columns(0), box_rows);
   }
   for (int i = 0; i < problem.parts; ++i) {
     const u64 n = problem.n_of(i), k = problem.k_of(i);
     encoded &= problem.transposed() ? encode(arguments.w[i], operands.w[i], n, k, kStripColumns)
                                     : encode(arguments.w[i], operands.w[i], k, n, kStepDepth);
-    encoded &= gather ? encode(arguments.out[i], operands.out[i], plan.total_rows, n, kBlockRows)
+    encoded &= gather ? encode(arguments.out[i], operands.out[i], plan.total_rows, n << plan.wide, kBlockRows)
                       : encode(arguments.x[i], operands.x[i], plan.total_rows, k, box_rows);
   }
   return encoded ? cudaSuccess : cudaErrorInvalidValue;

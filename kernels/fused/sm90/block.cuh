@@ -14,11 +14,11 @@ inline constexpr int kFirstMathWarp = kFirstMoverWarp + kMoverWarps, kMathWarps 
 inline constexpr int kBlockThreads = 32 * (kFirstMathWarp + kMathWarps);
 static_assert(kFirstMathWarp == 4, "wgmma and setmaxnreg work on aligned groups of four warps");
 
-// A finished tile leaves in rounds of this many strips.
-inline constexpr int kOutboxStrips = 2;
-inline constexpr int kOutboxStripBytes = kBlockRows * kStripRowBytes;
-// The second round is handed over at these steps of the next tile, one warpgroup at a time. By then
-// the first has left, even if all SMs store at once.
+// A finished tile leaves in rounds of this many panels.
+inline constexpr int kOutboxPanels = 2;
+inline constexpr int kOutboxPanelBytes = kBlockRows * kPanelRowBytes;
+// The last round is handed over at these steps of the next tile, one warpgroup at a time. By then
+// the one before has left, even if all SMs store at once.
 inline constexpr int kFirstHandOverStep = 3, kLastHandOverStep = 5;
 inline constexpr int kTileSlots = 4;
 
@@ -41,7 +41,7 @@ struct alignas(16) Sources {
 struct alignas(1024) Shared {
   std::byte ring[kRingBytes];
   // Follows the ring, since the tensor cores may read past a short last stage.
-  std::byte outbox[kOutboxStrips][kOutboxStripBytes];
+  std::byte outbox[kOutboxPanels][kOutboxPanelBytes];
   int tickets[kTileSlots];
   Tile tiles[kTileSlots];
   Sources sources[kTileSlots];

@@ -14,6 +14,7 @@ inline constexpr Costs kCosts{
     .link_bytes_per_cycle = 280,
     .mover_bytes_per_cycle = 1.2,
     .fewest_movers = 56,
+    .most_movers = 132,
     .band_blocks = 16,  // By 8 tile columns, that makes a wave of tiles about square.
     .resident_steps = 64,
 };

@@ -2,7 +2,7 @@
 
 #include "kernels/fused/ends.cuh"
 #include "kernels/fused/fused.h"
-#include "kernels/fused/mover.cuh"
+#include "kernels/fused/movers/mover.cuh"
 #include "kernels/fused/sm90/costs.h"
 #include "kernels/fused/sm90/loader.cuh"
 #include "kernels/fused/sm90/math.cuh"
@@ -18,11 +18,10 @@ static_assert(sizeof(Shared) <= 227 << 10, "a Hopper block has 227 KB of shared 
 
 JO_DEVICE void prefetch_maps(const Arguments& arguments) {
   const Plan& plan = arguments.plan;
-  const bool gather = plan.collective == Collective::kAllGather;
   if (ptx::elected()) {
     ptx::prefetch_map(&arguments.x[0]);
     ptx::prefetch_map(&arguments.w[0]);
-    if (gather) ptx::prefetch_map(&arguments.x[1]);
+    if (plan.gathers()) ptx::prefetch_map(&arguments.x[1]);
   }
 }
 
@@ -33,8 +32,9 @@ JO_DEVICE void prefetch_weight(const Arguments& arguments) {
   constexpr int kSteps = 12;
   if (plan.total_rows > kClusterBlocks * kBlockRows) return;
   const Tile tile = tile_at(plan, 0, blockIdx.x / kClusterBlocks, ptx::block_in_cluster());
-  const int steps = min(plan.part_steps[0], kSteps);
-  const int start = first_step(plan, tile) * kStepDepth;
+  const Leg leg = leg_at(plan, plan.hidden ? arguments.group->rank : 0, 0);
+  const int steps = min(leg.end, kSteps);
+  const int start = first_step(plan, tile) * kStepDepth + leg.w_start / kOperandBytes;
   if (!ptx::elected()) return;
 #pragma unroll 1
   for (int depth = start; depth < start + steps * kStepDepth; depth += kStepDepth) {
@@ -83,7 +83,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
     ptx::fence_engine_global();  // The copy engine reads what ordinary stores wrote.
   }
 
-  bool moves = true;
+  bool stages = false, moves = true;
   if (warp >= kFirstMathWarp) {
     ptx::grow_registers<kMathRegisters>();
     MathWarp<Formats>(arguments, warp - kFirstMathWarp).run();
@@ -94,13 +94,15 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
       arguments.plan.side_by_side ? run_loader<kTransposed, true>(arguments)
                                   : run_loader<kTransposed, false>(arguments);
     }
+    if (warp == kStewardWarp && arguments.plan.pushes()) heed_abort(block.exchange.call);
     __syncwarp();
-    const int place =
-        (warp - kFirstMoverWarp) * gridDim.x + ptx::from_lane_0(block.exchange.entry_order);
+    const int order = ptx::from_lane_0(block.exchange.entry_order);
+    const int place = (warp - kFirstMoverWarp) * gridDim.x + order;
+    stages = warp == kFirstMoverWarp + 1 && order < arguments.plan.stagers;
     moves = warp >= kFirstMoverWarp && place < arguments.plan.movers;
   }
   __syncwarp();
-  if (moves) Mover<Formats, 32 * (kFirstMoverWarp + 1)>(arguments, block.exchange).run();
+  if (stages || moves) run_mover<Formats>(arguments, block.exchange, stages, moves);
   // A block stays until the other has stopped signalling its barriers and loading into its ring.
   // Arriving before the transfers would do, but under compute-sanitizer it holds the movers up.
   __syncwarp();
@@ -110,7 +112,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
 
   if (threadIdx.x == 0) {
     if (stalled()) fail(block.exchange.call, FaultKind::kStalled, block.exchange.call.rank);
-    block.exchange.departure = leave_call(block.exchange.call, gridDim.x);
+    block.exchange.departure = leave_call(block.exchange.call, gridDim.x, !arguments.plan.pushes());
   }
   __syncthreads();
   if (block.exchange.departure.last) tidy_up<Formats>(arguments, block.exchange);

@@ -32,21 +32,26 @@ JO_DEVICE bool load_tile(const Arguments& arguments, Sources& sources, Cursor& r
   const int claim_at = half == 0 ? claim_step(plan) : -1;
   const int own_strips = sources.own_strips, row = sources.row;
   const u32 step_bytes = sources.step_bytes;
-  const CUtensorMap* x = sources.x;
   Sources::Strip strips[kMostStrips];
 #pragma unroll
   for (int i = 0; i < kMostStrips; ++i) strips[i] = sources.strips[i];
 
   int ready = within_block(sources.ready_steps).load(kAcquire);
-  int part = 0, part_end = plan.part_steps[0], depth = sources.depth;
+  const Leg* leg = block.exchange.legs;
+  const CUtensorMap* x = sources.x + leg->x;
+  int leg_end = leg->end;
+  int x_depth = sources.depth + leg->x_start / kOperandBytes;
+  int depth = sources.depth + leg->w_start / kOperandBytes;
 #pragma unroll 1
-  for (int step = 0; step < plan.steps; ++step, depth += kStepDepth) {
-    if (step == part_end) [[unlikely]] {
-      part_end += plan.part_steps[++part];
-      depth = 0;
-      ++x;
+  for (int step = 0; step < plan.steps; ++step, x_depth += kStepDepth, depth += kStepDepth) {
+    if (step == leg_end) [[unlikely]] {
+      const Leg next = *++leg;
+      leg_end = next.end;
+      x = sources.x + next.x;
+      x_depth = next.x_start / kOperandBytes;
+      depth = next.w_start / kOperandBytes;
 #pragma unroll
-      for (Sources::Strip& strip : strips) ++strip.map;
+      for (Sources::Strip& strip : strips) strip.map += plan.depth_parts > 1;
     }
     if (step == ready) [[unlikely]] {
       if ((ready = await_step(sources, step)) == step) return false;
@@ -56,7 +61,7 @@ JO_DEVICE bool load_tile(const Arguments& arguments, Sources& sources, Cursor& r
     const u32 stage = ring.slot * arguments.stage_bytes;
     ptx::arrive_expecting(loaded, step_bytes);
     if (!kSideBySide || step % kClusterBlocks == half) {
-      ptx::load_box<kSideBySide>(x_to + stage, x, depth, row, loaded, x_policy);
+      ptx::load_box<kSideBySide>(x_to + stage, x, x_depth, row, loaded, x_policy);
     }
 #pragma unroll
     for (int i = 0; i < kMostStrips; ++i) {

@@ -1,20 +1,15 @@
-// The math warps: the main loop, and the epilogue that hands tiles to the steward.
+// The math warps: the main loop, and a gather's epilogue.
 #pragma once
 
 #include "kernels/common/epilogue.cuh"
-#include "kernels/fused/sm90/block.cuh"
+#include "kernels/fused/sm90/delivery.cuh"
 
 namespace jax_overlap::sm90 {
-
-// A thread holds 32 sums of each strip, which pack into 16 registers.
-inline constexpr int kStripSums = 32, kStripPairs = kStripSums / 2;
-inline constexpr int kOutboxPairs = kOutboxStrips * kStripPairs;
-static_assert(kMaxTileStrips <= 2 * kOutboxStrips, "a tile leaves in at most two rounds");
 
 template <typename Formats>
 class MathWarp {
  public:
-  JO_DEVICE MathWarp(const Arguments& arguments, int warp) : arguments_(arguments), warp_(warp) {}
+  JO_DEVICE MathWarp(const Arguments& arguments, int warp) : arguments_(arguments), warp_(warp), delivery_(arguments, warp) {}
 
   JO_DEVICE void run() {
     next_ = next_tile(tiles_);
@@ -37,22 +32,21 @@ class MathWarp {
       if (arguments_.instruments.trace != nullptr && traces()) event(tile).done = clock_ns();
       __syncwarp();
     }
-    hand_over_held();
+    delivery_.hand_over_held();
   }
 
  private:
-  static_assert(element_bytes(Formats::kX) == kOperandBytes && Formats::kW == Formats::kX);
-  static_assert(Formats::kPartial == Formats::kOut, "the outbox holds either");
+  static_assert(element_bytes(Formats::kX) == kOperandBytes);
   static constexpr bool kTransposed = Formats::kTransposed;
   using Terms = ColumnTerms<Formats::kOut, u32>;
 
   template <int kStrips>
   JO_DEVICE void multiply(const Tile& tile) {
     // Descriptors count 16 bytes. One wgmma goes 16 elements along a row, or 16 rows down.
-    constexpr int kAlongRow = 16 * kOperandBytes / 16, kDownRows = 16 * kStripRowBytes / 16;
+    constexpr int kAlongRow = 16 * kOperandBytes / 16, kDownRows = 16 * kPanelRowBytes / 16;
     Shared& block = shared();
     // A reduction's epilogue follows its sum, in the movers.
-    const bool finishes = arguments_.plan.collective == Collective::kAllGather &&
+    const bool finishes = arguments_.plan.gathers() &&
                           has_work(arguments_.operands.epilogue[0]);
     Terms terms[kStrips] = {};
     if (finishes) load_terms(tile, terms);
@@ -80,7 +74,7 @@ class MathWarp {
       ptx::mma_commit();
       ptx::mma_wait<1>();
       if (step > 0) release_stage(previous_slot);
-      if (step == hand_over_step) hand_over_held();
+      if (step == hand_over_step) delivery_.hand_over_held();
       previous_slot = ring_.slot;
       ring_.advance(arguments_.stages);
     }
@@ -90,14 +84,7 @@ class MathWarp {
     release_stage(previous_slot);
 
     if (finishes) apply_terms(sums, terms);
-    // The outbox takes half a wide tile. The rest waits in registers until the next tile's
-    // multiplications are under way, so the tensor cores never wait for a store.
-    constexpr int kFirstStrips = lesser(kStrips, kOutboxStrips);
-    const auto packed = [&](int i) { return Word<Formats::kOut>::pack(sums_ + 2 * i); };
-    hand_over(kFirstStrips, packed);
-    held_strips_ = kStrips - kFirstStrips;
-#pragma unroll
-    for (int i = kOutboxPairs; i < kStrips * kStripPairs; ++i) held_[i - kOutboxPairs] = packed(i);
+    delivery_.deliver(sums, tile);
   }
 
   JO_DEVICE void release_stage(int slot) {
@@ -119,7 +106,6 @@ class MathWarp {
     }
   }
 
-  // Of every eight columns, a thread holds two in one row, then the same two eight rows down.
   template <int kStrips>
   JO_DEVICE void apply_terms(float (&sums)[kStrips * kStripSums], const Terms (&terms)[kStrips]) {
 #pragma unroll
@@ -128,33 +114,6 @@ class MathWarp {
       own.apply(sums + 4 * eighth);
       own.apply(sums + 4 * eighth + 2);
     }
-  }
-
-  template <typename Pairs>
-  JO_DEVICE void hand_over(int strips, Pairs pair) {
-    Shared& block = shared();
-    wait_for(block.outbox_drained, outbox_parity_ ^= 1);
-    const int row = 16 * warp_ + ptx::lane() % 16;
-#pragma unroll
-    for (int strip = 0; strip < kOutboxStrips; ++strip) {
-      if (strip >= strips) break;
-#pragma unroll
-      for (int i = 0; i < kStripPairs / 4; ++i) {
-        const u32 offset = partial_offset(kBlockRows, strip, row, 2 * i + ptx::lane() / 16);
-        const int first = strip * kStripPairs + 4 * i;
-        ptx::store_matrices(ptx::shared_address(block.outbox) + offset,
-                            {pair(first), pair(first + 1), pair(first + 2), pair(first + 3)});
-      }
-    }
-    // The steward's bulk stores read what these ordinary stores wrote.
-    ptx::fence_engine_shared();
-    __syncwarp();
-    ptx::arrive_if(ptx::lane() == 0, address_of(block.outbox_filled));
-  }
-
-  JO_DEVICE void hand_over_held() {
-    if (held_strips_ > 0) hand_over(held_strips_, [&](int i) { return held_[i]; });
-    held_strips_ = 0;
   }
 
   JO_DEVICE bool traces() const { return warp_ == 0 && ptx::lane() == 0; }
@@ -172,15 +131,13 @@ class MathWarp {
 
   const Arguments& arguments_;
   const int warp_;
+  Delivery<Formats::kOut> delivery_;
   Cursor tiles_;
   Tile next_;
   Cursor ring_;
-  u32 outbox_parity_ = 0;
   // One array for every width: to ptxas, sums that wgmma overwrites are live all the same.
   // Left undefined, they make CUDA 12.8 serialise the multiplications.
   float sums_[kMaxTileStrips * kStripSums] = {};
-  u32 held_[kOutboxPairs];
-  int held_strips_ = 0;
 };
 
 }  // namespace jax_overlap::sm90

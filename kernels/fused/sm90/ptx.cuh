@@ -183,6 +183,11 @@ JO_DEVICE void store_matrices(u32 row_address, uint4 pairs) {
       : "memory");
 }
 
+JO_DEVICE void store_words(u32 address, u32 first, u32 second) {
+  asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(address), "r"(first), "r"(second)
+               : "memory");
+}
+
 // ---- Tensor cores (wgmma) ----
 
 JO_DEVICE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -198,6 +203,14 @@ template <int kCount>
 JO_DEVICE void settle(float (&sums)[kCount]) {
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+// With a plain cast, the compiler would keep the sums as integers and convert them around each
+// wgmma, which serialises those.
+JO_DEVICE u32 bits_of(float sum) {
+  u32 bits;
+  asm("mov.b32 %0, %1;" : "=r"(bits) : "f"(sum));
+  return bits;
 }
 
 // Describes an operand stored as 128-byte swizzled rows, 64 to a strip, strips back to back.

@@ -24,7 +24,7 @@ JO_DEVICE void share_ticket(const Plan& plan, int ticket, const Cursor& cursor) 
 JO_DEVICE bool locate_sources(const Arguments& arguments, const Tile& tile, Sources& sources) {
   const Plan& plan = arguments.plan;
   const int lane = ptx::lane(), half = ptx::block_in_cluster(), rank = shared().exchange.call.rank;
-  const bool gathers = plan.collective == Collective::kAllGather && tile.block < plan.blocks;
+  const bool gathers = plan.gathers() && tile.block < plan.blocks;
   const bool own = gathers && lies_in_own_shard(plan, rank, tile.block);
   // A strip that does not exist repeats the first, which is faster to load than zeros.
   const int strip = tile.strip + (plan.side_by_side ? lane : half + lane * kClusterBlocks);
@@ -32,18 +32,19 @@ JO_DEVICE bool locate_sources(const Arguments& arguments, const Tile& tile, Sour
   if (lane < kMaxTileStrips) sources.strips[lane] = {arguments.w + place.output, place.column};
   if (lane == 0) {
     sources.x = arguments.x + own;
-    sources.row = first_loaded_row(arguments, tile) - (own ? rank * plan.segment.value : 0);
+    const int row = first_loaded_row(arguments, tile);
+    sources.row = own ? row - tile.block * kBlockRows + owner_of(plan, tile.block * kBlockRows).local : row;
     sources.depth = first_step(plan, tile) * kStepDepth;
     sources.step_bytes = arguments.box_rows * kStepBytes + tile.strips * kStageStripBytes;
     sources.own_strips =
         plan.side_by_side ? tile.strips : ceil_div(tile.strips - half, kClusterBlocks);
-    sources.ready_steps = gathers && !own ? 0 : plan.steps;
+    sources.ready_steps = gathers && !own ? plan.own_slices * kStepsPerSlice : plan.steps;
   }
   return gathers && !own;
 }
 
 // Waits for `slice` of a block of the gathered x, and returns the first slice that is still
-// missing. After a fault it returns them all: the tile runs on and its result is overwritten.
+// missing, both by their place in the rank's order. After a fault it returns them all: the tile runs on and its result is overwritten.
 JO_DEVICE int await_slices(const Plan& plan, int row_block, int slice) {
   Call& call = shared().exchange.call;
   if (__any_sync(ptx::kAllLanes, call.has_failed())) return plan.slices;
@@ -85,11 +86,13 @@ class Scheduler {
     wait_for(block.ticket_drawn[slot], cursor_.parity);
     ticket = ptx::from_lane_0(stalled() ? plan.tile_pairs : block.tickets[slot]);
     const Tile tile = tile_at(plan, block.exchange.call.rank, ticket, half);
+    if (plan.pushes()) delay_tile(arguments_.instruments, tile);
+    __syncwarp();
     const bool awaits_rows = locate_sources(arguments_, tile, block.sources[slot]);
     if (ptx::lane() == 0) block.tiles[slot] = tile;
     ptx::arrive_if(true, address_of(block.tile_posted[slot]));
     cursor_.advance(kTileSlots);
-    return {tile, slot, awaits_rows && tile.strips != 0 ? 0 : plan.slices};
+    return {tile, slot, awaits_rows && tile.strips != 0 ? plan.own_slices : plan.slices};
   }
 
   JO_DEVICE int claim() {
@@ -99,13 +102,15 @@ class Scheduler {
     return ptx::lane() == 0 ? ptx::take_ticket(&arguments_.group->next_tile) : 0;
   }
 
-  // Returns once the loader may load the tile's first `slices`, or all that it has.
-  JO_DEVICE void follow(Posted& posted, int slices) const {
-    while (posted.slices < min(slices, arguments_.plan.slices)) {
-      posted.slices = await_slices(arguments_.plan, posted.tile.block, posted.slices);
+  // Returns once the loader may load the tile's first `steps`, or all that it has.
+  JO_DEVICE void follow(Posted& posted, int steps) const {
+    const Plan& plan = arguments_.plan;
+    const int rank = shared().exchange.call.rank;
+    while (posted.slices < plan.slices && steps_in(plan, rank, posted.slices) < steps) {
+      posted.slices = await_slices(plan, posted.tile.block, posted.slices);
       // Pairs with the loader's acquire, which so comes after the movers' release.
       const auto ready_steps = within_block(shared().sources[posted.slot].ready_steps);
-      if (ptx::lane() == 0) ready_steps.store(posted.slices * kStepsPerSlice, kRelease);
+      if (ptx::lane() == 0) ready_steps.store(steps_in(plan, rank, posted.slices), kRelease);
       __syncwarp();
     }
   }

@@ -7,7 +7,7 @@
 namespace jax_overlap::sm90 {
 
 // Storing a tile ends only once the math warps have come this far into the next.
-inline constexpr int kSlicesToStore = ceil_div(kLastHandOverStep + 1, kStepsPerSlice);
+inline constexpr int kStepsToStore = kLastHandOverStep + 1;
 
 JO_DEVICE void run_steward(const Arguments& arguments, int ticket) {
   const Plan& plan = arguments.plan;
@@ -27,16 +27,18 @@ JO_DEVICE void run_steward(const Arguments& arguments, int ticket) {
   u32 parity = 0;
   while (true) {
     const bool ends = current.tile.strips == 0;
-    scheduler.follow(current, kSlicesToStore);
+    scheduler.follow(current, kStepsToStore);
     if (claims_early && !ends) next = scheduler.post(scheduler.claim());
-    if (previous.strips != 0) {
+    if (plan.pushes()) {
+      // The math warps send the tiles themselves, to inboxes that alternate.
+    } else if (previous.strips != 0) {
       store_tile(arguments, previous, may_store, parity);
-    } else if (plan.collective != Collective::kAllGather && !plan.one_hop) {
-      // The workspace is free once every rank has left the last call. Inboxes alternate instead.
+    } else if (!plan.gathers()) {
+      // The workspace is free once every rank has left the last call.
       may_store = await_peers(block.exchange);
     }
     if (ends) break;
-    scheduler.follow(current, plan.slices);
+    scheduler.follow(current, plan.steps);
     if (!claims_early) next = scheduler.post(scheduler.claim());
     previous = current.tile;
     current = next;

@@ -6,22 +6,20 @@
 
 namespace jax_overlap::sm90 {
 
-// One strip of a tile, from the outbox. In a one-hop all-reduce each lane serves one rank.
-JO_DEVICE void store_strip(const Arguments& arguments, int row_block, int strip, u32 from) {
+// One panel of a tile, from the outbox.
+JO_DEVICE void store_panel(const Arguments& arguments, int row_block, int panel, u32 from) {
   const Plan& plan = arguments.plan;
-  const Call& call = shared().exchange.call;
-  const int split = plan.splits > 1 ? row_block : 0;
-  const int row = (row_block - split) * kBlockRows, lane = ptx::lane();
-  if (row >= plan.total_rows || strip >= plan.strips) return;
-  if (plan.collective == Collective::kAllGather) {
+  const int row = row_block * kBlockRows, strip = panel >> plan.wide;
+  if (row >= plan.total_rows || strip >= plan.strips || ptx::lane() != 0) return;
+  if (plan.gathers()) {
+    // The map's elements have 16 bits.
     const StripPlace place = locate_strip(plan, strip);
-    if (lane == 0) ptx::store_box(&arguments.out[place.output], place.column, row, from);
-  } else if (lane < (plan.one_hop ? plan.ranks : 1)) {
-    std::byte* base = plan.one_hop ? inbox_at(call, wrap(call.rank + lane, plan.ranks))
-                                   : call.workspace[call.rank];
-    ptx::store_bytes(
-        base + split_offset(plan, split) + partial_offset(plan.total_rows, strip, row, 0), from,
-        min(kBlockRows, plan.total_rows - row) * kStripRowBytes);
+    const int column = (place.column << plan.wide) + (panel & int{plan.wide}) * kStripColumns;
+    ptx::store_box(&arguments.out[place.output], column, row, from);
+  } else {
+    const Call& call = shared().exchange.call;
+    ptx::store_bytes(call.workspace[call.rank] + partial_offset(plan.total_rows, panel, row, 0),
+                     from, min(kBlockRows, plan.total_rows - row) * kPanelRowBytes);
   }
 }
 
@@ -36,7 +34,7 @@ JO_DEVICE int skip_shares(const Plan& plan, int row_block, int row, int shares) 
   return row < end ? row : -1;
 }
 
-// `row` starts this lane's first share.
+// `row` starts this lane's first share, if the rows are dealt.
 JO_DEVICE void flag_partial_tile(const Plan& plan, const Tile& tile, int row) {
   const Call& call = shared().exchange.call;
   const int lane = ptx::lane(), end = min(tile.strip + tile.strips, plan.strips);
@@ -47,12 +45,9 @@ JO_DEVICE void flag_partial_tile(const Plan& plan, const Tile& tile, int row) {
   __syncwarp();
   release_data();
 
-  if (plan.one_hop) {
-#pragma unroll 1
-    for (int strip = tile.strip; strip < end && lane < plan.ranks; ++strip) {
-      post_flag(call, Channel::kInbox, lane, partial_flag(plan, tile.block, strip));
-    }
-    return;
+  if (const int strip = tile.strip + lane; plan.hidden && strip < end) {
+    post_flag(call, plan.by_ranks.remainder(strip),
+              partial_flag(plan, tile.block, plan.by_ranks.quotient(strip)));
   }
   const int strip = tile.strip + lane % kMaxTileStrips;
 #pragma unroll 1
@@ -61,7 +56,7 @@ JO_DEVICE void flag_partial_tile(const Plan& plan, const Tile& tile, int row) {
     const int counter = partial_counter(plan, share.owner, share.chunk, strip);
     if (!shared_chunk || finishes_chunk(call, counter, share.rows, share.chunk_rows)) {
       if (shared_chunk) release_data();
-      post_flag(call, Channel::kWorkspace, share.owner, partial_flag(plan, share.chunk, strip));
+      post_flag(call, share.owner, partial_flag(plan, share.chunk, strip));
     }
     row = skip_shares(plan, tile.block, row, kSharesPerRound);
     if (row >= 0) share = share_from(plan, row);
@@ -73,21 +68,19 @@ JO_DEVICE void store_tile(const Arguments& arguments, const Tile& tile, bool may
                           u32& parity) {
   const Plan& plan = arguments.plan;
   Shared& block = shared();
-  const bool reduces = plan.collective != Collective::kAllGather;
+  const bool reduces = !plan.gathers();
   const int share_row =
-      reduces && !plan.one_hop
+      reduces && plan.deals_rows
           ? skip_shares(plan, tile.block, tile.block * kBlockRows, ptx::lane() / kMaxTileStrips)
           : -1;
   __syncwarp();
-  for (int first = 0; first < tile.strips; first += kOutboxStrips, parity ^= 1) {
+  const int panels = tile.strips << plan.wide;
+  for (int first = 0; first < panels; first += kOutboxPanels, parity ^= 1) {
     wait_for(block.outbox_filled, parity);
-    const Instruments& instruments = arguments.instruments;
-    if (instruments.delay_ns != 0 && tile.ticket == instruments.delayed_tile) {
-      pause_until(clock_ns() + instruments.delay_ns);
-    }
+    delay_tile(arguments.instruments, tile);
     may_store = __all_sync(ptx::kAllLanes, may_store && !stalled());
-    for (int i = 0; may_store && i < min(kOutboxStrips, tile.strips - first); ++i) {
-      store_strip(arguments, tile.block, tile.strip + first + i,
+    for (int i = 0; may_store && i < min(kOutboxPanels, panels - first); ++i) {
+      store_panel(arguments, tile.block, (tile.strip << plan.wide) + first + i,
                   ptx::shared_address(block.outbox[i]));
     }
     ptx::commit_stores();

@@ -35,10 +35,12 @@ struct Pattern {
   __device__ int w(int k, int column) const {
     return k % period == first_nonzero(column) ? sign(k, column) : 0;
   }
-  __device__ int times(const Pattern& rows, int row, int column) const {
+  // `x` gives one row's element at each k.
+  template <typename Row>
+  __device__ int times(Row x, int column) const {
     int sum = 0;
     for (int k = first_nonzero(column); k < depth; k += period) {
-      sum += rows.x(row, k) * sign(k, column);
+      sum += x(k) * sign(k, column);
     }
     return sum;
   }
@@ -85,11 +87,12 @@ __device__ void draw(const Drawn& job, u32 call, int rank) {
     const int k = problem.k[part < sizes.inputs ? part : 0];
     const int n = problem.n[part < sizes.outputs ? part : 0];
     const Pattern pattern(call, rank, part, k);
-    fill(job.operands.x[part], sizes.x[part], k, [&](int i, int j) { return pattern.x(i, j); });
+    fill(job.operands.x[part], sizes.x[part], problem.input_columns(part), [&](int i, int j) { return pattern.x(i, j); });
     fill(job.operands.w[part], sizes.w[part], problem.transposed() ? k : n,
          [&](int i, int j) { return problem.transposed() ? pattern.w(j, i) : pattern.w(i, j); });
     if (const void* bias = job.operands.epilogue[part].bias) {
-      fill(bias, n, n, [&](int, int column) { return bias_at(call, part, column); });
+      const int columns = problem.output_columns(part);
+      fill(bias, columns, columns, [&](int, int column) { return bias_at(call, part, column); });
     }
   }
 }
@@ -100,18 +103,24 @@ __device__ int expected_at(const Drawn& job, u32 call, int rank, int array, int 
   const bool biased = array < kMaxParts && job.operands.epilogue[array].bias != nullptr;
   int sum = biased ? bias_at(call, array, column) : 0;
   if (problem.collective == Collective::kAllGather) {
-    const Pattern owner(call, row / rows % problem.ranks, 0, problem.k[0]);
-    const int local = row / rows / problem.ranks * rows + row % rows;
-    if (array == kMaxParts) return owner.x(local, column);
-    return sum + Pattern(call, rank, array, problem.k[0]).times(owner, local, column);
+    const int share = problem.input_columns(0);
+    const int local = problem.hidden ? row : row / rows / problem.ranks * rows + row % rows;
+    const auto x = [&](int k) {
+      const int owner = problem.hidden ? k / share : row / rows % problem.ranks;
+      return Pattern(call, owner, 0, problem.k[0]).x(local, k % share);
+    };
+    if (array == kMaxParts) return x(column);
+    return sum + Pattern(call, rank, array, problem.k[0]).times(x, column);
   }
-  if (problem.collective == Collective::kReduceScatter) {
+  if (problem.scatters() && problem.hidden) {
+    column += rank * problem.output_columns(0);
+  } else if (problem.scatters()) {
     row = (row / rows * problem.ranks + rank) * rows + row % rows;
   }
   for (int from = 0; from < problem.ranks; ++from) {
     for (int part = 0; part < problem.parts; ++part) {
       const Pattern pattern(call, from, part, problem.k[part]);
-      sum += pattern.times(pattern, row, column);
+      sum += pattern.times([&](int k) { return pattern.x(row, k); }, column);
     }
   }
   return sum;
@@ -123,9 +132,11 @@ __device__ void check(const Drawn& job, u32 call, int rank, int array, Verdict* 
   const u64 elements = gathered ? sizes.gathered : sizes.out[array];
   if (elements == 0) return;
   void* values = gathered ? job.operands.gathered : job.operands.out[array];
-  const int columns = gathered ? job.problem.k[0] : job.problem.n[array];
+  const int columns = gathered ? job.problem.k[0] : job.problem.output_columns(array);
+  const DType dtype = gathered ? job.problem.x.dtype : job.problem.out.dtype;
   for_each(elements, columns, [&](u32 i, int row, int column) {
-    const float got = take(job.problem.x.dtype, values, i);
+    const float got = take(dtype, values, i);
+    if (gathered && job.problem.drops_gathered) return;
     const float expected = expected_at(job, call, rank, array, row, column);
     if (got == expected) return;
     if (got != got) atomicAdd(&verdict->nans, 1);
@@ -138,7 +149,7 @@ __device__ void check(const Drawn& job, u32 call, int rank, int array, Verdict* 
     verdict->expected = expected;
   });
   const u32* words = static_cast<const u32*>(values);
-  const u64 end = elements * element_bytes(job.problem.x.dtype) / sizeof(u32);
+  const u64 end = elements * element_bytes(dtype) / sizeof(u32);
   for_each(kMoatBytes / sizeof(u32), 1, [&](u32 i, int, int) {
     if (words[end + i] != kNanBits || *(words - 1 - i) != kNanBits) {
       atomicAdd(&verdict->moat_hits, 1);

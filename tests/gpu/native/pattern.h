@@ -37,16 +37,13 @@ struct Sizes {
 };
 
 JO_HOST_DEVICE Sizes sizes_of(const Problem& problem) {
-  const bool gathers = problem.collective == Collective::kAllGather;
-  const bool scatters = problem.collective == Collective::kReduceScatter;
-  const u64 rows = problem.outer * problem.rows, all_rows = rows * problem.ranks;
-  Sizes sizes{gathers ? 1 : problem.parts, gathers ? problem.parts : 1};
+  Sizes sizes{problem.inputs(), problem.outputs()};
   for (int i = 0; i < problem.parts; ++i) {
-    sizes.x[i] = (scatters ? all_rows : rows) * problem.k[i];
-    sizes.w[i] = problem.k[gathers ? 0 : i] * problem.n[gathers ? i : 0];
-    sizes.out[i] = (gathers ? all_rows : rows) * problem.n[i];
+    sizes.x[i] = problem.input_rows() * problem.input_columns(i);
+    sizes.w[i] = problem.k_of(i) * problem.n_of(i);
+    sizes.out[i] = problem.output_rows() * problem.output_columns(i);
   }
-  sizes.gathered = gathers ? all_rows * problem.k[0] : 0;
+  sizes.gathered = problem.gathers() ? problem.gemm_rows() * problem.k[0] : 0;
   return sizes;
 }
 

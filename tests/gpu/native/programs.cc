@@ -1,5 +1,7 @@
 #include "tests/gpu/native/programs.h"
 
+#include <utility>
+
 #include "kernels/fused/plan.h"
 
 namespace jax_overlap::streams {
@@ -63,6 +65,15 @@ CallSpec random_call(std::mt19937& random, int ranks, int most_rows, int most_wi
   }
 
   if (collective == Collective::kAllReduce && one_in(2)) problem.rows = between(1, 20);
+  problem.drops_gathered = problem.gathers() && one_in(2);
+  if (!problem.biased && one_in(3)) problem.partial.dtype = problem.out.dtype = DType::kFloat32;
+  if (!problem.all_reduces() && one_in(3)) {
+    problem.hidden = true;
+    problem.rows *= std::exchange(problem.outer, 1) * between(1, ranks);
+    const int tile = problem.gathers() ? kSliceBytes / element_bytes(dtype) : kStripColumns;
+    const int most = one_in(2) ? most_width : std::max(8, most_width / ranks);
+    (problem.gathers() ? problem.k : problem.n)[0] = ranks * size(std::min(most, 600), 8, tile);
+  }
 
   Tuning& tuning = call.tuning;
   if (one_in(2)) tuning.tile_strips = between(1, kMaxTileStrips);
@@ -71,7 +82,9 @@ CallSpec random_call(std::mt19937& random, int ranks, int most_rows, int most_wi
   tuning.shard_pieces = between(0, 8);
   if (one_in(2)) tuning.splits = between(1, 4);
   if (one_in(4)) tuning.movers = between(1, 8);
+  if (one_in(4)) tuning.stagers = between(1, 8);
   if (one_in(3)) tuning.hop_bytes = -1;
+  tuning.hops = between(0, 2);
   if (one_in(4)) tuning.group_rows = between(1, 8);
   if (one_in(4)) tuning.piece_rows = 8 << between(0, 4);
   if (one_in(4)) tuning.gather_lag = between(1, 16);

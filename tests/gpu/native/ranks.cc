@@ -37,6 +37,8 @@ std::string describe(const CallSpec& call) {
   text << call.engine().name << " " << name_of(problem.collective) << " "
        << name_of(problem.x.dtype) << (problem.tf32 ? " tf32" : "")
        << (problem.transposed() ? " transposed" : "") << (problem.biased ? " biased" : "")
+       << (problem.hidden ? " hidden" : "") << (problem.widens() ? " wide" : "")
+       << (problem.drops_gathered ? " dropped" : "")
        << " ranks=" << problem.ranks << " rows=" << problem.outer << "x" << problem.rows
        << " offsets=" << call.offsets[0] << "," << call.offsets[1];
   for (int i = 0; i < problem.parts; ++i) text << " n,k=" << problem.n[i] << "," << problem.k[i];
@@ -70,7 +72,6 @@ Ranks::Ranks(RanksOptions options) : options_(std::move(options)) {
                                         .workspace_bytes = kWorkspaceBytes,
                                         .timeout_s = options_.timeout_s,
                                         .first_sequence = options_.first_sequence,
-                                        .link_ns_per_byte = options_.link_ns_per_byte,
                                         .clusters = options_.clusters}),
                       filled(kArenaBytes, 0), filled(kArenaBytes, kNanByte),
                       filled(kBlasWorkspaceBytes + kWorkspaceBytes, kNanByte),
@@ -93,10 +94,9 @@ Ranks::~Ranks() {
 Drawn Ranks::place(int rank, std::span<const CallSpec> program, int index) const {
   if (index < 0 || index >= std::ssize(program)) return {};
   const CallSpec& call = program[index];
-  const int bytes = call.problem.x.bytes();
   Drawn job{call.problem,
-            lay_out(call, carver(ranks_[rank].operands, call.offsets[0] * bytes),
-                    carver(ranks_[rank].results, call.offsets[1] * bytes)),
+            lay_out(call, carver(ranks_[rank].operands, call.offsets[0] * call.problem.x.bytes()),
+                    carver(ranks_[rank].results, call.offsets[1] * call.problem.out.bytes())),
             index};
   job.operands.position = static_cast<const int*>(ranks_[rank].operands.get());  // Zero.
   return job;

@@ -41,7 +41,6 @@ struct RanksOptions {
   u64 first_sequence = 1;
   u32 skew_ns = 0;
   double timeout_s = 2;
-  float link_ns_per_byte = 0;
   std::vector<Stream> streams{};  // By rank. Groups that share a stream share a "device".
 };
 

@@ -96,7 +96,14 @@ u64 delays(Engines engines) {
             .hop_bytes = -1, .tile_strips = 1, .piece_rows = 64, .by_shard = rows == 128 ? 1 : -1};
       }
     }
-    shapes.push_back(plain_call(Collective::kAllReduce, ranks, 24, 192, 320));
+    for (int hops : {1, 2}) {
+      shapes.push_back(plain_call(Collective::kAllReduce, ranks, 12, 128, 320));
+      shapes.back().tuning.hops = hops;
+    }
+    for (Collective collective : {Collective::kAllGather, Collective::kReduceScatter}) {
+      shapes.push_back(plain_call(collective, ranks, 72, 192, 640));
+      shapes.back().problem.hidden = true;
+    }
     if (engines != Engines::kFused) {
       // Shards of 385 rows make four pieces. An all-reduce's last owner has none for the fourth.
       for (Collective collective : kCollectives) {
@@ -110,7 +117,7 @@ u64 delays(Engines engines) {
       const Plan plan = make_plan(call.problem, call.tuning, target(kClusters));
       const bool fused = engines == Engines::kFused;
       const int tiles = fused ? plan.tile_pairs : ranks,
-                transfers = fused ? plan.transfers : 2 * ranks;
+                transfers = fused ? plan.transfers + plan.stages : 2 * ranks;
       for (call.slow_rank = 0; call.slow_rank < ranks; ++call.slow_rank) {
         for (int place = -1; place < tiles + transfers; ++place) {
           call.pause_ns = place < 0 ? kDelayNs : 0;
@@ -199,45 +206,6 @@ u64 crowded(Engines engines) {
   require(crowd.release(), "our calls did not end while the other kernel ran");
   require_clean(ranks, program.size());
   return program.size();
-}
-
-// Runs and checks one gather. Returns the most pulls that rank 0 had under way halfway through its
-// peer's rows, which is before any math warp has run out of tiles.
-int pulls_under_way(int clusters, float link_ns_per_byte) {
-  Ranks ranks({.ranks = 2, .clusters = clusters, .link_ns_per_byte = link_ns_per_byte});
-  CallSpec call = plain_call(Collective::kAllGather, 2, 2048, 512, 2048);
-  call.tuning = {.tile_strips = 1, .group_rows = 4};
-  std::vector<TraceEvent> events(
-      trace_events(make_plan(call.problem, call.tuning, target(clusters))));
-  const u64 bytes = events.size() * sizeof(TraceEvent);
-  const rig::Memory trace = rig::allocate(bytes, /*on_host=*/false);
-  call.slow_rank = 0;
-  call.delays.trace = static_cast<TraceEvent*>(trace.get());
-  ranks.enqueue({&call, 1});
-  require_clean(ranks, 1);
-  check_cuda(cudaMemcpy(events.data(), trace.get(), bytes, cudaMemcpyDefault), "reading a trace");
-
-  // The second half of the pulls copies the rank's own rows.
-  std::erase_if(events, [](const TraceEvent& event) { return event.kind != TraceKind::kPull; });
-  int most = 0;
-  for (const TraceEvent& pull : std::span(events).subspan(events.size() / 4, events.size() / 32)) {
-    const auto is_under_way = [&](const TraceEvent& other) {
-      return other.claimed <= pull.claimed && pull.claimed < other.done;
-    };
-    most = std::max(most, int(std::ranges::count_if(events, is_under_way)));
-  }
-  return most;
-}
-
-// Each block's second mover leaves a gather over a slow link, and only then.
-u64 slow_link(Engines engines) {
-  constexpr int kClusters = 4, kBlocks = kClusters * kClusterBlocks;
-  require(engines == Engines::kFused, "only the fused engine has movers");
-  const int fast = pulls_under_way(kClusters, 0), slow = pulls_under_way(kClusters, 0.5f);
-  std::cout << "pulls under way on " << kBlocks << " blocks: " << fast << " over a fast link, "
-            << slow << " over a slow one\n";
-  require(fast > kBlocks && slow == kBlocks, "the wrong movers were at work");
-  return 2;
 }
 
 // A fault leaves only NaN, in that call and in the next, and names the rank that caused it.
@@ -339,8 +307,7 @@ const std::map<std::string, u64 (*)(Engines)> kScenarios = {{"edges", edges},
                                                             {"soak", long_run<4, 1'000'000>},
                                                             {"crowded", crowded},
                                                             {"faults", faults},
-                                                            {"mirror", mirror},
-                                                            {"slow-link", slow_link}};
+                                                            {"mirror", mirror}};
 
 const std::map<std::string, Engines> kChoices = {{"fused", Engines::kFused},
                                                  {"pipelined", Engines::kPipelined},

@@ -31,8 +31,8 @@ class FusedCall {
     each_peer([&](int peer) { post_signature(call_, peer); });
     each_peer([&](int peer) { await_signature(call_, peer); });
     if (!call_.has_failed()) offer();
-    each_peer([&](int peer) { post_flag(call_, Channel::kWorkspace, peer, 0); });
-    each_peer([&](int peer) { await_flag(call_, Channel::kWorkspace, peer, 0); });
+    each_peer([&](int peer) { post_flag(call_, peer, 0); });
+    each_peer([&](int peer) { await_flag(call_, peer, 0); });
     if (!call_.has_failed()) p_.gathers() ? gather() : reduce();
     if (leave_call(call_, 1).failed) {
       for_each_result(p_, io_, [](void* array, u64 bytes) { std::memset(array, 0xff, bytes); });

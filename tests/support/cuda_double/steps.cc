@@ -46,8 +46,8 @@ void signal_peers(const CallName& name, const Signal& signal) {
   const u32 greeted = signal.enters ? ~(1u << call.rank) : 0;
   each(greeted, [&](int peer) { post_signature(call, peer); });
   each(greeted, [&](int peer) { await_signature(call, peer); });
-  each(signal.readers, [&](int peer) { post_flag(call, Channel::kWorkspace, peer, signal.flag); });
-  each(signal.writers, [&](int peer) { await_flag(call, Channel::kWorkspace, peer, signal.flag); });
+  each(signal.readers, [&](int peer) { post_flag(call, peer, signal.flag); });
+  each(signal.writers, [&](int peer) { await_flag(call, peer, signal.flag); });
   if (call.has_failed()) announce_fault(call);
 }
 
