@@ -71,6 +71,18 @@ std::shared_ptr<void> own_on(int device, void* memory, cudaError_t (*release)(vo
           }};
 }
 
+OwnedStream make_stream() {
+  cudaStream_t stream = nullptr;
+  check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  return {stream, cudaStreamDestroy};
+}
+
+OwnedEvent make_event(unsigned flags) {
+  cudaEvent_t event = nullptr;
+  check_cuda(cudaEventCreateWithFlags(&event, flags), "creating an event");
+  return {event, cudaEventDestroy};
+}
+
 DeviceScope::DeviceScope(int device) {
   context_calls().get(&previous_context_);
   check_cuda(cudaSetDevice(device), "selecting CUDA device " + std::to_string(device));

@@ -28,6 +28,13 @@ int current_device();
 std::shared_ptr<void> allocate_on(int device, std::size_t bytes, std::string_view what);
 std::shared_ptr<void> own_on(int device, void* memory, cudaError_t (*release)(void*));
 
+using OwnedStream = std::unique_ptr<CUstream_st, cudaError_t (*)(cudaStream_t)>;
+using OwnedEvent = std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)>;
+
+// Both are on the current device. The stream does not wait for the default one.
+OwnedStream make_stream();
+OwnedEvent make_event(unsigned flags = cudaEventDefault);
+
 // Makes `device` current on this thread, then puts back the context that was there. Putting back
 // a device number instead would create a context on device 0 in a thread that had none.
 class DeviceScope {

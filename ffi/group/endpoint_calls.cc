@@ -148,11 +148,9 @@ void Endpoint::conclude(const std::optional<Fault>& ended) {
 // Two calls of one group must never run at once: they would share its counters.
 void Endpoint::follow_last_call(cudaStream_t stream) {
   if (last_stream_ && *last_stream_ != stream && !is_capturing(*last_stream_)) {
-    cudaEvent_t event = nullptr;
-    check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
-    const std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)> owner(event, cudaEventDestroy);
-    check_cuda(cudaEventRecord(event, *last_stream_), "marking the end of the last call");
-    check_cuda(cudaStreamWaitEvent(stream, event, 0), "ordering a call after the last one");
+    const OwnedEvent event = make_event(cudaEventDisableTiming);
+    check_cuda(cudaEventRecord(event.get(), *last_stream_), "marking the end of the last call");
+    check_cuda(cudaStreamWaitEvent(stream, event.get(), 0), "ordering a call after the last one");
   }
   last_stream_ = stream;
 }

@@ -12,7 +12,6 @@
 namespace jax_overlap::rig {
 
 using Memory = std::unique_ptr<void, cudaError_t (*)(void*)>;
-using Event = std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)>;
 
 // Kernels address host memory by the host's own pointer.
 inline Memory allocate(u64 bytes, bool on_host) {
@@ -22,12 +21,6 @@ inline Memory allocate(u64 bytes, bool on_host) {
              "allocating " + std::to_string(bytes >> 20) + " MiB of " +
                  (on_host ? "pinned host" : "device") + " memory outside XLA's pool");
   return {pointer, on_host ? cudaFreeHost : cudaFree};
-}
-
-inline Event make_event() {
-  cudaEvent_t event = nullptr;
-  check_cuda(cudaEventCreate(&event), "creating an event");
-  return {event, cudaEventDestroy};
 }
 
 }  // namespace jax_overlap::rig

@@ -30,8 +30,8 @@ class Stopwatch {
   const u64 ballast_bytes_;
   const Memory ballast_;
   const Memory gate_;
-  const Event started_ = make_event();
-  const Event stopped_ = make_event();
+  const OwnedEvent started_ = make_event();
+  const OwnedEvent stopped_ = make_event();
   u64 lap_ = 0;
 };
 

@@ -17,7 +17,7 @@ class Pipelined(PeerEngine):
     dtypes = ("bfloat16", "float16", "float32")
     targets = ("jax_overlap_pipelined",)
     uses_blas = True
-    knobs = ("hop_bytes", "by_shard", "shard_pieces")
+    knobs = ("hop_bytes", "by_shard", "relay", "shard_pieces")
 
     def futility(self, problem: Problem, link: Link) -> str:
         """Without overlap, it only adds launches to what XLA does."""

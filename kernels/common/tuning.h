@@ -26,7 +26,8 @@ namespace jax_overlap {
   KNOB(int, hops)    /* That a small all-reduce's packets take: 1 or 2. */ \
   KNOB(int, splits)  /* Ranges of K that such a call multiplies and sends apart. */     \
   /* The pipelined engine. */                                                                    \
-  KNOB(int, by_shard)     /* A matmul for each shard if positive, one for all if negative. */    \
+  KNOB(int, by_shard) /* A matmul for each shard if positive, one for all if negative. */        \
+  KNOB(int, relay)    /* Only copies touch the workspaces if positive, as host memory needs. */  \
   KNOB(int, shard_pieces) /* Matmuls for the shard that nothing hides, up to 8. */
 
 struct Tuning {

@@ -42,6 +42,8 @@ _FOUR = [
     "link_classes",
     "engines_take_turns",
     "shards_in_pieces",
+    *on_both_engines("hidden_dimension_and_float32_results"),
+    "pipelined_relay_is_exact_in_every_form",
     "pipelined_two_axes_in_turn",
     "pipelined_rank_closes_early",
     "pipelined_shapes_differ",

@@ -22,11 +22,19 @@ import cuda_double
 import jax_overlap
 from jax_overlap._peers import group, setup
 from launching import report
-from peers import cases, double_cases, pipelined_cases, program_cases, thread_cases, tuning_cases
+from peers import (
+    cases,
+    double_cases,
+    form_cases,
+    pipelined_cases,
+    program_cases,
+    thread_cases,
+    tuning_cases,
+)
 from peers.rig import Rig
 
 _CASES = vars(cases) | vars(double_cases) | vars(pipelined_cases) | vars(tuning_cases)
-_CASES |= vars(program_cases) | vars(thread_cases)
+_CASES |= vars(program_cases) | vars(thread_cases) | vars(form_cases)
 
 
 def install_double():

@@ -43,12 +43,12 @@ cudaDataType_t type_of(DType dtype) {
 
 // cuBLAS is column-major, so it sees a row-major [rows, columns] as its transpose.
 Owned layout_of(const Gemm& gemm, DType dtype, std::int64_t rows, std::int64_t columns,
-                std::int64_t batch_rows) {
+                std::int64_t row_step, std::int64_t batch_step) {
   Owned layout =
-      make(api().create_layout, api().destroy_layout, type_of(dtype), columns, rows, columns);
+      make(api().create_layout, api().destroy_layout, type_of(dtype), columns, rows, row_step);
   if (gemm.batches > 1) {
     set(api().set_layout, layout, cublas::kLayoutBatchCount, std::int32_t(gemm.batches));
-    set(api().set_layout, layout, cublas::kLayoutBatchOffset, batch_rows * columns);
+    set(api().set_layout, layout, cublas::kLayoutBatchOffset, batch_step);
   }
   return layout;
 }
@@ -88,10 +88,11 @@ void Blas::prepare(const Gemm& gemm, const GemmOperands& operands, cudaStream_t 
   const int compute = gemm.tf32 ? cublas::kCompute32FFastTf32 : cublas::kCompute32F;
   const bool transposed = gemm.w.layout == Layout::kColumnMajor;
   Recipe recipe{make(api().create_description, api().destroy_description, compute, CUDA_R_32F),
-                transposed ? layout_of(gemm, gemm.w.dtype, gemm.n, gemm.k, 0)
-                           : layout_of(gemm, gemm.w.dtype, gemm.k, gemm.n, 0),
-                layout_of(gemm, gemm.x, gemm.m, gemm.k, gemm.batch_rows),
-                layout_of(gemm, gemm.out, gemm.m, gemm.n, gemm.batch_rows)};
+                transposed
+                    ? layout_of(gemm, gemm.w.dtype, gemm.n, gemm.k, gemm.k, gemm.w_step)
+                    : layout_of(gemm, gemm.w.dtype, gemm.k, gemm.n, gemm.w_columns, gemm.w_step),
+                layout_of(gemm, gemm.x, gemm.m, gemm.k, gemm.k, gemm.x_step),
+                layout_of(gemm, gemm.out, gemm.m, gemm.n, gemm.out_columns, gemm.out_step)};
   const cublas::SetAttribute describe = api().set_description;
   set(describe, recipe.description, cublas::kDescTransposeA, std::int32_t{transposed});
   if (sms_ != 0) set(describe, recipe.description, cublas::kDescSmCountTarget, std::int32_t{sms_});

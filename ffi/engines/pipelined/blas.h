@@ -14,8 +14,7 @@ namespace jax_overlap {
 
 inline constexpr u64 kBlasWorkspaceBytes = 4 << 20;
 
-// `batches` products of [m, k] by one weight. Batches of x and of the result start `batch_rows`
-// rows apart.
+// `batches` products of [m, k] by [k, n].
 struct Gemm {
   DType x;
   Format w;
@@ -23,7 +22,10 @@ struct Gemm {
   bool tf32;
   bool biased;
   bool adds;  // To what the result holds. cuBLAS has other kernels for that.
-  std::int64_t batches, batch_rows, m, n, k;
+  std::int64_t m, n, k;
+  std::int64_t w_columns, out_columns;  // Of the arrays that the n columns are cut from.
+  std::int64_t batches;
+  std::int64_t x_step, w_step, out_step;  // Elements from one batch to the next.
 
   auto operator<=>(const Gemm&) const = default;
 };

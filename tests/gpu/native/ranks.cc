@@ -52,12 +52,6 @@ std::string describe(const CallSpec& call) {
   return text.str();
 }
 
-Stream make_stream() {
-  cudaStream_t stream = nullptr;
-  check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-  return {stream, cudaStreamDestroy};
-}
-
 Ranks::Ranks(RanksOptions options) : options_(std::move(options)) {
   static int groups = 0;
   const std::string key = "streams " + std::to_string(groups++) + " rank ";

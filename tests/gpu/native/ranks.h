@@ -33,8 +33,6 @@ using Program = std::vector<CallSpec>;
 using Stream = std::shared_ptr<CUstream_st>;
 using Graph = std::unique_ptr<CUgraphExec_st, cudaError_t (*)(cudaGraphExec_t)>;
 
-Stream make_stream();
-
 struct RanksOptions {
   int ranks;
   int clusters = 0;  // Zero shares the card evenly.

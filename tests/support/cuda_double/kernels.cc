@@ -1,7 +1,6 @@
 // The double's kernels. The fused one takes the real steps of kernels/protocol/protocol.h on one
 // thread, around a plain matmul.
 #include <cstring>
-#include <string_view>
 #include <thread>
 
 #include "kernels/fused/fused.h"
@@ -25,9 +24,7 @@ class FusedCall {
 
   void run(Group* group, const Realignment& copies) {
     for (int i = 0; i < copies.inputs; ++i) copy(copies.input[i]);
-    const int64_t shape[] = {int(p_.collective), p_.outer, p_.rows, p_.n[0], p_.k[0], p_.parts};
-    const std::string_view bytes(reinterpret_cast<const char*>(shape), sizeof(shape));
-    begin_call(call_, group, p_.ranks, std::hash<std::string_view>()(bytes), *io_.position);
+    begin_call(call_, group, p_.ranks, hash_call(p_, {}), *io_.position);
     each_peer([&](int peer) { post_signature(call_, peer); });
     each_peer([&](int peer) { await_signature(call_, peer); });
     if (!call_.has_failed()) offer();
@@ -61,14 +58,15 @@ class FusedCall {
 
   void finish(int part, int64_t index, float sum) const {
     const void* bias = io_.epilogue[part].bias;
-    store(p_.out.dtype, io_.out[part], index,
-          sum + (bias != nullptr ? widen(p_.bias.dtype, bias, index % p_.n[part]) : 0));
+    store(
+        p_.out.dtype, io_.out[part], index,
+        sum + (bias != nullptr ? widen(p_.bias.dtype, bias, index % p_.output_columns(part)) : 0));
   }
 
   void offer() const {
     std::byte* workspace = call_.workspace[call_.rank];
     if (p_.gathers()) {
-      std::memcpy(workspace, io_.x[0], p_.input_rows() * p_.k[0] * p_.x.bytes());
+      std::memcpy(workspace, io_.x[0], p_.input_rows() * p_.input_columns(0) * p_.x.bytes());
       return;
     }
     for (int64_t i = 0; i < p_.input_rows() * p_.n[0]; ++i) {
@@ -80,9 +78,12 @@ class FusedCall {
     }
   }
 
+  // How many separate runs of an array's elements make one rank's shard.
+  int64_t runs() const { return p_.hidden ? p_.rows : p_.outer; }
+
   void gather() const {
-    const int64_t shard = p_.rows * p_.k[0] * p_.x.bytes();
-    for (int64_t i = 0; i < p_.outer * p_.ranks; ++i) {
+    const int64_t shard = p_.input_rows() / runs() * p_.input_columns(0) * p_.x.bytes();
+    for (int64_t i = 0; i < runs() * p_.ranks; ++i) {
       std::memcpy(static_cast<std::byte*>(io_.gathered) + i * shard,
                   call_.workspace[i % p_.ranks] + i / p_.ranks * shard, shard);
     }
@@ -91,11 +92,13 @@ class FusedCall {
         finish(part, i, dot(io_.gathered, part, i / p_.n[part], i % p_.n[part]));
       }
     }
+    // As the real kernel may, so that a reader of it is found out.
+    if (p_.drops_gathered) std::memset(io_.gathered, 0xff, runs() * p_.ranks * shard);
   }
 
   void reduce() const {
-    const int64_t shard = p_.rows * p_.n[0];
-    for (int64_t i = 0; i < p_.outer * shard; ++i) {
+    const int64_t shard = p_.output_rows() / runs() * p_.output_columns(0);
+    for (int64_t i = 0; i < runs() * shard; ++i) {
       const int64_t from =
           p_.scatters() ? (i / shard * p_.ranks + call_.rank) * shard + i % shard : i;
       float sum = 0;
