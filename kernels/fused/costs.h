@@ -7,9 +7,11 @@ namespace jax_overlap {
 struct Costs {
   // A step takes as long as its multiplications, as its bytes from L2, or as the loader's loop.
   double cycles_per_strip, cycles_per_step;
-  double l2_bytes_per_cycle;
+  double l2_bytes_per_cycle[2];  // For stacked tiles, and for tiles side by side.
   double shortest_step;
   double cycles_per_tile;  // Beside its steps.
+  double delivery_cycles_per_strip;  // From a partial tile's last step to its flag.
+  double cycles_per_ns;
 
   double link_bytes_per_cycle;   // The card's NVLink.
   double mover_bytes_per_cycle;  // One warp's.

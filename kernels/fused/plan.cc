@@ -9,6 +9,7 @@
 #include "kernels/protocol/group.h"
 
 namespace jax_overlap {
+int g_lab[8];  // LAB
 namespace {
 
 // Among how many ranks the rows are dealt.
@@ -32,10 +33,9 @@ void measure_rows(const Problem& problem, Plan& plan) {
   plan.on_grid = plan.deals_rows && segment % kBlockRows == 0;
   plan.chunks = ceil_div(plan.owned_rows, kBlockRows);
   plan.shard_blocks = Divisor::of(plan.chunks);
-  if (!plan.gathers()) {
-    plan.striped =
-        plan.deals_rows && !plan.pushes() && (plan.on_grid || segment == plan.owned_rows);
-  } else if (plan.deals_rows) {
+  plan.striped = plan.deals_rows && !plan.pushes() && (plan.on_grid || segment == plan.owned_rows);
+  if (g_lab[5] == 1) plan.striped = false;  // LAB
+  if (plan.gathers() && plan.deals_rows) {
     plan.own_blocks = plan.on_grid ? plan.chunks : whole_units(segment, kBlockRows);
   }
 }
@@ -99,7 +99,8 @@ Sweep gather_bands(const Plan& plan, const Tuning& tuning, const Target& target,
   if (tuning.lead_rows > 0) lead = ceil_div(tuning.lead_rows, per_row);
   if (tuning.group_rows > 0) band = ceil_div(tuning.group_rows, per_row);
   if (rows <= lead || rows * per_row <= band_blocks / 2) return Sweep::of(0, 0, 1, rows, columns);
-  const int last = std::min(waves * wave, rows - lead);
+  int last = std::min(waves * wave, rows - lead);
+  if (g_lab[6]) last = std::min(g_lab[6], rows - lead);  // LAB
   return Sweep::of(lead, rows - lead - last, band, last, columns);
 }
 
@@ -120,7 +121,7 @@ double tile_cost(const Plan& plan, const Costs& costs, int strips) {
   const double bytes = plan.side_by_side ? row_bytes / kClusterBlocks + weight_bytes
                                          : row_bytes + weight_bytes / kClusterBlocks;
   const double step = std::max({strips * costs.cycles_per_strip + costs.cycles_per_step,
-                                bytes / costs.l2_bytes_per_cycle, costs.shortest_step + strips});
+                                bytes / costs.l2_bytes_per_cycle[plan.side_by_side], costs.shortest_step + strips});
   return plan.steps * step + costs.cycles_per_tile;
 }
 
@@ -135,6 +136,34 @@ double moved_bytes(const Plan& plan) {
   if (plan.gathers()) return rows * plan.row_bytes;
   const int passes = plan.collective == Collective::kAllReduce ? 2 : 1;
   return passes * rows * (plan.strips << plan.wide) * kPanelRowBytes;
+}
+
+double link_cycles(const Plan& plan, const Costs& costs) {
+  return moved_bytes(plan) * (plan.ranks - 1) / plan.ranks / costs.link_bytes_per_cycle;
+}
+
+// Where a gather waits for the link, the last band's later waves start after the last byte.
+double gather_time(const Plan& plan, const Target& target, double gemm) {
+  const Sweep& sweep = plan.tile_sweep;
+  const int last_pairs = plan.tile_pairs - (sweep.lead + sweep.middle) * sweep.columns;
+  const int later_waves = ceil_div(last_pairs, target.clusters) - 1;
+  const Costs& costs = *target.costs;
+  const double ending = later_waves * tile_cost(plan, costs, plan.tail_strips);
+  return std::max(gemm, link_cycles(plan, costs) + ending + gemm / 8);  // That share breaks ties.
+}
+
+// A reduction's link starts after the first wave, and carries the last once the tiles have ended.
+// Over many waves the clusters drift apart, and much of the last has left by then.
+double reduction_time(const Plan& plan, const Target& target, double gemm) {
+  const Costs& costs = *target.costs;
+  const double link = link_cycles(plan, costs);
+  const double first = tile_cost(plan, costs, plan.tile_strips) +
+                       plan.tile_strips * costs.delivery_cycles_per_strip;
+  const double waves = std::max(1.0, double(plan.blocks) * plan.strips /
+                                         (target.clusters * kClusterBlocks * plan.tail_strips));
+  const double last = link / waves + plan.tail_strips * costs.delivery_cycles_per_strip;
+  const double exposed = std::min(1.0, link / gemm + 1 / waves);
+  return std::max(gemm + exposed * exposed * last, first + link) + gemm / 16;
 }
 
 // When the last pair ends, if each goes to the first free cluster.
@@ -217,17 +246,7 @@ class TileChoice {
   void consider(Plan& trial, int tail_strips, int replaced) {
     constexpr double kWorthwhile = 0.997;
     double time = set_tail(trial, tail_strips, replaced, target_);
-    if (trial.gathers()) {
-      // Where it waits for the link, the last band's later waves start after the last byte. The
-      // share of `time` only breaks ties.
-      const Sweep& sweep = trial.tile_sweep;
-      const int last_pairs = trial.tile_pairs - (sweep.lead + sweep.middle) * sweep.columns;
-      const int later_waves = ceil_div(last_pairs, target_.clusters) - 1;
-      const Costs& costs = *target_.costs;
-      const double link =
-          moved_bytes(trial) * (trial.ranks - 1) / trial.ranks / costs.link_bytes_per_cycle;
-      time = std::max(time, link + later_waves * tile_cost(trial, costs, tail_strips) + time / 8);
-    }
+    if (!trial.pushes()) time = (trial.gathers() ? gather_time : reduction_time)(trial, target_, time);
     if (time < best_time_ * kWorthwhile) {
       best_time_ = time;
       best_ = trial;
@@ -243,23 +262,22 @@ class TileChoice {
 // ---- Transfers ----
 
 // Loads that queue for the link hold up the GEMM's own. So no more movers work than it takes to keep
-// well ahead of the tiles, and never more than fill the link. Packets are read from the rank's own
-// memory.
+// well ahead of the tiles, and never more than fill the link. Packets are left to the math warps,
+// since polling for them would slow the GEMM.
 int count_movers(const Plan& plan, const Tuning& tuning, const Target& target) {
+  constexpr double kMargin = 1.8;
   const int blocks = target.clusters * kClusterBlocks;
   if (tuning.movers > 0) return std::min(tuning.movers, blocks * kMoverWarps);
-  if (plan.pushes()) return blocks * kMoverWarps;
-  // A gather must deliver its second band while the first is multiplied.
-  const double margin = plan.gathers() ? 3 : 2;
+  if (plan.pushes()) return 0;
   const Costs& costs = *target.costs;
   const double wanted =
-      margin * moved_bytes(plan) / costs.mover_bytes_per_cycle / gemm_cycles(plan, target);
+      kMargin * moved_bytes(plan) / costs.mover_bytes_per_cycle / gemm_cycles(plan, target);
   return std::min(int(std::clamp<double>(wanted, costs.fewest_movers, costs.most_movers)),
                   blocks * kMoverWarps);
 }
 
 // Pulls follow the tiles' bands, slice by slice, without what tiles read from x.
-void order_pulls(Plan& plan) {
+void order_pulls(Plan& plan, const Costs& costs) {
   const Sweep& tiles = plan.tile_sweep;
   const int per_row = blocks_per_pair(plan), band = tiles.band * per_row;
   const int last_from = std::max((tiles.lead + tiles.middle) * per_row, plan.own_blocks);
@@ -270,21 +288,32 @@ void order_pulls(Plan& plan) {
       Sweep::of(lead_end - plan.own_blocks, last_from - lead_end, band, plan.blocks - last_from,
                 plan.slices - plan.own_slices);
   plan.transfers = pulls.rows() * pulls.columns * kGatherPiecesPerBlock;
+  plan.pull_spacing_ns = int(0.75 * kGatherRows * kSliceBytes / costs.link_bytes_per_cycle / costs.cycles_per_ns);
+  if (g_lab[0]) plan.pull_spacing_ns = std::max(0, g_lab[0]);  // LAB
 }
 
-// Staging goes in the order in which the next rank pulls. Off the block grid, that rank's first
-// band holds rows from all over the shard.
+// Staging goes in the order in which the peers pull. Off the block grid, a stripe starts up to two
+// blocks before its owner's rows or one after, and without stripes a band holds rows from anywhere.
 void order_stages(Plan& plan, const Tuning& tuning, const Target& target) {
   const Sweep& pulls = plan.transfer_sweep;
-  const int pieces = ceil_div(plan.owned_rows, kGatherRows);
-  const bool follows = plan.on_grid || plan.hidden;
-  const int lead = follows ? std::min(pieces, pulls.first_band() * kGatherPiecesPerBlock) : pieces;
-  const int middle = std::min(pieces - lead, pulls.middle * kGatherPiecesPerBlock);
-  plan.stage_sweep = Sweep::of(lead, middle, pulls.band * kGatherPiecesPerBlock,
-                               pieces - lead - middle, plan.shard_slices);
+  const int pieces = plan.staged_rows = ceil_div(plan.owned_rows, kGatherRows);
+  const auto share_of = [&](int blocks) {
+    return ceil_div(blocks, plan.striped ? plan.ranks - 1 : 1) * kGatherPiecesPerBlock;
+  };
+  int lead = plan.striped || plan.hidden || plan.on_grid ? share_of(pulls.first_band()) : pieces;
+  if (plan.striped && !plan.on_grid) {
+    plan.first_staged = std::max(0, pieces - 2 * kGatherPiecesPerBlock);
+    lead += 3 * kGatherPiecesPerBlock;
+  }
+  lead = std::min(lead, pieces);
+  const int middle = std::min(pieces - lead, share_of(pulls.middle));
+  plan.stage_sweep =
+      Sweep::of(lead, middle, share_of(pulls.band), pieces - lead - middle, plan.shard_slices);
   plan.stages = pieces * plan.shard_slices;
-  const int wanted = tuning.stagers > 0 ? tuning.stagers : plan.movers;
-  plan.stagers = std::min(wanted, target.clusters * kClusterBlocks);
+  // Warps that do not pull are free to stage. Of the others, half again as many as keep pace.
+  const int blocks = target.clusters * kClusterBlocks;
+  const int wanted = std::max(blocks * kMoverWarps - plan.movers, 3 * plan.movers / (2 * plan.ranks));
+  plan.stagers = std::min(tuning.stagers > 0 ? tuning.stagers : wanted, blocks);
 }
 
 // Sums follow the tiles' bands, strip by strip.
@@ -345,6 +374,8 @@ Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& targe
   plan.collective = problem.collective;
   plan.ranks = problem.ranks;
   plan.by_ranks = Divisor::of(problem.ranks);
+  plan.by_peers = Divisor::of(std::max(1, problem.ranks - 1));
+  std::copy_n(g_lab, 8, plan.lab);  // LAB
   plan.route = route_of(problem, tuning);
   plan.hidden = problem.hidden;
   plan.wide = problem.out.dtype == DType::kFloat32;
@@ -355,7 +386,7 @@ Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& targe
   plan.streams_weight = plan.blocks <= kClusterBlocks || plan.steps <= target.costs->resident_steps;
   plan.movers = count_movers(plan, tuning, target);
   if (plan.gathers()) {
-    order_pulls(plan);
+    order_pulls(plan, *target.costs);
     order_stages(plan, tuning, target);
   } else if (plan.pushes()) {
     order_packets(problem, plan);

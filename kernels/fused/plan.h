@@ -109,7 +109,8 @@ struct Plan {
   int own_blocks;
   Divisor shard_blocks;  // If the rows are on the grid.
   bool on_grid;  // Every block has one owner.
-  bool striped;  // Reductions: successive blocks go to successive owners.
+  bool striped;  // Successive blocks belong to successive owners.
+  Divisor by_peers;
 
   // Columns and depth. An all-gather's parts lie side by side in strips; a reduction's follow one
   // another along K.
@@ -153,17 +154,22 @@ struct Plan {
   int sums;
   int gather_lag;
   int transfers;
+  int pull_spacing_ns;  // Between the movers' first pulls, so that the first slices come first.
   int movers;  // Warps that serve them while there are tiles, in the blocks that start first.
 
   // All-gather: the queue of pieces to stage.
   Sweep stage_sweep;
   int stages;
+  int staged_rows;  // Of pieces.
+  int first_staged;  // Where the sweep's rows start. They go round.
   int stagers;
+  int lab[8];  // LAB
 
   JO_HOST_DEVICE bool gathers() const { return collective == Collective::kAllGather; }
   JO_HOST_DEVICE bool pushes() const { return route != Route::kPulled; }
 };
 
+extern int g_lab[8];  // LAB
 // `problem` must have passed check_limits(), and `target` has at least one cluster.
 Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& target);
 

@@ -39,9 +39,17 @@ JO_HOST_DEVICE int first_block(const Plan& plan, int rank) {
   return ceil_div(rank * plan.segment.value, kBlockRows);
 }
 
-// A gather starts with the rank's own rows and goes round: owner by owner, or off the grid row by row.
+// A gather starts with the rank's own rows and goes round: owner by owner, or off the grid row by
+// row. The rest is cut into a stripe for each peer, and takes one block of each in turn, so that no
+// peer has to stage at the link's whole rate.
 JO_HOST_DEVICE int gather_block(const Plan& plan, int rank, int place) {
   if (!plan.deals_rows) return place;
+  if (const int later = place - plan.own_blocks; plan.striped && later >= 0) {
+    const Divisor& peers = plan.by_peers;
+    const int stripe = peers.remainder(later), rest = plan.blocks - plan.own_blocks;
+    place = plan.own_blocks + stripe * peers.quotient(rest) + lesser(stripe, peers.remainder(rest)) +
+            peers.quotient(later);
+  }
   if (!plan.on_grid) return wrap(first_block(plan, rank) + place, plan.blocks);
   const int owner = wrap(rank + plan.shard_blocks.quotient(place), plan.ranks);
   return row_of(plan, owner, plan.shard_blocks.remainder(place) * kBlockRows) / kBlockRows;
@@ -213,7 +221,8 @@ struct Transfer {
 
 JO_HOST_DEVICE Transfer stage_at(const Plan& plan, int ticket) {
   const Sweep::Place place = plan.stage_sweep.at(ticket);
-  return {TransferKind::kStage, place.row * kGatherRows, place.column, 0};
+  const int row = wrap(place.row + plan.first_staged, plan.staged_rows);
+  return {TransferKind::kStage, row * kGatherRows, place.column, 0};
 }
 
 JO_HOST_DEVICE Transfer gather_transfer(const Plan& plan, int rank, int ticket) {

@@ -20,9 +20,9 @@ inline constexpr auto kAcquireRelease = cuda::std::memory_order_acq_rel;
 
 // On the device a fence or the end of a kernel carries these orders. ThreadSanitizer sees neither.
 #ifdef __CUDA_ARCH__
-inline constexpr auto kPostOrder = kRelaxed, kCountOrder = kRelaxed;
+inline constexpr auto kPostOrder = kRelaxed, kCountOrder = kRelaxed, kExitOrder = kAcquire;
 #else
-inline constexpr auto kPostOrder = kRelease, kCountOrder = kAcquireRelease;
+inline constexpr auto kPostOrder = kRelease, kCountOrder = kAcquireRelease, kExitOrder = kAcquireRelease;
 #endif
 
 template <typename T>
@@ -260,21 +260,41 @@ struct Departure {
   bool failed;  // For the last block: the call's outputs are not to be trusted.
 };
 
-JO_HOST_DEVICE void heed_abort(Call& call) {
-  if (call.own == nullptr) return;
-  if (const u64 abort = across_ranks(call.own->abort).load(kRelaxed)) fail(call, abort);
+JO_HOST_DEVICE u64 read_abort(const Call& call) {
+  return call.own != nullptr ? across_ranks(call.own->abort).load(kRelaxed) : 0;
 }
 
+JO_HOST_DEVICE void heed_abort(Call& call) {
+  if (const u64 abort = read_abort(call)) fail(call, abort);
+}
+
+JO_HOST_DEVICE void fence_within_rank() {
+#ifdef __CUDA_ARCH__
+  cuda::atomic_thread_fence(kAcquireRelease, cuda::thread_scope_device);
+#endif
+}
+
+// What a block's writes are to the last block.
+enum class Results {
+  kUnproven,  // It may have to copy them, or to replace them after a peer's fault.
+  kProven,    // Right unless this block has failed, and in their place. It has called heed_abort().
+};
+
 // Called once per block, after all its threads have finished. Nobody waits on the counter.
-// A peer that has failed may have overwritten its workspace. A block that reads none can spare the
-// round trip that finds out, if it has called heed_abort() earlier.
-JO_HOST_DEVICE Departure leave_call(Call& call, u32 blocks, bool reads_workspaces = true) {
+// A peer that has failed may have overwritten its workspace, so the abort word is read last.
+JO_HOST_DEVICE Departure leave_call(Call& call, u32 blocks, Results results = Results::kUnproven) {
   constexpr u32 kFailedBlock = 1 << 16;
   Group& group = *call.group;
-  if (reads_workspaces) heed_abort(call);
-  const u32 mine = call.has_failed() ? kFailedBlock + 1 : 1;
-  // Each block's release pairs with the last block's acquire.
-  const u32 left = within_rank(group.blocks_exited).fetch_add(mine, kAcquireRelease) + mine;
+  // Each block's release pairs with the last block's acquire. The load overlaps the first fence.
+  if (results == Results::kUnproven) {
+    const u64 abort = read_abort(call);
+    fence_within_rank();
+    if (abort != 0) fail(call, abort);
+  }
+  const bool failed = call.has_failed();
+  if (failed) fence_within_rank();
+  const u32 mine = failed ? kFailedBlock + 1 : 1;
+  const u32 left = within_rank(group.blocks_exited).fetch_add(mine, kExitOrder) + mine;
   if (left % kFailedBlock != blocks) return {false, false};
 
   group.blocks_entered = group.blocks_exited = group.next_tile = group.next_transfer = 0;

@@ -4,6 +4,7 @@ import collections
 import os
 
 import jax_overlap
+from jax_overlap._base import hlo
 from jax_overlap._engines import cost
 from jax_overlap._rewrite import hook
 from preview_support import abstract, preview_mesh
@@ -25,8 +26,12 @@ def test_random_programs_and_near_misses_keep_their_results(monkeypatch):
             print(f"seed {seed}")
             assert (hook.run(found.before) or found.before) == found.after, "ranks could differ"
             found.assert_same_results(mesh)
-        calls.update(call.collective for call in found.report)
+        calls.update((call.collective, call.hidden, call.widens) for call in found.report)
+        exchanges = [
+            len(hlo.Module(m).with_opcode("all-to-all")) for m in (found.before, found.after)
+        ]
+        calls["trade"] += exchanges[0] - exchanges[1]
         reasons.update(left.reason[:60] for left in found.report.left)
         misses += missed
     print(calls, reasons, misses, sep="\n")
-    assert len(calls) == 3 and len(misses) == 6
+    assert len(+calls) == 11 and len(misses) == 12

@@ -14,6 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 BATCH, TOKENS, WIDTH, HEADS, HEAD, HIDDEN, LAYERS = 4, 128, 128, 8, 16, 256, 2
+VOCABULARY = 512
 
 
 class Array(NamedTuple):
@@ -32,10 +33,6 @@ def _batch(mesh):
     return "dp" if "dp" in mesh.shape else None
 
 
-def _tokens(mesh):
-    return ("cp", "tp") if "cp" in mesh.shape else "tp"
-
-
 def _weights(mesh, kv_heads=HEADS):
     fsdp, kv = _batch(mesh), "tp" if kv_heads % mesh.shape["tp"] == 0 else None
     columns = {"q": (HEADS * HEAD, "tp"), "k": (kv_heads * HEAD, kv), "v": (kv_heads * HEAD, kv)}
@@ -46,14 +43,28 @@ def _weights(mesh, kv_heads=HEADS):
     }
 
 
-def _block(mesh, x, dense, tokens):
-    """`dense(name, x, spec)` multiplies by a weight. `tokens` shards them between the matmuls."""
+def _rotated(y):
+    """By angles that grow with the position."""
+    angles = jnp.arange(y.shape[1])[:, None, None] / 2 ** jnp.arange(HEAD // 2)
+    cos, sin = (fn(angles).astype(y.dtype) for fn in (jnp.cos, jnp.sin))
+    a, b = jnp.split(y, 2, -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def _block(mesh, x, dense, narrow, rotary=False):
+    """`dense(name, x, spec)` multiplies by a weight. `narrow` shards x between the matmuls."""
     batch, context = _batch(mesh), "cp" if "cp" in mesh.shape else None
-    wide, narrow = (batch, context, "tp"), (batch, tokens, None)
+    wide = batch, context, "tp"
 
     def normed(x):
         y = x * lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True) + 1)
-        return _place(mesh, _place(mesh, y.astype(x.dtype), *narrow), batch, context, None)
+        y = _place(mesh, y.astype(x.dtype), *narrow)
+        return y, _place(mesh, y, batch, context, None)
+
+    def rotated_heads(name, own):
+        """As in MaxText, each rank projects and rotates its own tokens."""
+        y = _rotated(dense(name, own, narrow).reshape(*x.shape[:2], -1, HEAD))
+        return _place(mesh, _place(mesh, y, *narrow), batch, None, "tp", None)
 
     def heads(name, h, positions):
         y = dense(name, h, wide if name == "q" else None)
@@ -62,11 +73,13 @@ def _block(mesh, x, dense, tokens):
             y = jnp.repeat(_place(mesh, y, batch, positions), HEADS // y.shape[2], 2)
         return _place(mesh, y, batch, positions, "tp", None)
 
-    h = normed(x)
+    own, h = normed(x)
     q, k, v = heads("q", h, context), heads("k", h, None), heads("v", h, None)
+    if rotary:
+        q, k = rotated_heads("q", own), rotated_heads("k", own)
     attended = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k)), v)
     x = x + dense("out", _place(mesh, attended.reshape(*x.shape[:2], -1), *wide), narrow)
-    h = normed(x)
+    _, h = normed(x)
     h = _place(mesh, jax.nn.silu(dense("gate", h, wide)) * dense("up", h, wide), *wide)
     return x + dense("down", h, narrow)
 
@@ -109,12 +122,12 @@ def _lora(mesh, weights, name, x, spec):
     return _nnx(mesh, weights, name, x, spec, adapted)
 
 
-def _gradient(apply, mesh, weights, dtype):
+def _gradient(apply, mesh, weights, dtype, narrow, batch=BATCH):
     def loss(weights, x):
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return jnp.square(apply(weights, x.astype(dtype)).astype(jnp.float32)).mean()
 
-    x = Array((BATCH, TOKENS, WIDTH), P(_batch(mesh), _tokens(mesh)))
+    x = Array((batch, TOKENS, WIDTH), P(*narrow))
     return jax.value_and_grad(loss), (weights, x)
 
 
@@ -127,9 +140,12 @@ def _stacked(weights, *leading):
     }
 
 
-def training(mesh, dtype, dense=_einsum, kv_heads=HEADS, scanned=False):
+def training(mesh, dtype, dense=_einsum, kv_heads=HEADS, scanned=False, hidden=False, rotary=False):
+    tokens = ("cp", "tp") if "cp" in mesh.shape else "tp"
+    narrow = (_batch(mesh), None, "tp") if hidden else (_batch(mesh), tokens, None)
+
     def layer(x, weights):
-        return _block(mesh, x, functools.partial(dense, mesh, weights), _tokens(mesh))
+        return _block(mesh, x, functools.partial(dense, mesh, weights), narrow, rotary)
 
     weights = _weights(mesh, kv_heads)
     if dense is _lora:
@@ -138,37 +154,53 @@ def training(mesh, dtype, dense=_einsum, kv_heads=HEADS, scanned=False):
             weights[f"{name}_b"] = Array((8, n), P(None, spec[1]))
     if not scanned:
         return _gradient(
-            lambda ws, x: functools.reduce(layer, ws, x), mesh, [weights] * LAYERS, dtype
+            lambda ws, x: functools.reduce(layer, ws, x), mesh, [weights] * LAYERS, dtype, narrow
         )
 
     def apply(weights, x):
         return lax.scan(lambda x, w: (jax.checkpoint(layer)(x, w), None), x, weights)[0]
 
-    return _gradient(apply, mesh, _stacked(weights, (LAYERS, None)), dtype)
+    return _gradient(apply, mesh, _stacked(weights, (LAYERS, None)), dtype, narrow)
+
+
+def float32_head(mesh, dtype):
+    """The logits are float32, and so are the operands of their matmul's gradients."""
+    narrow = "dp", "tp", None
+
+    def apply(weights, x):
+        x = _block(mesh, x, functools.partial(_einsum, mesh, weights), narrow)
+        x = _place(mesh, _place(mesh, x, *narrow), "dp", None, None)
+        logits = jnp.dot(x, weights["head"].astype(x.dtype), preferred_element_type=jnp.float32)
+        return jax.nn.log_softmax(_place(mesh, logits, "dp", None, "tp"))
+
+    weights = _weights(mesh) | {"head": Array((WIDTH, VOCABULARY), P("dp", "tp"))}
+    # The pipelined engine, which alone takes float32 operands, wants 256 rows on each rank.
+    return _gradient(apply, mesh, weights, dtype, narrow, batch=4 * BATCH)
 
 
 def pipeline(mesh, dtype):
     """Each stage is manual over "pp", and hands its result to the next."""
-    stages = mesh.shape["pp"]
+    stages, narrow = mesh.shape["pp"], (None, "tp", None)
 
     @jax.shard_map(in_specs=(P("pp"), P()), out_specs=P(), axis_names={"pp"})
     def apply(weights, x):
         dense = functools.partial(_einsum, mesh, {name: w[0] for name, w in weights.items()})
 
         def turn(x, _):
-            y = _block(mesh, x, dense, "tp")
+            y = _block(mesh, x, dense, narrow)
             return lax.ppermute(y, "pp", [(i, (i + 1) % stages) for i in range(stages)]), None
 
         y = lax.scan(turn, lax.pcast(x, "pp", to="varying"), length=stages)[0]
         return lax.psum(y.astype(jnp.float32) * (lax.axis_index("pp") == 0), "pp")
 
-    return _gradient(apply, mesh, _stacked(_weights(mesh), (stages, "pp")), dtype)
+    return _gradient(apply, mesh, _stacked(_weights(mesh), (stages, "pp")), dtype, narrow)
 
 
 def decoding(mesh, dtype):
     def generate(weights, x):
         def step(_, x):
-            return _block(mesh, x, functools.partial(_einsum, mesh, weights), None) / 2
+            dense = functools.partial(_einsum, mesh, weights)
+            return _block(mesh, x, dense, (_batch(mesh), None, None)) / 2
 
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return lax.fori_loop(0, 3, step, x.astype(dtype))
@@ -183,6 +215,9 @@ MODELS = {
     "linen": (functools.partial(training, dense=_linen), "dp", AxisType.Auto),
     "nnx": (functools.partial(training, dense=_nnx), "dp", AxisType.Auto),
     "few_kv_heads": (functools.partial(training, kv_heads=1), "dp", AxisType.Auto),
+    "hidden": (functools.partial(training, scanned=True, hidden=True), "dp", AxisType.Auto),
+    "rotary": (functools.partial(training, scanned=True, rotary=True), "dp", AxisType.Auto),
+    "float32_head": (float32_head, "dp", AxisType.Auto),
     "context": (training, "cp", AxisType.Auto),
     "pipeline": (pipeline, "pp", AxisType.Auto),
     "lora": (functools.partial(training, dense=_lora), "dp", AxisType.Auto),

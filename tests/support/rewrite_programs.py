@@ -9,6 +9,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 _SIZES = (8, 16, 24)
+_COLUMNS = (*_SIZES, 32, 32)  # The engines scatter columns in multiples of 8.
 
 
 class Snippets:
@@ -37,15 +38,22 @@ class Snippets:
     def array(self, dtype=jnp.bfloat16):
         return self.new([self.dice.choice(_SIZES) for _ in range(self.dice.randint(2, 3))], dtype)
 
-    def times(self, x, axis, n, scale=None, swap=False):
+    def times(self, x, axis, n, scale=None, swap=False, widen=False):
         """Contracts `axis` of x with a new weight that is stored either way round."""
         flipped = self.chance(2)
         w = self.new((x.shape[axis], n)[:: -1 if flipped else 1], x.dtype)
         w = w if scale is None else w * scale
+        if widen and self.miss("float32 operands"):
+            x, w = x.astype(jnp.float32), w.astype(jnp.float32)
+        elif widen and self.miss("widened after rounding"):
+            return self.times(x, axis, n, scale, swap).astype(jnp.float32)
+        elif widen and scale is None:
+            w *= 129  # So that 16 bits cannot hold the sums.
         sides = [(x, [axis]), (w, [int(flipped)])][:: -1 if swap else 1]
         (a, b), contracted = zip(*sides, strict=True)
-        wide = {"preferred_element_type": jnp.float32} if self.chance(5) else {}
-        return lax.dot_general(a, b, (contracted, ((), ())), **wide).astype(x.dtype)
+        wide = {"preferred_element_type": jnp.float32} if widen or self.chance(5) else {}
+        y = lax.dot_general(a, b, (contracted, ((), ())), **wide)
+        return y if widen else y.astype(x.dtype)
 
     def over(self):
         if self.miss("another axis"):
@@ -68,19 +76,23 @@ class Snippets:
             for _ in range(self.dice.randint(1, 3)):
                 contracted = -1 % x.ndim if self.chance(2) else self.dice.randrange(x.ndim)
                 scale = x.ravel()[-1] + 1 if self.miss("a weight that needs the gather") else None
-                n = self.dice.choice(_SIZES)
-                results.append(self.times(x, contracted, n, scale, self.chance(4)))
+                n, swap, widen = self.dice.choice(_SIZES), self.chance(4), self.chance(4)
+                results.append(self.times(x, contracted, n, scale, swap, widen))
+            if x.ndim > 2 and self.miss("two contracted dimensions", 4):
+                results.append(jnp.tensordot(x, self.new((*x.shape[-2:], 8), x.dtype)))
             results += [x] * self.chance(2)
         return results
 
     def reduction(self):
-        shape, n, swap = self.array().shape, self.dice.choice(_SIZES), self.chance(4)
+        shape, n, swap = self.array().shape, self.dice.choice(_COLUMNS), self.chance(4)
+        widen = self.chance(3)
         contracted, results, state = self.dice.randrange(len(shape)), [], self.dice.random()
 
         def reduced():
             terms = range(self.dice.randint(1, 2))
             ys = [
-                self.times(self.new(shape, jnp.bfloat16), contracted, n, None, swap) for _ in terms
+                self.times(self.new(shape, jnp.bfloat16), contracted, n, None, swap, widen)
+                for _ in terms
             ]
             results.extend(ys[:1] * self.miss("a second reader"))
             own, self.dice = self.dice, random.Random(state)  # All reductions end in one shape.
@@ -97,6 +109,32 @@ class Snippets:
         """XLA makes one matmul of these, and reduces its slices."""
         x, swap = self.array(), self.chance(2)
         return [self.reduce(self.times(x, x.ndim - 1, n, None, swap)) for n in _SIZES]
+
+    def trade(self):
+        """A gathered weight's product is exchanged, and x is gathered as well."""
+        x, ranks = self.new((self.dice.choice((1, 2)), 8, 16), jnp.bfloat16), lax.axis_size("tp")
+        whole = lax.all_gather(x, "tp", axis=self.dice.randrange(3), tiled=True)
+        results = [self.times(whole, 2, 8)]
+        for _ in range(self.dice.randint(1, 2)):
+            sharded = self.chance(2)
+            w = self.new((16 // lax.axis_size("dp") if sharded else 16, 2 * ranks, 8), x.dtype)
+            heads = 2 if self.miss("a weight gathered inside its heads") else 1
+            w = lax.all_gather(w, axis=heads, tiled=True, **self.over())
+            w = lax.all_gather(w, "dp", tiled=True) if sharded else w
+            y = jnp.einsum("btk,khd->bthd" if self.chance(2) else "btk,khd->bdht", x, w)
+            results += [y] * self.miss("a second reader")
+            if self.miss("a factor for each head"):
+                y *= self.new((y.shape[2], 1), y.dtype)
+            if self.miss("heads in another order"):
+                y = jnp.concatenate([y[:, :, 1:], y[:, :, :1]], 2)
+            if self.chance(2):
+                a, b = jnp.split(y, 2, 3)
+                y = jnp.concatenate([a * self.new((y.shape[1], 1, 1), y.dtype) - b, 2 * a], 3)
+            joined = self.dice.choice((0, 1, 3))
+            results.append(
+                lax.all_to_all(y, split_axis=2, concat_axis=joined, tiled=True, **self.over())
+            )
+        return results
 
     def reduce(self, y):
         over, form = self.over(), self.dice.choice(["sum", "scatter", "slice", "slice"])
@@ -116,7 +154,9 @@ class Snippets:
         return self.shuffled(lax.dynamic_slice_in_dim(y, rank * size, size, axis))
 
     def any(self):
-        snippet = self.dice.choice([self.gather, self.reduction] * 3 + [self.shared_operand])
+        snippet = self.dice.choice(
+            [self.gather, self.reduction] * 3 + [self.shared_operand, self.trade]
+        )
         place = self.dice.choice(["plain"] * 4 + ["loop", "branch"])
         if place == "plain":
             return snippet()

@@ -30,12 +30,12 @@ class CellPiece {
       if (has_work(epilogue) && has_word(i)) terms[i] = Terms::load(epilogue, byte_of(i) / kBytes);
     }
 
-    // Polling every slot would slow the GEMM, so that starts once this rank's own tile has ended.
-    Cell own[1], cells[kMaxRanks] = {};
+    Cell cells[kMaxRanks] = {};
     const u32 sources = ((1u << ranks * plan_.splits) - 1) & exists;
-    const bool came = await_cells(call_, slots + rank, exists & 1, cell_, own, rank) &&
-                      await_cells(call_, slots, sources, cell_, cells);
-    if (!turn_.begin(came, hop_bytes * plan_.splits)) return false;
+    if (plan_.movers) { Cell own[1]; await_cells(call_, slots + rank, exists & 1, cell_, own, rank); }  // LAB
+    if (!turn_.begin(await_cells(call_, slots, sources, cell_, cells), hop_bytes * plan_.splits)) {
+      return false;
+    }
     const u32 sum[2] = {add(cells, 0, terms[0]), add(cells, 1, terms[1])};
 
     const bool again = plan_.route == Route::kTwoHops;

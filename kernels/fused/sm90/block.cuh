@@ -67,23 +67,23 @@ JO_DEVICE Shared& shared() {
 
 JO_DEVICE u32 address_of(const u64& barrier) { return ptx::shared_address(&barrier); }
 
+// By one thread: a warp would take its lanes in turn, with a fence for each.
 JO_DEVICE void init_barriers() {
   Shared& block = shared();
-  const int lane = ptx::lane();
-  if (lane < kMaxStages) {
-    ptx::barrier_init(address_of(block.stage_loaded[lane]), 1);
-    ptx::barrier_init(address_of(block.stage_consumed[lane]), kClusterBlocks * kMathWarps);
+#pragma unroll
+  for (int i = 0; i < kMaxStages; ++i) {
+    ptx::barrier_init(address_of(block.stage_loaded[i]), 1);
+    ptx::barrier_init(address_of(block.stage_consumed[i]), kClusterBlocks * kMathWarps);
   }
-  if (lane < kTileSlots) {
-    ptx::barrier_init(address_of(block.ticket_drawn[lane]), 1);
-    ptx::barrier_init(address_of(block.tile_posted[lane]), 32);
-    ptx::barrier_init(address_of(block.tile_read[lane]), kClusterBlocks * (kMathWarps + 1));
+#pragma unroll
+  for (int i = 0; i < kTileSlots; ++i) {
+    ptx::barrier_init(address_of(block.ticket_drawn[i]), 1);
+    ptx::barrier_init(address_of(block.tile_posted[i]), 32);
+    ptx::barrier_init(address_of(block.tile_read[i]), kClusterBlocks * (kMathWarps + 1));
   }
-  if (lane == 0) {
-    ptx::barrier_init(address_of(block.tile_wanted), 1);
-    ptx::barrier_init(address_of(block.outbox_filled), kMathWarps);
-    ptx::barrier_init(address_of(block.outbox_drained), 1);
-  }
+  ptx::barrier_init(address_of(block.tile_wanted), 1);
+  ptx::barrier_init(address_of(block.outbox_filled), kMathWarps);
+  ptx::barrier_init(address_of(block.outbox_drained), 1);
   ptx::publish_barriers();
 }
 

@@ -8,13 +8,15 @@ namespace jax_overlap::sm90 {
 inline constexpr Costs kCosts{
     .cycles_per_strip = 250,
     .cycles_per_step = 30,
-    .l2_bytes_per_cycle = 35,
+    .l2_bytes_per_cycle = {36, 39.5},
     .shortest_step = 480,
     .cycles_per_tile = 700,
-    .link_bytes_per_cycle = 280,
+    .delivery_cycles_per_strip = 3500,
+    .cycles_per_ns = 1.5,
+    .link_bytes_per_cycle = 227,
     .mover_bytes_per_cycle = 1.2,
     .fewest_movers = 56,
-    .most_movers = 132,
+    .most_movers = 264,
     .band_blocks = 16,  // By 8 tile columns, that makes a wave of tiles about square.
     .resident_steps = 64,
 };

@@ -25,25 +25,22 @@ JO_DEVICE void prefetch_maps(const Arguments& arguments) {
   }
 }
 
-// While the tickets are drawn, each cluster calls the start of one of the first tiles into L2.
+// While the tickets are drawn, each cluster calls the start of one of the first tiles into L2, a step
+// for each warp. Tiles that start by waiting for rows would only hold those up.
 template <bool kTransposed>
-JO_DEVICE void prefetch_weight(const Arguments& arguments) {
+JO_DEVICE void prefetch_weight(const Arguments& arguments, int step) {
   const Plan& plan = arguments.plan;
-  constexpr int kSteps = 12;
-  if (plan.total_rows > kClusterBlocks * kBlockRows) return;
+  if (plan.gathers() || plan.total_rows > kClusterBlocks * kBlockRows) return;
+  const int per = plan.lab[3] ? plan.lab[3] : 1;  // LAB
+  if (per < 0) return;  // LAB
   const Tile tile = tile_at(plan, 0, blockIdx.x / kClusterBlocks, ptx::block_in_cluster());
-  const Leg leg = leg_at(plan, plan.hidden ? arguments.group->rank : 0, 0);
-  const int steps = min(leg.end, kSteps);
-  const int start = first_step(plan, tile) * kStepDepth + leg.w_start / kOperandBytes;
-  if (!ptx::elected()) return;
+  const int depth = (first_step(plan, tile) + step) * kStepDepth;
+  if (step >= plan.part_steps[0] || !ptx::elected()) return;
 #pragma unroll 1
-  for (int depth = start; depth < start + steps * kStepDepth; depth += kStepDepth) {
-#pragma unroll 1
-    for (int i = 0; i < min(tile.strips, plan.strips - tile.strip); ++i) {
-      const StripPlace strip = locate_strip(plan, tile.strip + i);
-      ptx::prefetch_box(&arguments.w[strip.output], kTransposed ? depth : strip.column,
-                        kTransposed ? strip.column : depth);
-    }
+  for (int i = 0; i < min(tile.strips, plan.strips - tile.strip); ++i) {
+    const int column = locate_strip(plan, tile.strip + i).column;
+    ptx::prefetch_box(&arguments.w[0], kTransposed ? depth : column, kTransposed ? column : depth);
+    if (per > 1) ptx::prefetch_box(&arguments.w[0], column, depth + 7 * kStepDepth);  // LAB
   }
 }
 
@@ -51,6 +48,7 @@ template <typename Formats>
 __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads, 1)
     fused_collective_matmul(const __grid_constant__ Arguments arguments) {
   constexpr bool kTransposed = Formats::kTransposed;
+  const u64 lab_t0 = clock_ns();  // LAB
   Shared& block = shared();
   const int warp = ptx::from_lane_0(threadIdx.x / 32);
 
@@ -70,14 +68,15 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
       block.patience = u32(local_timeout_ns(block.exchange.call) >> (ptx::kPatienceShift - 1)) + 2;
     }
   } else if (warp == kFirstMathWarp) {
-    init_barriers();
-  } else if (warp == kFirstMathWarp + 1) {
-    prefetch_weight<kTransposed>(arguments);
+    if (ptx::elected()) init_barriers();
+  } else {
+    prefetch_weight<kTransposed>(arguments, warp - kFirstMathWarp - 1);
   }
   __syncwarp();
   ptx::cluster_arrive();
   __syncthreads();
   ptx::cluster_wait();
+  if (threadIdx.x == 0 && arguments.instruments.trace) { auto& e = arguments.instruments.trace[arguments.plan.tile_pairs * 2 + arguments.plan.transfers + arguments.plan.stages + blockIdx.x]; e = {TraceKind(5), blockIdx.x, lab_t0, clock_ns(), clock_ns()}; }  // LAB
   if (arguments.realignment.inputs != 0) [[unlikely]] {
     realign_inputs(arguments, block.exchange);
     ptx::fence_engine_global();  // The copy engine reads what ordinary stores wrote.
@@ -94,7 +93,6 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
       arguments.plan.side_by_side ? run_loader<kTransposed, true>(arguments)
                                   : run_loader<kTransposed, false>(arguments);
     }
-    if (warp == kStewardWarp && arguments.plan.pushes()) heed_abort(block.exchange.call);
     __syncwarp();
     const int order = ptx::from_lane_0(block.exchange.entry_order);
     const int place = (warp - kFirstMoverWarp) * gridDim.x + order;
@@ -112,7 +110,11 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
 
   if (threadIdx.x == 0) {
     if (stalled()) fail(block.exchange.call, FaultKind::kStalled, block.exchange.call.rank);
-    block.exchange.departure = leave_call(block.exchange.call, gridDim.x, !arguments.plan.pushes());
+    const u64 lab_t1 = clock_ns();  // LAB
+    const bool proven = arguments.plan.pushes() && arguments.realignment.results == 0;
+    block.exchange.departure =
+        leave_call(block.exchange.call, gridDim.x, proven ? Results::kProven : Results::kUnproven);
+    if (arguments.instruments.trace) { auto& e = arguments.instruments.trace[arguments.plan.tile_pairs * 2 + arguments.plan.transfers + arguments.plan.stages + 132 + blockIdx.x]; e = {TraceKind(6), blockIdx.x, lab_t1, clock_ns(), clock_ns()}; }  // LAB
   }
   __syncthreads();
   if (block.exchange.departure.last) tidy_up<Formats>(arguments, block.exchange);
@@ -129,8 +131,12 @@ constexpr Variant kVariant{Formats<kDType, kWeight>::describe,
 
 // check_limits() admits these and no others.
 constexpr Variant kVariants[] = {
-    kVariant<DType::kBFloat16, Layout::kRowMajor>, kVariant<DType::kBFloat16, Layout::kColumnMajor>,
-    kVariant<DType::kFloat16, Layout::kRowMajor>, kVariant<DType::kFloat16, Layout::kColumnMajor>};
+    kVariant<DType::kBFloat16, Layout::kRowMajor>,
+#ifndef JO_LAB  // LAB
+kVariant<DType::kBFloat16, Layout::kColumnMajor>,
+    kVariant<DType::kFloat16, Layout::kRowMajor>, kVariant<DType::kFloat16, Layout::kColumnMajor>
+#endif  // LAB
+};
 
 cudaLaunchConfig_t launch_config(int clusters, cudaStream_t stream) {
   cudaLaunchConfig_t config{};

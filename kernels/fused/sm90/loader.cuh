@@ -17,6 +17,25 @@ JO_DEVICE int await_step(Sources& sources, int step) {
   return ready;
 }
 
+// While a tile's first rows are on their way, its weight comes into L2, slowly enough to let them by.
+template <bool kTransposed>
+JO_DEVICE void prefetch_while_waiting(const Plan& plan, Sources& sources) {
+  const int kMostSteps = plan.lab[1] ? plan.lab[1] : 24;  // LAB
+  const u32 kPauseNs = plan.lab[2] ? plan.lab[2] : 200;  // LAB
+  const Leg& leg = shared().exchange.legs[0];
+#pragma unroll 1
+  for (int step = 0; step < min(leg.end, kMostSteps); ++step) {
+    if (within_block(sources.ready_steps).load(kRelaxed) != 0) return;
+    const int depth = leg.w_start / kOperandBytes + step * kStepDepth;
+#pragma unroll 1
+    for (int i = 0; i < sources.own_strips; ++i) {
+      const auto [map, column] = sources.strips[i];
+      ptx::prefetch_box(map, kTransposed ? depth : column, kTransposed ? column : depth);
+    }
+    nap(kPauseNs);
+  }
+}
+
 // Returns false if a wait ran out. Tiles side by side share their rows, so each block loads every
 // other step of those for both.
 template <bool kTransposed, bool kSideBySide>
@@ -37,14 +56,16 @@ JO_DEVICE bool load_tile(const Arguments& arguments, Sources& sources, Cursor& r
   for (int i = 0; i < kMostStrips; ++i) strips[i] = sources.strips[i];
 
   int ready = within_block(sources.ready_steps).load(kAcquire);
+  if (ready == 0 && plan.blocks <= 2 * kClusterBlocks) prefetch_while_waiting<kTransposed>(plan, sources);
   const Leg* leg = block.exchange.legs;
   const CUtensorMap* x = sources.x + leg->x;
   int leg_end = leg->end;
   int x_depth = sources.depth + leg->x_start / kOperandBytes;
   int depth = sources.depth + leg->w_start / kOperandBytes;
+  // Each round is a run of steps in which nothing but the depth and the stage change.
 #pragma unroll 1
-  for (int step = 0; step < plan.steps; ++step, x_depth += kStepDepth, depth += kStepDepth) {
-    if (step == leg_end) [[unlikely]] {
+  for (int step = 0; step < plan.steps;) {
+    if (step == leg_end) {
       const Leg next = *++leg;
       leg_end = next.end;
       x = sources.x + next.x;
@@ -53,25 +74,30 @@ JO_DEVICE bool load_tile(const Arguments& arguments, Sources& sources, Cursor& r
 #pragma unroll
       for (Sources::Strip& strip : strips) strip.map += plan.depth_parts > 1;
     }
-    if (step == ready) [[unlikely]] {
-      if ((ready = await_step(sources, step)) == step) return false;
-    }
-    if (!wait_for(block.stage_consumed[ring.slot], ring.parity ^ 1)) return false;
-    const u32 loaded = address_of(block.stage_loaded[ring.slot]);
-    const u32 stage = ring.slot * arguments.stage_bytes;
-    ptx::arrive_expecting(loaded, step_bytes);
-    if (!kSideBySide || step % kClusterBlocks == half) {
-      ptx::load_box<kSideBySide>(x_to + stage, x, x_depth, row, loaded, x_policy);
-    }
+    if (step == ready && (ready = await_step(sources, step)) == step) return false;
+    const int end = min(min(leg_end, ready), step + arguments.stages - ring.slot);
+    u32 stage = ring.slot * arguments.stage_bytes;
+#pragma unroll 1
+    do {
+      if (!wait_for(block.stage_consumed[ring.slot], ring.parity ^ 1)) return false;
+      const u32 loaded = address_of(block.stage_loaded[ring.slot++]);
+      ptx::arrive_expecting(loaded, step_bytes);
+      if (!kSideBySide || step % kClusterBlocks == half) {
+        ptx::load_box<kSideBySide>(x_to + stage, x, x_depth, row, loaded, x_policy);
+      }
 #pragma unroll
-    for (int i = 0; i < kMostStrips; ++i) {
-      if (i >= own_strips) break;
-      ptx::load_box<!kSideBySide>(w_to + stage + i * kStripPitch, strips[i].map,
-                                  kTransposed ? depth : strips[i].column,
-                                  kTransposed ? strips[i].column : depth, loaded, w_policy);
-    }
-    ptx::arrive_if(step == claim_at, address_of(block.tile_wanted));
-    ring.advance(arguments.stages);
+      for (int i = 0; i < kMostStrips; ++i) {
+        if (i >= own_strips) break;
+        ptx::load_box<!kSideBySide>(w_to + stage + i * kStripPitch, strips[i].map,
+                                    kTransposed ? depth : strips[i].column,
+                                    kTransposed ? strips[i].column : depth, loaded, w_policy);
+      }
+      ptx::arrive_if(step == claim_at, address_of(block.tile_wanted));
+      stage += arguments.stage_bytes;
+      x_depth += kStepDepth;
+      depth += kStepDepth;
+    } while (++step < end);
+    if (ring.slot == arguments.stages) ring = {0, ring.parity ^ 1};
   }
   return true;
 }

@@ -44,6 +44,8 @@ JO_DEVICE void run_steward(const Arguments& arguments, int ticket) {
     current = next;
   }
   ptx::wait_stores_done();
+  // Off the path from the last tile to the call's end.
+  if (plan.pushes() && await_peers(block.exchange)) heed_abort(call);
 }
 
 }  // namespace jax_overlap::sm90
