@@ -22,6 +22,13 @@ JO_DEVICE T from_lane_0(T value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+// Keeps the compiler from putting off the work on a value until it is needed.
+template <typename T>
+JO_DEVICE T worked_out_now(T value) {
+  u64 bits = (u64)value;
+  return (T)__shfl_sync(kAllLanes, bits, lane());
+}
+
 // How L2 treats what an access touches: data that is read `once` makes way first.
 JO_DEVICE u64 cache_policy(bool once) {
   u64 first, normal;
@@ -42,6 +49,11 @@ JO_DEVICE uint4 load_fresh(const std::byte* address) {
 JO_DEVICE void store_vector(std::byte* address, uint4 value) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.x),
                "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
+JO_DEVICE void store_word_if(bool condition, std::byte* address, u32 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(address),
+               "r"(value), "r"(u32(condition)));
 }
 
 // Unlike atomicAdd, this leaves the result in flight until it is used.

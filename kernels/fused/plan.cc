@@ -4,6 +4,7 @@
 #include <bit>
 #include <limits>
 #include <numeric>
+#include <vector>
 
 #include "kernels/fused/limits.h"
 #include "kernels/protocol/group.h"
@@ -34,7 +35,6 @@ void measure_rows(const Problem& problem, Plan& plan) {
   plan.chunks = ceil_div(plan.owned_rows, kBlockRows);
   plan.shard_blocks = Divisor::of(plan.chunks);
   plan.striped = plan.deals_rows && !plan.pushes() && (plan.on_grid || segment == plan.owned_rows);
-  if (g_lab[5] == 1) plan.striped = false;  // LAB
   if (plan.gathers() && plan.deals_rows) {
     plan.own_blocks = plan.on_grid ? plan.chunks : whole_units(segment, kBlockRows);
   }
@@ -87,6 +87,17 @@ void split_depth(const Problem& problem, const Tuning& tuning, int clusters, Pla
 int blocks_per_pair(const Plan& plan) { return plan.side_by_side ? 1 : kClusterBlocks; }
 int tiles_across(const Plan& plan) { return plan.side_by_side ? kClusterBlocks : 1; }
 
+// A pair's time in SM cycles: a step is bound by the tensor cores or by its bytes from L2.
+double tile_cost(const Plan& plan, const Costs& costs, int strips) {
+  const double row_bytes = std::min(plan.total_rows, kBlockRows) * kStepBytes;
+  const double weight_bytes = strips * kStripColumns * kStepBytes;
+  const double bytes = plan.side_by_side ? row_bytes / kClusterBlocks + weight_bytes
+                                         : row_bytes + weight_bytes / kClusterBlocks;
+  const double step = std::max({strips * costs.cycles_per_strip + costs.cycles_per_step[plan.side_by_side],
+                                bytes / costs.l2_bytes_per_cycle[plan.side_by_side], costs.shortest_step + strips});
+  return plan.steps * step + costs.cycles_per_tile;
+}
+
 // The first band is the rank's own rows, and no later band outgrows what the link delivers in the
 // meantime. The last is `waves` waves. Only one can follow the last slices as they arrive, and more
 // leave room for narrow tiles.
@@ -95,6 +106,12 @@ Sweep gather_bands(const Plan& plan, const Tuning& tuning, const Target& target,
   const int per_row = blocks_per_pair(plan), band_blocks = target.costs->band_blocks;
   const int wave = std::max(target.clusters / columns, band_blocks / 4 / per_row);
   int lead = std::max(std::min(plan.own_blocks, band_blocks) / per_row, wave);
+  if (plan.own_blocks > 0 && 8 * (plan.own_blocks / per_row) * columns < 7 * target.clusters && !g_lab[5]) {
+    // Much of the first wave waits for rows anyway, and a taller band reads the weight less often.
+    const double delivered = target.costs->link_bytes_per_cycle *
+                             tile_cost(plan, *target.costs, plan.tile_strips) / kBlockRows / plan.row_bytes;
+    lead = std::max(lead, std::min(plan.own_blocks + int(0.75 * delivered), band_blocks) / per_row);
+  }
   int band = std::max(std::min(2 * lead, band_blocks / per_row), wave);
   if (tuning.lead_rows > 0) lead = ceil_div(tuning.lead_rows, per_row);
   if (tuning.group_rows > 0) band = ceil_div(tuning.group_rows, per_row);
@@ -112,17 +129,6 @@ Sweep reduction_bands(const Plan& plan, const Tuning& tuning, const Target& targ
   const int band = std::max(1, (wanted + round / 2) / round) * round / blocks_per_pair(plan);
   const int middle = plan.pushes() ? 0 : std::max(0, (rows + band / 2) / band - 1) * band;
   return Sweep::of(0, middle, band, rows - middle, columns);
-}
-
-// A pair's time in SM cycles: a step is bound by the tensor cores or by its bytes from L2.
-double tile_cost(const Plan& plan, const Costs& costs, int strips) {
-  const double row_bytes = std::min(plan.total_rows, kBlockRows) * kStepBytes;
-  const double weight_bytes = strips * kStripColumns * kStepBytes;
-  const double bytes = plan.side_by_side ? row_bytes / kClusterBlocks + weight_bytes
-                                         : row_bytes + weight_bytes / kClusterBlocks;
-  const double step = std::max({strips * costs.cycles_per_strip + costs.cycles_per_step,
-                                bytes / costs.l2_bytes_per_cycle[plan.side_by_side], costs.shortest_step + strips});
-  return plan.steps * step + costs.cycles_per_tile;
 }
 
 double gemm_cycles(const Plan& plan, const Target& target) {
@@ -166,17 +172,40 @@ double reduction_time(const Plan& plan, const Target& target, double gemm) {
   return std::max(gemm + exposed * exposed * last, first + link) + gemm / 16;
 }
 
-// When the last pair ends, if each goes to the first free cluster.
-double finish_time(int clusters, int wide, double wide_cost, int narrow, double narrow_cost) {
-  const int late_clusters = wide % clusters;
-  double early = wide / clusters * wide_cost;
-  double late = late_clusters > 0 ? early + wide_cost : 0;
-  while (narrow > 0) {
-    const bool late_is_free = late_clusters > 0 && late < early;
-    (late_is_free ? late : early) += narrow_cost;
-    narrow -= late_is_free ? late_clusters : clusters - late_clusters;
+// Clusters that fall free at one time.
+struct Shift {
+  double time;
+  int clusters;
+};
+
+// Each pair goes to the first free cluster.
+void deal(std::vector<Shift>& shifts, int pairs, double cost) {
+  while (pairs > 0) {
+    const auto first = std::ranges::min_element(shifts, {}, &Shift::time);
+    const Shift busy{first->time + cost, std::min(pairs, first->clusters)};
+    pairs -= busy.clusters;
+    if ((first->clusters -= busy.clusters) == 0) shifts.erase(first);
+    shifts.push_back(busy);
   }
-  return std::max(early, late);
+}
+
+// When the last pair ends. In a gather, the clusters that get none of the rank's own rows start late.
+double finish_time(const Plan& plan, const Target& target, int wide, int narrow) {
+  const Costs& costs = *target.costs;
+  const Sweep& sweep = plan.tile_sweep;
+  int early = target.clusters;
+  if (plan.gathers() && !plan.hidden && !g_lab[7]) {
+    const int own_rows = std::min(plan.own_blocks / blocks_per_pair(plan), sweep.first_band());
+    early = std::min(early, own_rows * std::min(sweep.columns, ceil_div(early, sweep.first_band())));
+  }
+  // Whole waves but the last two leave the clusters as far apart as they were.
+  const int waves = std::max(0, wide / target.clusters - 2);
+  const double wide_cost = tile_cost(plan, costs, plan.tile_strips), start = waves * wide_cost;
+  std::vector<Shift> shifts{{start, early}, {start + costs.first_pull_cycles, target.clusters - early}};
+  std::erase_if(shifts, [](const Shift& shift) { return shift.clusters == 0; });
+  deal(shifts, wide - waves * target.clusters, wide_cost);
+  deal(shifts, narrow, tile_cost(plan, costs, plan.tail_strips));
+  return std::ranges::max(shifts, {}, &Shift::time).time;
 }
 
 // Narrows the last `replaced` tile columns of the last band. Returns the time that this predicts.
@@ -188,8 +217,7 @@ double set_tail(Plan& plan, int tail_strips, int replaced, const Target& target)
   const int narrow = ceil_div(std::max(rest, 0), tail_strips * tiles_across(plan)) * sweep.last;
   const int wide = sweep.rows() * sweep.columns - replaced * sweep.last;
   plan.tile_pairs = wide + narrow;
-  return finish_time(target.clusters, wide, tile_cost(plan, *target.costs, plan.tile_strips),
-                     narrow, tile_cost(plan, *target.costs, tail_strips));
+  return finish_time(plan, target, wide, narrow);
 }
 
 // Keeps the tiling that ends soonest. It is offered the plainest first, and a later one must be
@@ -259,6 +287,19 @@ class TileChoice {
   double best_time_ = std::numeric_limits<double>::infinity();
 };
 
+void plan_prefetch(Plan& plan, const Target& target) {
+  constexpr int kMostBlocks = 4, kLead = 12;
+  if (plan.total_rows > kMostBlocks * kBlockRows) return;
+  plan.prefetch_lead = g_lab[1] ? std::max(0, g_lab[1]) : plan.tile_strips > 1 ? kLead : 0;
+  // A gather's tiles start by waiting for rows, which this would hold up.
+  if ((plan.gathers() && g_lab[3] <= 0) || plan.hidden) return;
+  const int wave = ceil_div(target.clusters, plan.tile_sweep.first_band()) * tiles_across(plan);
+  plan.prefetched_columns = std::min(wave * plan.tile_strips * kStripColumns, plan.columns[0]);
+  const int step_bytes = plan.prefetched_columns * kStepBytes * plan.splits;
+  const int bytes = g_lab[3] ? std::max(0, g_lab[3]) << 20 : target.costs->prefetch_bytes;
+  plan.prefetched_steps = std::min(bytes / step_bytes, plan.part_steps[0] - 1);
+}
+
 // ---- Transfers ----
 
 // Loads that queue for the link hold up the GEMM's own. So no more movers work than it takes to keep
@@ -277,7 +318,7 @@ int count_movers(const Plan& plan, const Tuning& tuning, const Target& target) {
 }
 
 // Pulls follow the tiles' bands, slice by slice, without what tiles read from x.
-void order_pulls(Plan& plan, const Costs& costs) {
+void order_pulls(Plan& plan) {
   const Sweep& tiles = plan.tile_sweep;
   const int per_row = blocks_per_pair(plan), band = tiles.band * per_row;
   const int last_from = std::max((tiles.lead + tiles.middle) * per_row, plan.own_blocks);
@@ -288,8 +329,6 @@ void order_pulls(Plan& plan, const Costs& costs) {
       Sweep::of(lead_end - plan.own_blocks, last_from - lead_end, band, plan.blocks - last_from,
                 plan.slices - plan.own_slices);
   plan.transfers = pulls.rows() * pulls.columns * kGatherPiecesPerBlock;
-  plan.pull_spacing_ns = int(0.75 * kGatherRows * kSliceBytes / costs.link_bytes_per_cycle / costs.cycles_per_ns);
-  if (g_lab[0]) plan.pull_spacing_ns = std::max(0, g_lab[0]);  // LAB
 }
 
 // Staging goes in the order in which the peers pull. Off the block grid, a stripe starts up to two
@@ -310,9 +349,9 @@ void order_stages(Plan& plan, const Tuning& tuning, const Target& target) {
   plan.stage_sweep =
       Sweep::of(lead, middle, share_of(pulls.band), pieces - lead - middle, plan.shard_slices);
   plan.stages = pieces * plan.shard_slices;
-  // Warps that do not pull are free to stage. Of the others, half again as many as keep pace.
+  // Warps that do not pull are free to stage. Of the others, a few more than keep pace.
   const int blocks = target.clusters * kClusterBlocks;
-  const int wanted = std::max(blocks * kMoverWarps - plan.movers, 3 * plan.movers / (2 * plan.ranks));
+  const int wanted = std::max(blocks * kMoverWarps - plan.movers, plan.movers / plan.ranks + 4);
   plan.stagers = std::min(tuning.stagers > 0 ? tuning.stagers : wanted, blocks);
 }
 
@@ -384,9 +423,10 @@ Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& targe
   split_depth(problem, tuning, target.clusters, plan);
   plan = TileChoice(tuning, target).choose(plan);
   plan.streams_weight = plan.blocks <= kClusterBlocks || plan.steps <= target.costs->resident_steps;
+  plan_prefetch(plan, target);
   plan.movers = count_movers(plan, tuning, target);
   if (plan.gathers()) {
-    order_pulls(plan, *target.costs);
+    order_pulls(plan);
     order_stages(plan, tuning, target);
   } else if (plan.pushes()) {
     order_packets(problem, plan);

@@ -143,6 +143,10 @@ struct Plan {
   Sweep tile_sweep;
   int tile_pairs;
   bool streams_weight;  // L2 should keep a band's rows rather than the weight.
+  // With few rows the weight bounds the call. It is then called into L2 ahead of the tiles.
+  int prefetched_columns;  // The first wave's, while the call starts up,
+  int prefetched_steps;    // to this depth.
+  int prefetch_lead;       // Steps by which the first row of tiles then stays ahead.
 
   // Transfers. A reduction's rows are flagged in chunks: kBlockRows of one owner's rows by a strip.
   Sweep transfer_sweep;
@@ -154,7 +158,6 @@ struct Plan {
   int sums;
   int gather_lag;
   int transfers;
-  int pull_spacing_ns;  // Between the movers' first pulls, so that the first slices come first.
   int movers;  // Warps that serve them while there are tiles, in the blocks that start first.
 
   // All-gather: the queue of pieces to stage.

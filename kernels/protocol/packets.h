@@ -11,6 +11,7 @@ struct alignas(16) Cell {
   u64 packets[2];
 
   JO_HOST_DEVICE u32 word(int i) const { return u32(packets[i]); }
+  JO_HOST_DEVICE u32 mark(int i) const { return u32(packets[i] >> 32); }
 };
 
 // Never zero. It recurs after 2^31 calls, by when no packet is left that has it: readers clear them.
@@ -42,16 +43,16 @@ JO_HOST_DEVICE void store_cell_if(bool condition, Cell* cell, u64 first, u64 sec
 #endif
 }
 
-JO_HOST_DEVICE Cell load_cell(Cell* cell) {
-  Cell seen;
+JO_HOST_DEVICE void load_cell_if(bool condition, Cell* cell, Cell& seen) {
 #ifdef __CUDA_ARCH__
-  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
-               : "=l"(seen.packets[0]), "=l"(seen.packets[1])
-               : "l"(cell));
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2]; }"
+      : "+l"(seen.packets[0]), "+l"(seen.packets[1])
+      : "l"(cell), "r"(u32(condition)));
 #else
+  if (!condition) return;
   for (int i : {0, 1}) seen.packets[i] = across_ranks(cell->packets[i]).load(kRelaxed);
 #endif
-  return seen;
 }
 
 JO_HOST_DEVICE void post_cell_if(bool condition, Cell* cell, u32 mark, u32 first, u32 second) {
@@ -59,28 +60,31 @@ JO_HOST_DEVICE void post_cell_if(bool condition, Cell* cell, u32 mark, u32 first
 }
 
 JO_HOST_DEVICE bool is_marked(const Cell& cell, u32 mark) {
-  return u32(cell.packets[0] >> 32) == mark && u32(cell.packets[1] >> 32) == mark;
+  return cell.mark(0) == mark && cell.mark(1) == mark;
 }
 
-// Waits for cell `index` of each slot whose bit is set in `wanted`. Slot i is written by rank
-// `first_writer` + i, modulo the group's size. All loads of a poll are in flight at once.
+// Waits for cell `index` of each slot whose bit is set in `wanted`. Slot i is written by rank i,
+// modulo the group's size. All loads of a poll are in flight at once.
 template <int kSlots>
 JO_HOST_DEVICE bool await_cells(Call& call, Cell* const* slots, u32 wanted, int index,
-                                Cell (&cells)[kSlots], int first_writer = 0) {
+                                Cell (&cells)[kSlots]) {
   const u32 mark = mark_of(call);
-  int missing = 0;
-  return await(call, call.timeout_ns, FaultKind::kSilent, missing, [&] {
+  const auto missing_writer = [&] {
+    int missing = 0;
     JO_UNROLL
-    for (int i = 0; i < kSlots; ++i) {
-      if (wanted >> i & 1) cells[i] = load_cell(slots[i] + index);
-    }
-    missing = -1;
+    for (int i = 0; i < kSlots; ++i) missing = is_marked(cells[i], mark) ? missing : i;
+    return missing % call.ranks;
+  };
+  // Slots that are not wanted hold zeros that count as come.
+  JO_UNROLL
+  for (int i = 0; i < kSlots; ++i) cells[i] = {u64{mark} << 32, u64{mark} << 32};
+  return await_or_blame(call, call.timeout_ns, FaultKind::kSilent, missing_writer, [&] {
+    u32 differences = 0;
     JO_UNROLL
-    for (int i = 0; i < kSlots; ++i) {
-      if ((wanted >> i & 1) && !is_marked(cells[i], mark)) missing = first_writer + i;
-    }
-    while (missing >= call.ranks) missing -= call.ranks;
-    return missing < 0;
+    for (int i = 0; i < kSlots; ++i) load_cell_if(wanted >> i & 1, slots[i] + index, cells[i]);
+    JO_UNROLL
+    for (int i = 0; i < kSlots; ++i) differences |= (cells[i].mark(0) ^ mark) | (cells[i].mark(1) ^ mark);
+    return differences == 0;
   });
 }
 
@@ -88,7 +92,7 @@ JO_HOST_DEVICE bool await_cells(Call& call, Cell* const* slots, u32 wanted, int 
 JO_HOST_DEVICE void clear_cells(Cell* const* slots, u32 wanted, int index) {
   JO_UNROLL
   for (int i = 0; i < kMaxRanks; ++i) {
-    if (wanted >> i & 1) store_cell_if(true, slots[i] + index, 0, 0);
+    store_cell_if(wanted >> i & 1, slots[i] + index, 0, 0);
   }
 }
 

@@ -107,11 +107,11 @@ JO_HOST_DEVICE void announce_fault(const Call& call) {
   }
 }
 
-// Polls until `arrived()`. Gives up on a fault here or at a peer, or at the deadline blames `peer`,
-// which `arrived()` may set.
-template <typename Condition>
-JO_HOST_DEVICE bool await(Call& call, u64 timeout_ns, FaultKind kind, const int& peer,
-                          Condition arrived) {
+// Polls until `arrived()`. Gives up on a fault here or at a peer, or at the deadline blames
+// `culprit()`.
+template <typename Culprit, typename Condition>
+JO_HOST_DEVICE bool await_or_blame(Call& call, u64 timeout_ns, FaultKind kind, Culprit culprit,
+                                   Condition arrived) {
   constexpr u32 kEagerPolls = 16, kPollsPerCheck = 64;
   u64 deadline = 0;
   JO_NO_UNROLL
@@ -123,7 +123,7 @@ JO_HOST_DEVICE bool await(Call& call, u64 timeout_ns, FaultKind kind, const int&
     const u64 now = clock_ns();
     if (deadline == 0) deadline = now + timeout_ns;
     if (fault == 0 && now > deadline && !arrived()) {
-      fault = Fault{kind, call.rank, peer, call.sequence}.pack();
+      fault = Fault{kind, call.rank, culprit(), call.sequence}.pack();
     }
     if (fault != 0) {
       fail(call, fault);
@@ -131,6 +131,11 @@ JO_HOST_DEVICE bool await(Call& call, u64 timeout_ns, FaultKind kind, const int&
     }
   }
   return true;
+}
+
+template <typename Condition>
+JO_HOST_DEVICE bool await(Call& call, u64 timeout_ns, FaultKind kind, int peer, Condition arrived) {
+  return await_or_blame(call, timeout_ns, kind, [=] { return peer; }, arrived);
 }
 
 // A wait on this rank's own warps outlasts theirs on peers, so that the peer gets the blame.

@@ -15,7 +15,10 @@ class CellPiece {
         plan_(turn.plan),
         call_(turn.call),
         cell_(transfer.piece * kCellsPerPiece + ptx::lane_now()),
-        place_(locate_cell(plan_, cell_)) {}
+        place_(locate_cell(plan_, cell_)),
+        to_(ptx::worked_out_now(static_cast<std::byte*>(turn.job.operands.out[0]) +
+                                place_.local_row * plan_.row_bytes + byte_of(0))),
+        rows_{ptx::worked_out_now(rows_with(0)), ptx::worked_out_now(rows_with(1))} {}
 
   JO_DEVICE bool run() {
     Cell* const* slots = turn_.exchange.incoming;
@@ -30,31 +33,33 @@ class CellPiece {
       if (has_work(epilogue) && has_word(i)) terms[i] = Terms::load(epilogue, byte_of(i) / kBytes);
     }
 
-    Cell cells[kMaxRanks] = {};
+    Cell cells[kMaxRanks];
     const u32 sources = ((1u << ranks * plan_.splits) - 1) & exists;
-    if (plan_.movers) { Cell own[1]; await_cells(call_, slots + rank, exists & 1, cell_, own, rank); }  // LAB
     if (!turn_.begin(await_cells(call_, slots, sources, cell_, cells), hop_bytes * plan_.splits)) {
       return false;
     }
     const u32 sum[2] = {add(cells, 0, terms[0]), add(cells, 1, terms[1])};
 
-    const bool again = plan_.route == Route::kTwoHops;
-    const u32 peers = again ? ((1u << ranks) - 1) & ~(1u << rank) & exists : 0;
+    if (plan_.route == Route::kOneHop) {
+      store_if(true, 0, sum[0], sum[1]);
+      clear_cells(slots, sources, cell_);
+      return true;
+    }
+
+    const u32 peers = ((1u << ranks) - 1) & ~(1u << rank) & exists;
     const int second = cell_ + cell_index(plan_, plan_.splits, 0, 0, 0);
     const u32 mark = mark_of(call_);
 #pragma unroll
     for (int peer = 0; peer < kMaxRanks; ++peer) {
       post_cell_if(peers >> peer & 1, turn_.exchange.outgoing[peer] + second, mark, sum[0], sum[1]);
     }
-    store(rank, sum[0], sum[1]);
+    store_if(true, rank, sum[0], sum[1]);
     clear_cells(slots, sources, cell_);
-    if (!again) return true;
-
     if (!Turn::all_arrived(await_cells(call_, slots, peers, second, cells))) return false;
     turn_.cross_link(hop_bytes);
 #pragma unroll
     for (int peer = 0; peer < kMaxRanks; ++peer) {
-      if (peers >> peer & 1) store(peer, cells[peer].word(0), cells[peer].word(1));
+      store_if(peers >> peer & 1, peer, cells[peer].word(0), cells[peer].word(1));
     }
     clear_cells(slots, peers, second);
     return true;
@@ -76,21 +81,25 @@ class CellPiece {
     float sums[2] = {};
     if (plan_.wide) {
 #pragma unroll
-      for (const Cell& cell : cells) Word<DType::kFloat32>::add(sums, cell.word(word));
+      for (int i = 0; i < kMaxRanks; ++i) Word<DType::kFloat32>::add(sums, cells[i].word(word));
       return Word<DType::kFloat32>::pack(sums);
     }
 #pragma unroll
-    for (const Cell& cell : cells) Word<Formats::kOut>::add(sums, cell.word(word));
+    for (int i = 0; i < kMaxRanks; ++i) Word<Formats::kOut>::add(sums, cells[i].word(word));
     terms.apply(sums);
     return Word<Formats::kOut>::pack(sums);
   }
 
-  JO_DEVICE void store(int owner, u32 first, u32 second) const {
-    const int row = place_.local_row + (plan_.deals_rows ? owner * plan_.owned_rows : 0);
-    if (row >= plan_.total_rows) return;
-    std::byte* to = static_cast<std::byte*>(turn_.job.operands.out[0]) + row * plan_.row_bytes;
-    if (has_word(0)) *reinterpret_cast<u32*>(to + byte_of(0)) = first;
-    if (has_word(1)) *reinterpret_cast<u32*>(to + byte_of(1)) = second;
+  // The output's rows from this cell's on, or none if the word lies past their end.
+  JO_DEVICE int rows_with(int word) const {
+    return cell_ < plan_.cells && has_word(word) ? plan_.total_rows - place_.local_row : 0;
+  }
+
+  JO_DEVICE void store_if(bool condition, int owner, u32 first, u32 second) const {
+    const int row = owner * plan_.owned_rows;
+    std::byte* to = to_ + u32(row * plan_.row_bytes);
+    ptx::store_word_if(condition && row < rows_[0], to, first);
+    ptx::store_word_if(condition && row < rows_[1], to + word_offset(plan_.wide, 0, 1), second);
   }
 
   Turn& turn_;
@@ -98,6 +107,8 @@ class CellPiece {
   Call& call_;
   const int cell_;
   const CellPlace place_;
+  std::byte* const to_;  // In the first owner's rows.
+  const int rows_[2];
 };
 
 }  // namespace jax_overlap

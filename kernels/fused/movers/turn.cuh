@@ -43,9 +43,6 @@ class Turn {
     if (instruments.delay_ns != 0 && number_ == instruments.delayed_transfer) {
       pause_until(clock_ns() + instruments.delay_ns);
     }
-    if (plan.pull_spacing_ns != 0 && link_bytes != 0 && number_ < plan.movers) {
-      pause_until(clock_ns() + number_ * plan.pull_spacing_ns);
-    }
     cross_link(link_bytes);
     claim();
     return true;

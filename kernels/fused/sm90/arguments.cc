@@ -21,6 +21,15 @@ bool encode(CUtensorMap& map, const void* base, u64 rows, u64 columns, u32 box_r
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
+Corner corner_of(const Problem& problem, const Plan& plan) {
+  const u32 depth = plan.prefetched_steps * kStepDepth, columns = plan.prefetched_columns;
+  const u64 range = u64(plan.steps) * kStepBytes;
+  if (problem.transposed()) {
+    return {int(depth > 0 ? columns : 0), depth * kOperandBytes, u32(problem.k[0] * kOperandBytes), range};
+  }
+  return {int(depth), columns * kOperandBytes, u32(problem.n[0] * kOperandBytes), range * problem.n[0]};
+}
+
 }  // namespace
 
 cudaError_t load_map_encoder() {
@@ -45,6 +54,8 @@ cudaError_t make_arguments(const Problem& problem, const Job& job, Arguments& ar
   arguments.rows_bytes = ceil_div(box_rows, kSwizzleRows) * kSwizzleRows * kStepBytes;
   arguments.stage_bytes = arguments.rows_bytes + plan.tile_strips * kStageStripBytes;
   arguments.stages = std::min(kMaxStages, kRingBytes / arguments.stage_bytes);
+
+  arguments.corner = corner_of(problem, plan);
 
   const bool gather = problem.gathers();
   bool encoded = true;

@@ -24,7 +24,16 @@ struct Maps {
   CUtensorMap out[kMaxParts];  // Gathers only.
 };
 
+// The corner of the weight that the first tiles start with, as equal runs of bytes.
+struct Corner {
+  int runs;  // In each range of K.
+  u32 run_bytes;
+  u32 pitch;
+  u64 range_pitch;
+};
+
 struct Arguments : Maps, Job {
+  Corner corner;
   int stages;
   int stage_bytes;
   int rows_bytes;    // Of a stage; the strips follow.

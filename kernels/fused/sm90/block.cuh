@@ -34,6 +34,7 @@ struct alignas(16) Sources {
   int depth;
   u32 step_bytes;   // From both blocks.
   int own_strips;   // Those that this block loads.
+  int prefetch_lead;
   int ready_steps;  // Grows while a gather's rows arrive.
   Strip strips[kMaxTileStrips];
 };

@@ -7,16 +7,17 @@ namespace jax_overlap::sm90 {
 
 inline constexpr Costs kCosts{
     .cycles_per_strip = 250,
-    .cycles_per_step = 30,
-    .l2_bytes_per_cycle = {36, 39.5},
-    .shortest_step = 480,
+    .cycles_per_step = {30, 55},
+    .l2_bytes_per_cycle = {36, 44},
+    .shortest_step = 430,
     .cycles_per_tile = 700,
     .delivery_cycles_per_strip = 3500,
-    .cycles_per_ns = 1.5,
     .link_bytes_per_cycle = 227,
     .mover_bytes_per_cycle = 1.2,
     .fewest_movers = 56,
     .most_movers = 264,
+    .first_pull_cycles = 28000,
+    .prefetch_bytes = 14 << 20,
     .band_blocks = 16,  // By 8 tile columns, that makes a wave of tiles about square.
     .resident_steps = 64,
 };

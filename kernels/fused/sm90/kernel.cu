@@ -25,22 +25,17 @@ JO_DEVICE void prefetch_maps(const Arguments& arguments) {
   }
 }
 
-// While the tickets are drawn, each cluster calls the start of one of the first tiles into L2, a step
-// for each warp. Tiles that start by waiting for rows would only hold those up.
-template <bool kTransposed>
-JO_DEVICE void prefetch_weight(const Arguments& arguments, int step) {
-  const Plan& plan = arguments.plan;
-  if (plan.gathers() || plan.total_rows > kClusterBlocks * kBlockRows) return;
-  const int per = plan.lab[3] ? plan.lab[3] : 1;  // LAB
-  if (per < 0) return;  // LAB
-  const Tile tile = tile_at(plan, 0, blockIdx.x / kClusterBlocks, ptx::block_in_cluster());
-  const int depth = (first_step(plan, tile) + step) * kStepDepth;
-  if (step >= plan.part_steps[0] || !ptx::elected()) return;
+// While the tickets are drawn, the warps that have nothing to set up keep memory busy.
+JO_DEVICE void prefetch_corner(const Arguments& arguments, int warp, int warps) {
+  const Corner& corner = arguments.corner;
+  if (!ptx::elected()) return;
 #pragma unroll 1
-  for (int i = 0; i < min(tile.strips, plan.strips - tile.strip); ++i) {
-    const int column = locate_strip(plan, tile.strip + i).column;
-    ptx::prefetch_box(&arguments.w[0], kTransposed ? depth : column, kTransposed ? column : depth);
-    if (per > 1) ptx::prefetch_box(&arguments.w[0], column, depth + 7 * kStepDepth);  // LAB
+  for (int run = warp * gridDim.x + blockIdx.x; run < corner.runs; run += warps * gridDim.x) {
+    const auto* from = static_cast<const std::byte*>(arguments.operands.w[0]) + u64(run) * corner.pitch;
+#pragma unroll 1
+    for (int range = 0; range < arguments.plan.splits; ++range) {
+      ptx::prefetch_bytes(from + range * corner.range_pitch, corner.run_bytes);
+    }
   }
 }
 
@@ -70,7 +65,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
   } else if (warp == kFirstMathWarp) {
     if (ptx::elected()) init_barriers();
   } else {
-    prefetch_weight<kTransposed>(arguments, warp - kFirstMathWarp - 1);
+    prefetch_corner(arguments, warp - kFirstMathWarp - 1, kMathWarps - 1);
   }
   __syncwarp();
   ptx::cluster_arrive();

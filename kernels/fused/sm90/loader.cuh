@@ -17,25 +17,6 @@ JO_DEVICE int await_step(Sources& sources, int step) {
   return ready;
 }
 
-// While a tile's first rows are on their way, its weight comes into L2, slowly enough to let them by.
-template <bool kTransposed>
-JO_DEVICE void prefetch_while_waiting(const Plan& plan, Sources& sources) {
-  const int kMostSteps = plan.lab[1] ? plan.lab[1] : 24;  // LAB
-  const u32 kPauseNs = plan.lab[2] ? plan.lab[2] : 200;  // LAB
-  const Leg& leg = shared().exchange.legs[0];
-#pragma unroll 1
-  for (int step = 0; step < min(leg.end, kMostSteps); ++step) {
-    if (within_block(sources.ready_steps).load(kRelaxed) != 0) return;
-    const int depth = leg.w_start / kOperandBytes + step * kStepDepth;
-#pragma unroll 1
-    for (int i = 0; i < sources.own_strips; ++i) {
-      const auto [map, column] = sources.strips[i];
-      ptx::prefetch_box(map, kTransposed ? depth : column, kTransposed ? column : depth);
-    }
-    nap(kPauseNs);
-  }
-}
-
 // Returns false if a wait ran out. Tiles side by side share their rows, so each block loads every
 // other step of those for both.
 template <bool kTransposed, bool kSideBySide>
@@ -49,14 +30,13 @@ JO_DEVICE bool load_tile(const Arguments& arguments, Sources& sources, Cursor& r
   const u32 w_to = x_to + arguments.rows_bytes + (kSideBySide ? 0 : half * kStageStripBytes);
   const u64 x_policy = ptx::cache_policy(false), w_policy = ptx::cache_policy(plan.streams_weight);
   const int claim_at = half == 0 ? claim_step(plan) : -1;
-  const int own_strips = sources.own_strips, row = sources.row;
+  const int own_strips = sources.own_strips, row = sources.row, lead = sources.prefetch_lead;
   const u32 step_bytes = sources.step_bytes;
   Sources::Strip strips[kMostStrips];
 #pragma unroll
   for (int i = 0; i < kMostStrips; ++i) strips[i] = sources.strips[i];
 
   int ready = within_block(sources.ready_steps).load(kAcquire);
-  if (ready == 0 && plan.blocks <= 2 * kClusterBlocks) prefetch_while_waiting<kTransposed>(plan, sources);
   const Leg* leg = block.exchange.legs;
   const CUtensorMap* x = sources.x + leg->x;
   int leg_end = leg->end;
@@ -91,6 +71,15 @@ JO_DEVICE bool load_tile(const Arguments& arguments, Sources& sources, Cursor& r
         ptx::load_box<!kSideBySide>(w_to + stage + i * kStripPitch, strips[i].map,
                                     kTransposed ? depth : strips[i].column,
                                     kTransposed ? strips[i].column : depth, loaded, w_policy);
+      }
+      if (lead != 0 && step + lead < leg_end) {
+        const int ahead = depth + lead * kStepDepth;
+#pragma unroll
+        for (int i = 0; i < kMostStrips; ++i) {
+          if (i >= own_strips) break;
+          ptx::prefetch_box(strips[i].map, kTransposed ? ahead : strips[i].column,
+                            kTransposed ? strips[i].column : ahead);
+        }
       }
       ptx::arrive_if(step == claim_at, address_of(block.tile_wanted));
       stage += arguments.stage_bytes;

@@ -38,7 +38,6 @@ class MathWarp {
  private:
   static_assert(element_bytes(Formats::kX) == kOperandBytes);
   static constexpr bool kTransposed = Formats::kTransposed;
-  static constexpr int kFewStages = 7;  // Too few for two rounds of two to be under way.
   using Terms = ColumnTerms<Formats::kOut, u32>;
 
   template <int kStrips>
@@ -59,54 +58,24 @@ class MathWarp {
     const int skipped = (tile.block * kBlockRows - first_loaded_row(arguments_, tile)) % kBlockRows;
     const u32 own_rows = (skipped + warp_ / 4 * kBlockRows / 2) * (kStepBytes / 16);
     const u32 pitch = u32(arguments_.stage_bytes) / 16, rows_size = u32(arguments_.rows_bytes) / 16;
-    const auto multiply_stage = [&](int slot, bool adds) {
-      const u32 stage = ring + slot * pitch, x = stage + own_rows, w = stage + rows_size;
+    int previous_slot = -1;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      wait_for(block.stage_loaded[ring_.slot], ring_.parity);
+      const u32 stage = ring + ring_.slot * pitch, x = stage + own_rows, w = stage + rows_size;
+      ptx::mma_begin();
 #pragma unroll
       for (int i = 0; i < kStepDepth / 16; ++i) {
         ptx::mma<Formats::kX == DType::kBFloat16, !kTransposed>(
             sums, ptx::matrix_descriptor(x + i * kAlongRow),
-            ptx::matrix_descriptor(w + i * (kTransposed ? kAlongRow : kDownRows)), adds || i > 0);
+            ptx::matrix_descriptor(w + i * (kTransposed ? kAlongRow : kDownRows)), step + i > 0);
       }
-    };
-    const auto await_stage = [&] {
-      const int slot = ring_.slot;
-      wait_for(block.stage_loaded[slot], ring_.parity);
-      ring_.advance(arguments_.stages);
-      return slot;
-    };
-    int step = 0, previous_slot = -1;
-    if constexpr (kStrips == 1) {
-      // A step of one strip is shorter than a round of the loop, so a round takes two.
-      if (arguments_.stages > kFewStages && arguments_.plan.lab[4] == 0) {
-        delivery_.hand_over_held();
-        int earlier_slot = -1;
-#pragma unroll 1
-        for (; step + 2 <= steps; step += 2) {
-          const int first = await_stage(), second = await_stage();
-          ptx::mma_begin();
-          multiply_stage(first, step > 0);
-          multiply_stage(second, true);
-          ptx::mma_commit();
-          ptx::mma_wait<1>();
-          release_stage(earlier_slot);
-          release_stage(previous_slot);
-          earlier_slot = first;
-          previous_slot = second;
-        }
-        ptx::mma_wait<0>();
-        release_stage(earlier_slot);
-      }
-    }
-#pragma unroll 1
-    for (; step < steps; ++step) {
-      const int slot = await_stage();
-      ptx::mma_begin();
-      multiply_stage(slot, step > 0);
       ptx::mma_commit();
       ptx::mma_wait<1>();
       release_stage(previous_slot);
       if (step == hand_over_step) delivery_.hand_over_held();
-      previous_slot = slot;
+      previous_slot = ring_.slot;
+      ring_.advance(arguments_.stages);
     }
     next_ = next_tile(tiles_);
     ptx::mma_wait<0>();

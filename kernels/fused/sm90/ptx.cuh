@@ -129,6 +129,10 @@ JO_DEVICE void prefetch_box(const CUtensorMap* map, int inner, int outer) {
                : "memory");
 }
 
+JO_DEVICE void prefetch_bytes(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
 // With kToBoth, to the same offset, and the same barrier, in both blocks of the cluster.
 template <bool kToBoth>
 JO_DEVICE void load_box(u32 to, const CUtensorMap* map, int inner, int outer, u32 barrier,

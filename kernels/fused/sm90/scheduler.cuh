@@ -38,6 +38,7 @@ JO_DEVICE bool locate_sources(const Arguments& arguments, const Tile& tile, Sour
     sources.step_bytes = arguments.box_rows * kStepBytes + tile.strips * kStageStripBytes;
     sources.own_strips =
         plan.side_by_side ? tile.strips : ceil_div(tile.strips - half, kClusterBlocks);
+    sources.prefetch_lead = plan.lab[2] || plan.tile_sweep.heights[3].remainder(tile.ticket) == 0 ? plan.prefetch_lead : 0;
     sources.ready_steps = gathers && !own ? plan.own_slices * kStepsPerSlice : plan.steps;
   }
   return gathers && !own;
