@@ -51,6 +51,11 @@ JO_DEVICE void store_vector(std::byte* address, uint4 value) {
                "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
+JO_DEVICE void store_vector(std::byte* address, uint4 value, u64 policy) {
+  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(address), "r"(value.x),
+               "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy));
+}
+
 JO_DEVICE void store_word_if(bool condition, std::byte* address, u32 value) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(address),
                "r"(value), "r"(u32(condition)));

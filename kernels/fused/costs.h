@@ -6,9 +6,9 @@ namespace jax_overlap {
 // Times are in cycles of an SM under load.
 struct Costs {
   // A step takes as long as its multiplications, as its bytes from L2, or as the loader's loop.
-  // Of two figures, the first is for stacked tiles and the second for tiles side by side.
-  double cycles_per_strip, cycles_per_step[2];
-  double l2_bytes_per_cycle[2];
+  double cycles_per_strip, cycles_per_step[2];  // Of stacked tiles, and of tiles side by side.
+  double l2_bytes_per_cycle;
+  double abreast_bytes_per_cycle;  // The same, for a reduction's tiles side by side.
   double shortest_step;
   double cycles_per_tile;  // Beside its steps.
   double delivery_cycles_per_strip;  // From a partial tile's last step to its flag.

@@ -35,6 +35,12 @@ void measure_rows(const Problem& problem, Plan& plan) {
   plan.chunks = ceil_div(plan.owned_rows, kBlockRows);
   plan.shard_blocks = Divisor::of(plan.chunks);
   plan.striped = plan.deals_rows && !plan.pushes() && (plan.on_grid || segment == plan.owned_rows);
+  // A chunk that straddles blocks ends a band late, so a few more rows to multiply are the lesser loss.
+  if (plan.striped && !plan.gathers() && 10 * plan.chunks * plan.ranks <= 11 * plan.blocks && !g_lab[1]) {
+    plan.padding = plan.chunks * kBlockRows - plan.owned_rows;
+    plan.blocks = plan.chunks * plan.ranks;
+    plan.on_grid = true;
+  }
   if (plan.gathers() && plan.deals_rows) {
     plan.own_blocks = plan.on_grid ? plan.chunks : whole_units(segment, kBlockRows);
   }
@@ -93,8 +99,9 @@ double tile_cost(const Plan& plan, const Costs& costs, int strips) {
   const double weight_bytes = strips * kStripColumns * kStepBytes;
   const double bytes = plan.side_by_side ? row_bytes / kClusterBlocks + weight_bytes
                                          : row_bytes + weight_bytes / kClusterBlocks;
+  const double rate = plan.side_by_side && !plan.gathers() ? costs.abreast_bytes_per_cycle : costs.l2_bytes_per_cycle;
   const double step = std::max({strips * costs.cycles_per_strip + costs.cycles_per_step[plan.side_by_side],
-                                bytes / costs.l2_bytes_per_cycle[plan.side_by_side], costs.shortest_step + strips});
+                                bytes / rate, costs.shortest_step + strips});
   return plan.steps * step + costs.cycles_per_tile;
 }
 
@@ -106,7 +113,7 @@ Sweep gather_bands(const Plan& plan, const Tuning& tuning, const Target& target,
   const int per_row = blocks_per_pair(plan), band_blocks = target.costs->band_blocks;
   const int wave = std::max(target.clusters / columns, band_blocks / 4 / per_row);
   int lead = std::max(std::min(plan.own_blocks, band_blocks) / per_row, wave);
-  if (plan.own_blocks > 0 && 8 * (plan.own_blocks / per_row) * columns < 7 * target.clusters && !g_lab[5]) {
+  if (plan.own_blocks > 0 && 8 * (plan.own_blocks / per_row) * columns < 7 * target.clusters) {
     // Much of the first wave waits for rows anyway, and a taller band reads the weight less often.
     const double delivered = target.costs->link_bytes_per_cycle *
                              tile_cost(plan, *target.costs, plan.tile_strips) / kBlockRows / plan.row_bytes;
@@ -194,7 +201,7 @@ double finish_time(const Plan& plan, const Target& target, int wide, int narrow)
   const Costs& costs = *target.costs;
   const Sweep& sweep = plan.tile_sweep;
   int early = target.clusters;
-  if (plan.gathers() && !plan.hidden && !g_lab[7]) {
+  if (plan.gathers() && !plan.hidden) {
     const int own_rows = std::min(plan.own_blocks / blocks_per_pair(plan), sweep.first_band());
     early = std::min(early, own_rows * std::min(sweep.columns, ceil_div(early, sweep.first_band())));
   }
@@ -287,17 +294,11 @@ class TileChoice {
   double best_time_ = std::numeric_limits<double>::infinity();
 };
 
-void plan_prefetch(Plan& plan, const Target& target) {
-  constexpr int kMostBlocks = 4, kLead = 12;
-  if (plan.total_rows > kMostBlocks * kBlockRows) return;
-  plan.prefetch_lead = g_lab[1] ? std::max(0, g_lab[1]) : plan.tile_strips > 1 ? kLead : 0;
-  // A gather's tiles start by waiting for rows, which this would hold up.
-  if ((plan.gathers() && g_lab[3] <= 0) || plan.hidden) return;
-  const int wave = ceil_div(target.clusters, plan.tile_sweep.first_band()) * tiles_across(plan);
-  plan.prefetched_columns = std::min(wave * plan.tile_strips * kStripColumns, plan.columns[0]);
-  const int step_bytes = plan.prefetched_columns * kStepBytes * plan.splits;
-  const int bytes = g_lab[3] ? std::max(0, g_lab[3]) << 20 : target.costs->prefetch_bytes;
-  plan.prefetched_steps = std::min(bytes / step_bytes, plan.part_steps[0] - 1);
+// With one block of rows the weight bounds the call. A gather's first rows would wait behind it.
+int prefetched_steps(const Plan& plan, const Target& target) {
+  if (plan.gathers() || plan.hidden || plan.total_rows > kBlockRows) return 0;
+  const std::int64_t step_bytes = std::int64_t{plan.columns[0]} * kStepBytes * plan.splits;
+  return int(std::min<std::int64_t>(target.costs->prefetch_bytes / step_bytes, plan.part_steps[0] - 1));
 }
 
 // ---- Transfers ----
@@ -318,7 +319,12 @@ int count_movers(const Plan& plan, const Tuning& tuning, const Target& target) {
 }
 
 // Pulls follow the tiles' bands, slice by slice, without what tiles read from x.
-void order_pulls(Plan& plan) {
+// If the movers have only a few pieces each, smaller ones get the first slice there sooner.
+void order_pulls(Plan& plan, const Tuning& tuning, const Target& target) {
+  const int pieces = (plan.blocks - plan.own_blocks) * plan.slices * (kBlockRows / kGatherRows);
+  const bool small = pieces <= 4 * target.clusters * kClusterBlocks;
+  plan.piece_rows = g_lab[5] ? g_lab[5] : small ? kGatherRows / 2 : kGatherRows;
+  plan.pieces_per_chunk = Divisor::of(kBlockRows / plan.piece_rows);
   const Sweep& tiles = plan.tile_sweep;
   const int per_row = blocks_per_pair(plan), band = tiles.band * per_row;
   const int last_from = std::max((tiles.lead + tiles.middle) * per_row, plan.own_blocks);
@@ -328,21 +334,21 @@ void order_pulls(Plan& plan) {
   const Sweep& pulls = plan.transfer_sweep =
       Sweep::of(lead_end - plan.own_blocks, last_from - lead_end, band, plan.blocks - last_from,
                 plan.slices - plan.own_slices);
-  plan.transfers = pulls.rows() * pulls.columns * kGatherPiecesPerBlock;
+  plan.transfers = pulls.rows() * pulls.columns * plan.pieces_per_chunk.value;
 }
 
 // Staging goes in the order in which the peers pull. Off the block grid, a stripe starts up to two
 // blocks before its owner's rows or one after, and without stripes a band holds rows from anywhere.
 void order_stages(Plan& plan, const Tuning& tuning, const Target& target) {
   const Sweep& pulls = plan.transfer_sweep;
-  const int pieces = plan.staged_rows = ceil_div(plan.owned_rows, kGatherRows);
+  const int pieces = plan.staged_rows = ceil_div(plan.owned_rows, plan.piece_rows);
   const auto share_of = [&](int blocks) {
-    return ceil_div(blocks, plan.striped ? plan.ranks - 1 : 1) * kGatherPiecesPerBlock;
+    return ceil_div(blocks, plan.striped ? plan.ranks - 1 : 1) * plan.pieces_per_chunk.value;
   };
   int lead = plan.striped || plan.hidden || plan.on_grid ? share_of(pulls.first_band()) : pieces;
   if (plan.striped && !plan.on_grid) {
-    plan.first_staged = std::max(0, pieces - 2 * kGatherPiecesPerBlock);
-    lead += 3 * kGatherPiecesPerBlock;
+    plan.first_staged = std::max(0, pieces - 2 * plan.pieces_per_chunk.value);
+    lead += 3 * plan.pieces_per_chunk.value;
   }
   lead = std::min(lead, pieces);
   const int middle = std::min(pieces - lead, share_of(pulls.middle));
@@ -351,7 +357,7 @@ void order_stages(Plan& plan, const Tuning& tuning, const Target& target) {
   plan.stages = pieces * plan.shard_slices;
   // Warps that do not pull are free to stage. Of the others, a few more than keep pace.
   const int blocks = target.clusters * kClusterBlocks;
-  const int wanted = std::max(blocks * kMoverWarps - plan.movers, plan.movers / plan.ranks + 4);
+  const int wanted = std::max(blocks * kMoverWarps - plan.movers, (plan.on_grid ? 2 : 3) * plan.movers / (2 * plan.ranks) + 4);
   plan.stagers = std::min(tuning.stagers > 0 ? tuning.stagers : wanted, blocks);
 }
 
@@ -380,7 +386,7 @@ void order_sums(Plan& plan, const Tuning& tuning) {
         Divisor::of(ceil_div(std::min(plan.owned_rows, kBlockRows), piece_rows));
     plan.sums = plan.chunks * panels * plan.pieces_per_chunk.value;
   };
-  cut(2 * batch_rows);
+  cut(plan.ranks == 2 && plan.collective == Collective::kAllReduce && !g_lab[3] ? kBlockRows : 2 * batch_rows);
   if (plan.sums < 2 * movers) cut(batch_rows);
   if (tuning.piece_rows > 0) {
     cut(int(std::bit_floor(unsigned(std::clamp(tuning.piece_rows, 8, kBlockRows)))));
@@ -423,10 +429,11 @@ Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& targe
   split_depth(problem, tuning, target.clusters, plan);
   plan = TileChoice(tuning, target).choose(plan);
   plan.streams_weight = plan.blocks <= kClusterBlocks || plan.steps <= target.costs->resident_steps;
-  plan_prefetch(plan, target);
+  if (g_lab[7]) plan.streams_weight = g_lab[7] > 0;  // LAB
+  plan.prefetched_steps = prefetched_steps(plan, target);
   plan.movers = count_movers(plan, tuning, target);
   if (plan.gathers()) {
-    order_pulls(plan);
+    order_pulls(plan, tuning, target);
     order_stages(plan, tuning, target);
   } else if (plan.pushes()) {
     order_packets(problem, plan);

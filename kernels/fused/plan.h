@@ -17,11 +17,10 @@ inline constexpr int kStepBytes = 128;  // Of each row of x, per pipeline stage.
 inline constexpr int kClusterBlocks = 2;
 inline constexpr int kMoverWarps = 2;  // Per thread block.
 
-// An all-gather moves pieces of kGatherRows by kSliceBytes, so a tile can start on its first slice.
+// An all-gather moves pieces of up to kGatherRows by kSliceBytes, so a tile can start on its first slice.
 inline constexpr int kGatherRows = 32;
 inline constexpr int kSliceBytes = 512;
 inline constexpr int kStepsPerSlice = kSliceBytes / kStepBytes;
-inline constexpr int kGatherPiecesPerBlock = kBlockRows / kGatherRows;
 
 inline constexpr int kCellsPerPiece = 32;  // Of a pushed all-reduce.
 
@@ -109,6 +108,7 @@ struct Plan {
   int own_blocks;
   Divisor shard_blocks;  // If the rows are on the grid.
   bool on_grid;  // Every block has one owner.
+  int padding;  // Reductions: rows left empty in each owner's last block, to get on the grid.
   bool striped;  // Successive blocks belong to successive owners.
   Divisor by_peers;
 
@@ -143,17 +143,14 @@ struct Plan {
   Sweep tile_sweep;
   int tile_pairs;
   bool streams_weight;  // L2 should keep a band's rows rather than the weight.
-  // With few rows the weight bounds the call. It is then called into L2 ahead of the tiles.
-  int prefetched_columns;  // The first wave's, while the call starts up,
-  int prefetched_steps;    // to this depth.
-  int prefetch_lead;       // Steps by which the first row of tiles then stays ahead.
+  int prefetched_steps;  // Of the weight, which come into L2 while the call starts up.
 
   // Transfers. A reduction's rows are flagged in chunks: kBlockRows of one owner's rows by a strip.
   Sweep transfer_sweep;
   int chunks;       // Per owner and strip.
   int first_chunk;  // Where the sums start. Rows off the block grid finish chunk 0 last.
   int piece_rows;
-  Divisor pieces_per_chunk;
+  Divisor pieces_per_chunk;  // In a gather, per block and slice.
   int cells;  // Pushed all-reduce: in each of a slot's arrays.
   int sums;
   int gather_lag;

@@ -34,6 +34,15 @@ JO_HOST_DEVICE int row_of(const Plan& plan, int owner, int local) {
   return local + (plan.segment.quotient(local) * (plan.ranks - 1) + owner) * plan.segment.value;
 }
 
+// A block's rows end after kBlockRows, or with their owner's if the plan is padded.
+JO_HOST_DEVICE int block_start(const Plan& plan, int block) {
+  return block * kBlockRows - plan.shard_blocks.quotient(block) * plan.padding;
+}
+
+JO_HOST_DEVICE int block_end(const Plan& plan, int block) {
+  return lesser(block_start(plan, block + 1), plan.dealt_rows);
+}
+
 // The first block that starts in or after the rank's first segment.
 JO_HOST_DEVICE int first_block(const Plan& plan, int rank) {
   return ceil_div(rank * plan.segment.value, kBlockRows);
@@ -67,6 +76,7 @@ JO_HOST_DEVICE int reduction_block(const Plan& plan, int rank, int place) {
   if (!plan.striped) return place;
   const int round = plan.by_ranks.quotient(place);
   int stripe = plan.by_ranks.remainder(place + rank + 1);
+  if (plan.padding != 0) return stripe * plan.chunks + round;
   if (plan.on_grid) return row_of(plan, stripe, round * kBlockRows) / kBlockRows;
   // Off the block grid, stripes only approximate owners, and the last round visits the longer ones.
   if (round == plan.by_ranks.quotient(plan.blocks)) {
@@ -195,7 +205,7 @@ struct ChunkShare {
 JO_HOST_DEVICE ChunkShare share_from(const Plan& plan, int row) {
   if (row >= plan.dealt_rows) return {};
   const OwnedRow at = owner_of(plan, row);
-  const int in_block = row % kBlockRows, in_chunk = at.local % kBlockRows;
+  const int in_chunk = at.local % kBlockRows, in_block = plan.on_grid ? in_chunk : row % kBlockRows;
   if (in_block != 0 && in_chunk != 0 && at.run_after != plan.segment.value) return {};
   return {at.owner, at.local / kBlockRows,
           lesser(at.run_after, lesser(kBlockRows - in_block, kBlockRows - in_chunk)),
@@ -222,13 +232,13 @@ struct Transfer {
 JO_HOST_DEVICE Transfer stage_at(const Plan& plan, int ticket) {
   const Sweep::Place place = plan.stage_sweep.at(ticket);
   const int row = wrap(place.row + plan.first_staged, plan.staged_rows);
-  return {TransferKind::kStage, row * kGatherRows, place.column, 0};
+  return {TransferKind::kStage, row * plan.piece_rows, place.column, 0};
 }
 
 JO_HOST_DEVICE Transfer gather_transfer(const Plan& plan, int rank, int ticket) {
-  const Sweep::Place place = plan.transfer_sweep.at(ticket / kGatherPiecesPerBlock);
+  const Sweep::Place place = plan.transfer_sweep.at(plan.pieces_per_chunk.quotient(ticket));
   const int row = gather_block(plan, rank, plan.own_blocks + place.row) * kBlockRows;
-  return {TransferKind::kPull, row + ticket % kGatherPiecesPerBlock * kGatherRows,
+  return {TransferKind::kPull, row + plan.pieces_per_chunk.remainder(ticket) * plan.piece_rows,
           plan.own_slices + place.column, 0};
 }
 
@@ -295,7 +305,7 @@ JO_HOST_DEVICE CellPlace locate_cell(const Plan& plan, int cell) {
 // ---- Flags and counters ----
 
 JO_HOST_DEVICE int staged_flag(const Plan& plan, int local_row, int slice) {
-  return local_row / kGatherRows * plan.shard_slices + slice;
+  return local_row * plan.pieces_per_chunk.value / kBlockRows * plan.shard_slices + slice;
 }
 
 JO_HOST_DEVICE int arrival_counter(const Plan& plan, int block, int place) {

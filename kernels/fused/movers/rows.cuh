@@ -1,4 +1,4 @@
-// A gather's transfers. Each copies kGatherRows rows of one slice: a lane takes one vector of every
+// A gather's transfers. Each copies up to kGatherRows rows of one slice: a lane takes one vector of every
 // row, and also finds the source of one row.
 #pragma once
 
@@ -30,7 +30,7 @@ JO_DEVICE bool stage_rows(Turn& turn, const Transfer& transfer) {
   const Plan& plan = turn.plan;
   if (!turn.begin(true, 0)) return false;
   const int lane = ptx::lane_now(), rank = turn.call.rank;
-  const int rows = min(kGatherRows, plan.owned_rows - transfer.row);
+  const int rows = min(plan.piece_rows, plan.owned_rows - transfer.row);
   const u64 pitch = plan.shard_row_bytes.value;
   const int wanted = transfer.column * kSliceBytes + lane * kVectorBytes;
   const int row = transfer.row + min(lane, rows - 1), byte = min(wanted, int(pitch) - kVectorBytes);
@@ -60,7 +60,7 @@ JO_DEVICE bool pull_rows(Turn& turn, const Transfer& transfer) {
   const Plan& plan = turn.plan;
   Call& call = turn.call;
   const int lane = ptx::lane_now();
-  const int rows = min(kGatherRows, plan.total_rows - transfer.row);
+  const int rows = min(plan.piece_rows, plan.total_rows - transfer.row);
   const int start = slice_at(plan, call.rank, transfer.column) * kSliceBytes;
   const int vectors = min(kSliceBytes, plan.row_bytes - start) / kVectorBytes;
   const int byte = start + min(lane, vectors - 1) * kVectorBytes;
@@ -80,9 +80,10 @@ JO_DEVICE bool pull_rows(Turn& turn, const Transfer& transfer) {
   const u64 row_part = u64(source.row) * plan.shard_row_bytes.value + (plan.hidden ? 0 : shard);
   const u64 pitch = plan.row_bytes;
   std::byte* to = static_cast<std::byte*>(turn.job.operands.gathered) + transfer.row * pitch + byte;
+  const u64 policy = ptx::cache_policy(plan.lab[2] & 1);
   const int my_rows = lane < vectors ? rows : 0;
   copy_rows(rows, row_part, source.byte + (plan.hidden ? shard : 0), [&](int i, uint4 vector) {
-    if (i < my_rows) ptx::store_vector(to, vector);
+    if (i < my_rows) ptx::store_vector(to, vector, policy);
     to += pitch;
   });
   __syncwarp();

@@ -98,14 +98,14 @@ class PanelPiece {
       if (i * kRowsPerLoad >= rows) break;
       const uint4 result = total.of(partials[i]);
       const int row = first + i * kRowsPerLoad;
-      ptx::store_vector(output_at(row), result);
+      ptx::store_vector(output_at(row), result, ptx::cache_policy(plan_.lab[2] & 1));
       if (spreads()) ptx::store_vector(call_.workspace[call_.rank] + offset_of(row), result);
     }
   }
 
   template <int kRanks>
   JO_DEVICE void spread() const {
-    constexpr int kLoads = kBatch / kRanks;
+    constexpr int kLoads = kBatch / (kRanks - 1);
     const int rank = call_.rank;
 #pragma unroll 1
     for (int first = first_; first < end_; first += kLoads * kRowsPerLoad) {
@@ -132,7 +132,7 @@ class PanelPiece {
 #pragma unroll
         for (int i = 0; i < kLoads; ++i) {
           if (const int row = row_at(distance, i); row < plan_.total_rows) {
-            ptx::store_vector(output_at(row), vectors[distance][i]);
+            ptx::store_vector(output_at(row), vectors[distance][i], ptx::cache_policy(plan_.lab[2] & 1));
           }
         }
       }

@@ -22,7 +22,7 @@ bool encode(CUtensorMap& map, const void* base, u64 rows, u64 columns, u32 box_r
 }
 
 Corner corner_of(const Problem& problem, const Plan& plan) {
-  const u32 depth = plan.prefetched_steps * kStepDepth, columns = plan.prefetched_columns;
+  const u32 depth = plan.prefetched_steps * kStepDepth, columns = plan.columns[0];
   const u64 range = u64(plan.steps) * kStepBytes;
   if (problem.transposed()) {
     return {int(depth > 0 ? columns : 0), depth * kOperandBytes, u32(problem.k[0] * kOperandBytes), range};
@@ -48,9 +48,8 @@ cudaError_t make_arguments(const Problem& problem, const Job& job, Arguments& ar
   static_cast<Job&>(arguments) = job;
   const Plan& plan = job.plan;
   const Operands& operands = job.operands;
-  constexpr int kSwizzleRows = 8;
   const int box_rows = arguments.box_rows = std::min(plan.total_rows, kBlockRows);
-  arguments.last_box_row = ceil_div(plan.total_rows - box_rows, kSwizzleRows) * kSwizzleRows;
+  arguments.last_box_row = plan.total_rows - box_rows;
   arguments.rows_bytes = ceil_div(box_rows, kSwizzleRows) * kSwizzleRows * kStepBytes;
   arguments.stage_bytes = arguments.rows_bytes + plan.tile_strips * kStageStripBytes;
   arguments.stages = std::min(kMaxStages, kRingBytes / arguments.stage_bytes);

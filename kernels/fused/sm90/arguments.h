@@ -14,6 +14,7 @@ inline constexpr int kStepDepth = kStepBytes / kOperandBytes;
 
 // Shared memory: a ring of stages, each one step of a block's rows and of its tile's strips.
 inline constexpr int kRingBytes = 192 << 10;
+inline constexpr int kSwizzleRows = 8;
 inline constexpr int kMaxStages = 16;
 inline constexpr int kStageStripBytes = kStripColumns * kStepBytes;
 
@@ -38,7 +39,7 @@ struct Arguments : Maps, Job {
   int stage_bytes;
   int rows_bytes;    // Of a stage; the strips follow.
   int box_rows;      // Fewer than a block's where the whole call has fewer.
-  int last_box_row;  // No load of x starts after this row.
+  int last_box_row;  // The last at which a whole box of x exists.
 };
 
 // Finds the driver's tensor-map encoder, so that make_arguments() need not.

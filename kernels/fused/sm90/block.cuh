@@ -34,7 +34,6 @@ struct alignas(16) Sources {
   int depth;
   u32 step_bytes;   // From both blocks.
   int own_strips;   // Those that this block loads.
-  int prefetch_lead;
   int ready_steps;  // Grows while a gather's rows arrive.
   Strip strips[kMaxTileStrips];
 };
@@ -139,8 +138,8 @@ JO_DEVICE Tile next_tile(Cursor& cursor) {
 // The copy engine is slow to fill in rows that do not exist, so the last block's loads start
 // earlier, by whole swizzle periods. The tensor cores then run past the loaded rows into whatever
 // follows them, and nothing stores those results.
-JO_DEVICE int first_loaded_row(const Arguments& arguments, const Tile& tile) {
-  return min(tile.block * kBlockRows, arguments.last_box_row);
+JO_DEVICE int skipped_rows(const Arguments& arguments, const Tile& tile) {
+  return max(0, block_start(arguments.plan, tile.block) - arguments.last_box_row) & -kSwizzleRows;
 }
 
 }  // namespace jax_overlap::sm90

@@ -7,8 +7,9 @@ namespace jax_overlap::sm90 {
 
 inline constexpr Costs kCosts{
     .cycles_per_strip = 250,
-    .cycles_per_step = {30, 55},
-    .l2_bytes_per_cycle = {36, 44},
+    .cycles_per_step = {30, 70},
+    .l2_bytes_per_cycle = 36,
+    .abreast_bytes_per_cycle = 44,
     .shortest_step = 430,
     .cycles_per_tile = 700,
     .delivery_cycles_per_strip = 3500,
@@ -17,7 +18,7 @@ inline constexpr Costs kCosts{
     .fewest_movers = 56,
     .most_movers = 264,
     .first_pull_cycles = 28000,
-    .prefetch_bytes = 14 << 20,
+    .prefetch_bytes = 20 << 20,
     .band_blocks = 16,  // By 8 tile columns, that makes a wave of tiles about square.
     .resident_steps = 64,
 };

@@ -21,6 +21,7 @@ class Delivery {
 
   template <int kSums>
   JO_DEVICE void deliver(float (&sums)[kSums], const Tile& tile) {
+    skew_ = block_start(arguments_.plan, tile.block) % kSwizzleRows;
     if (arguments_.plan.pushes()) {
       arguments_.plan.wide ? push<true>(sums, tile) : push<false>(sums, tile);
       hold(0, [](int) { return 0u; });
@@ -126,8 +127,10 @@ class Delivery {
     ptx::arrive_if(ptx::lane() == 0, address_of(block.outbox_filled));
   }
 
-  JO_DEVICE static u32 outbox_at(int panel, int row, int vector) {
-    return ptx::shared_address(shared().outbox) + u32(partial_offset(kBlockRows, panel, row, vector));
+  // Swizzled for the row of the workspace that it goes to.
+  JO_DEVICE u32 outbox_at(int panel, int row, int vector) const {
+    const u32 offset = u32(partial_offset(kBlockRows, panel, row + skew_, vector));
+    return ptx::shared_address(shared().outbox) + offset - skew_ * kPanelRowBytes;
   }
 
   template <typename Words>
@@ -160,6 +163,7 @@ class Delivery {
   const Arguments& arguments_;
   const int warp_;
   u32 parity_ = 0;
+  int skew_ = 0;
   u32 held_[kRoundWords];
   int held_panels_ = 0;
 };

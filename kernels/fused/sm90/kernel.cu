@@ -93,6 +93,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
     const int place = (warp - kFirstMoverWarp) * gridDim.x + order;
     stages = warp == kFirstMoverWarp + 1 && order < arguments.plan.stagers;
     moves = warp >= kFirstMoverWarp && place < arguments.plan.movers;
+    if (moves) rest_until_wanted(block.exchange);
   }
   __syncwarp();
   if (stages || moves) run_mover<Formats>(arguments, block.exchange, stages, moves);

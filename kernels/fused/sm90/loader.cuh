@@ -30,7 +30,7 @@ JO_DEVICE bool load_tile(const Arguments& arguments, Sources& sources, Cursor& r
   const u32 w_to = x_to + arguments.rows_bytes + (kSideBySide ? 0 : half * kStageStripBytes);
   const u64 x_policy = ptx::cache_policy(false), w_policy = ptx::cache_policy(plan.streams_weight);
   const int claim_at = half == 0 ? claim_step(plan) : -1;
-  const int own_strips = sources.own_strips, row = sources.row, lead = sources.prefetch_lead;
+  const int own_strips = sources.own_strips, row = sources.row;
   const u32 step_bytes = sources.step_bytes;
   Sources::Strip strips[kMostStrips];
 #pragma unroll
@@ -71,15 +71,6 @@ JO_DEVICE bool load_tile(const Arguments& arguments, Sources& sources, Cursor& r
         ptx::load_box<!kSideBySide>(w_to + stage + i * kStripPitch, strips[i].map,
                                     kTransposed ? depth : strips[i].column,
                                     kTransposed ? strips[i].column : depth, loaded, w_policy);
-      }
-      if (lead != 0 && step + lead < leg_end) {
-        const int ahead = depth + lead * kStepDepth;
-#pragma unroll
-        for (int i = 0; i < kMostStrips; ++i) {
-          if (i >= own_strips) break;
-          ptx::prefetch_box(strips[i].map, kTransposed ? ahead : strips[i].column,
-                            kTransposed ? strips[i].column : ahead);
-        }
       }
       ptx::arrive_if(step == claim_at, address_of(block.tile_wanted));
       stage += arguments.stage_bytes;

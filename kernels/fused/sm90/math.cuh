@@ -55,7 +55,7 @@ class MathWarp {
     const int steps = arguments_.plan.steps,
               hand_over_step = min(warp_ < 4 ? kFirstHandOverStep : kLastHandOverStep, steps - 1);
     const u32 ring = ptx::matrix_position(block.ring);
-    const int skipped = (tile.block * kBlockRows - first_loaded_row(arguments_, tile)) % kBlockRows;
+    const int skipped = skipped_rows(arguments_, tile) % kBlockRows;
     const u32 own_rows = (skipped + warp_ / 4 * kBlockRows / 2) * (kStepBytes / 16);
     const u32 pitch = u32(arguments_.stage_bytes) / 16, rows_size = u32(arguments_.rows_bytes) / 16;
     int previous_slot = -1;

@@ -32,13 +32,12 @@ JO_DEVICE bool locate_sources(const Arguments& arguments, const Tile& tile, Sour
   if (lane < kMaxTileStrips) sources.strips[lane] = {arguments.w + place.output, place.column};
   if (lane == 0) {
     sources.x = arguments.x + own;
-    const int row = first_loaded_row(arguments, tile);
-    sources.row = own ? row - tile.block * kBlockRows + owner_of(plan, tile.block * kBlockRows).local : row;
+    const int row = block_start(plan, tile.block);
+    sources.row = (own ? owner_of(plan, row).local : row) - skipped_rows(arguments, tile);
     sources.depth = first_step(plan, tile) * kStepDepth;
     sources.step_bytes = arguments.box_rows * kStepBytes + tile.strips * kStageStripBytes;
     sources.own_strips =
         plan.side_by_side ? tile.strips : ceil_div(tile.strips - half, kClusterBlocks);
-    sources.prefetch_lead = plan.lab[2] || plan.tile_sweep.heights[3].remainder(tile.ticket) == 0 ? plan.prefetch_lead : 0;
     sources.ready_steps = gathers && !own ? plan.own_slices * kStepsPerSlice : plan.steps;
   }
   return gathers && !own;
@@ -52,7 +51,7 @@ JO_DEVICE int await_slices(const Plan& plan, int row_block, int slice) {
   const int mine = slice + ptx::lane();
   const auto arrived = [&] {
     return mine >= plan.slices ||
-           arrivals(call, arrival_counter(plan, row_block, mine)) == kGatherPiecesPerBlock;
+           arrivals(call, arrival_counter(plan, row_block, mine)) == u32(plan.pieces_per_chunk.value);
   };
   u32 missing = __ballot_sync(ptx::kAllLanes, !arrived());
   if (missing & 1) {

@@ -9,7 +9,7 @@ namespace jax_overlap::sm90 {
 // One panel of a tile, from the outbox.
 JO_DEVICE void store_panel(const Arguments& arguments, int row_block, int panel, u32 from) {
   const Plan& plan = arguments.plan;
-  const int row = row_block * kBlockRows, strip = panel >> plan.wide;
+  const int row = block_start(plan, row_block), strip = panel >> plan.wide;
   if (row >= plan.total_rows || strip >= plan.strips || ptx::lane() != 0) return;
   if (plan.gathers()) {
     // The map's elements have 16 bits.
@@ -19,7 +19,7 @@ JO_DEVICE void store_panel(const Arguments& arguments, int row_block, int panel,
   } else {
     const Call& call = shared().exchange.call;
     ptx::store_bytes(call.workspace[call.rank] + partial_offset(plan.total_rows, panel, row, 0),
-                     from, min(kBlockRows, plan.total_rows - row) * kPanelRowBytes);
+                     from, (min(block_end(plan, row_block), plan.total_rows) - row) * kPanelRowBytes);
   }
 }
 
@@ -28,7 +28,7 @@ inline constexpr int kSharesPerRound = 32 / kMaxTileStrips;
 
 // The row at which the block's share `shares` after that of `row` starts; past its last, -1.
 JO_DEVICE int skip_shares(const Plan& plan, int row_block, int row, int shares) {
-  const int end = min((row_block + 1) * kBlockRows, plan.dealt_rows);
+  const int end = block_end(plan, row_block);
 #pragma unroll 1
   for (; shares > 0 && row < end; --shares) row += share_from(plan, row).rows;
   return row < end ? row : -1;
@@ -71,12 +71,13 @@ JO_DEVICE void store_tile(const Arguments& arguments, const Tile& tile, bool may
   const bool reduces = !plan.gathers();
   const int share_row =
       reduces && plan.deals_rows
-          ? skip_shares(plan, tile.block, tile.block * kBlockRows, ptx::lane() / kMaxTileStrips)
+          ? skip_shares(plan, tile.block, block_start(plan, tile.block), ptx::lane() / kMaxTileStrips)
           : -1;
   __syncwarp();
   const int panels = tile.strips << plan.wide;
   for (int first = 0; first < panels; first += kOutboxPanels, parity ^= 1) {
     wait_for(block.outbox_filled, parity);
+    start_movers(block.exchange);
     delay_tile(arguments.instruments, tile);
     may_store = __all_sync(ptx::kAllLanes, may_store && !stalled());
     for (int i = 0; may_store && i < min(kOutboxPanels, panels - first); ++i) {
