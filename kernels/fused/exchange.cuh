@@ -19,7 +19,6 @@ struct Exchange {
   u32 link_latency_ns;
   u32 entry_order;
   int peers_entered;
-  int movers_wanted;
   int realigned_piece;
   Departure departure;
 };
@@ -34,7 +33,6 @@ JO_DEVICE void read_group(const Job& job, Exchange& exchange) {
     exchange.link_ns_per_byte = link_ns_per_byte;
     exchange.link_latency_ns = link_latency_ns;
     exchange.peers_entered = 0;
-    exchange.movers_wanted = plan.gathers() || plan.lab[4];
   }
   __syncwarp();
   const int lane = ptx::lane();
@@ -54,17 +52,6 @@ JO_DEVICE void delay_tile(const Instruments& instruments, const Tile& tile) {
   if (instruments.delay_ns != 0 && tile.ticket == instruments.delayed_tile) {
     pause_until(clock_ns() + instruments.delay_ns);
   }
-}
-
-// A reduction has nothing to move before its first tiles end, and polling flags would slow those.
-// Only time depends on this, so it orders nothing.
-JO_DEVICE void start_movers(Exchange& exchange) { within_block(exchange.movers_wanted).store(1, kRelaxed); }
-
-JO_DEVICE void rest_until_wanted(Exchange& exchange) {
-  constexpr u64 kLongestRestNs = 1000000;
-  const u64 deadline = clock_ns() + kLongestRestNs;
-  while (within_block(exchange.movers_wanted).load(kRelaxed) == 0 && clock_ns() < deadline) nap(300);
-  __syncwarp();
 }
 
 // Whether every rank has entered this call with the same signature, and so has left the last one.

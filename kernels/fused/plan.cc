@@ -36,7 +36,7 @@ void measure_rows(const Problem& problem, Plan& plan) {
   plan.shard_blocks = Divisor::of(plan.chunks);
   plan.striped = plan.deals_rows && !plan.pushes() && (plan.on_grid || segment == plan.owned_rows);
   // A chunk that straddles blocks ends a band late, so a few more rows to multiply are the lesser loss.
-  if (plan.striped && !plan.gathers() && 10 * plan.chunks * plan.ranks <= 11 * plan.blocks && !g_lab[1]) {
+  if (plan.striped && !plan.gathers() && 10 * plan.chunks * plan.ranks <= 11 * plan.blocks) {
     plan.padding = plan.chunks * kBlockRows - plan.owned_rows;
     plan.blocks = plan.chunks * plan.ranks;
     plan.on_grid = true;
@@ -172,9 +172,11 @@ double reduction_time(const Plan& plan, const Target& target, double gemm) {
   const double link = link_cycles(plan, costs);
   const double first = tile_cost(plan, costs, plan.tile_strips) +
                        plan.tile_strips * costs.delivery_cycles_per_strip;
-  const double waves = std::max(1.0, double(plan.blocks) * plan.strips /
-                                         (target.clusters * kClusterBlocks * plan.tail_strips));
-  const double last = link / waves + plan.tail_strips * costs.delivery_cycles_per_strip;
+  const Sweep& sweep = plan.tile_sweep;
+  const int wide_pairs = (sweep.lead + sweep.middle) * sweep.columns + sweep.last * plan.wide_columns;
+  const double last_strips = plan.tile_pairs - wide_pairs >= target.clusters ? plan.tail_strips : plan.tile_strips;
+  const double waves = std::max(1.0, plan.blocks * (plan.strips / last_strips) / (target.clusters * kClusterBlocks));
+  const double last = link / waves + last_strips * costs.delivery_cycles_per_strip;
   const double exposed = std::min(1.0, link / gemm + 1 / waves);
   return std::max(gemm + exposed * exposed * last, first + link) + gemm / 16;
 }
@@ -296,6 +298,7 @@ class TileChoice {
 
 // With one block of rows the weight bounds the call. A gather's first rows would wait behind it.
 int prefetched_steps(const Plan& plan, const Target& target) {
+  if (g_lab[3]) return std::min((std::max(0, g_lab[3]) << 20 << g_lab[4]) / (plan.columns[0] * kStepBytes * plan.splits), plan.part_steps[0] - 1);  // LAB
   if (plan.gathers() || plan.hidden || plan.total_rows > kBlockRows) return 0;
   const std::int64_t step_bytes = std::int64_t{plan.columns[0]} * kStepBytes * plan.splits;
   return int(std::min<std::int64_t>(target.costs->prefetch_bytes / step_bytes, plan.part_steps[0] - 1));
@@ -320,10 +323,10 @@ int count_movers(const Plan& plan, const Tuning& tuning, const Target& target) {
 
 // Pulls follow the tiles' bands, slice by slice, without what tiles read from x.
 // If the movers have only a few pieces each, smaller ones get the first slice there sooner.
-void order_pulls(Plan& plan, const Tuning& tuning, const Target& target) {
+void order_pulls(Plan& plan, const Target& target) {
   const int pieces = (plan.blocks - plan.own_blocks) * plan.slices * (kBlockRows / kGatherRows);
   const bool small = pieces <= 4 * target.clusters * kClusterBlocks;
-  plan.piece_rows = g_lab[5] ? g_lab[5] : small ? kGatherRows / 2 : kGatherRows;
+  plan.piece_rows = small ? kGatherRows / 2 : kGatherRows;
   plan.pieces_per_chunk = Divisor::of(kBlockRows / plan.piece_rows);
   const Sweep& tiles = plan.tile_sweep;
   const int per_row = blocks_per_pair(plan), band = tiles.band * per_row;
@@ -386,7 +389,7 @@ void order_sums(Plan& plan, const Tuning& tuning) {
         Divisor::of(ceil_div(std::min(plan.owned_rows, kBlockRows), piece_rows));
     plan.sums = plan.chunks * panels * plan.pieces_per_chunk.value;
   };
-  cut(plan.ranks == 2 && plan.collective == Collective::kAllReduce && !g_lab[3] ? kBlockRows : 2 * batch_rows);
+  cut(plan.ranks == 2 && plan.collective == Collective::kAllReduce ? kBlockRows : 2 * batch_rows);
   if (plan.sums < 2 * movers) cut(batch_rows);
   if (tuning.piece_rows > 0) {
     cut(int(std::bit_floor(unsigned(std::clamp(tuning.piece_rows, 8, kBlockRows)))));
@@ -433,7 +436,7 @@ Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& targe
   plan.prefetched_steps = prefetched_steps(plan, target);
   plan.movers = count_movers(plan, tuning, target);
   if (plan.gathers()) {
-    order_pulls(plan, tuning, target);
+    order_pulls(plan, target);
     order_stages(plan, tuning, target);
   } else if (plan.pushes()) {
     order_packets(problem, plan);

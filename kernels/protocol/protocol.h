@@ -280,18 +280,18 @@ JO_HOST_DEVICE void fence_within_rank() {
 }
 
 // What a block's writes are to the last block.
-enum class Results {
+enum class Writes {
   kUnproven,  // It may have to copy them, or to replace them after a peer's fault.
   kProven,    // Right unless this block has failed, and in their place. It has called heed_abort().
 };
 
 // Called once per block, after all its threads have finished. Nobody waits on the counter.
 // A peer that has failed may have overwritten its workspace, so the abort word is read last.
-JO_HOST_DEVICE Departure leave_call(Call& call, u32 blocks, Results results = Results::kUnproven) {
+JO_HOST_DEVICE Departure leave_call(Call& call, u32 blocks, Writes writes = Writes::kUnproven) {
   constexpr u32 kFailedBlock = 1 << 16;
   Group& group = *call.group;
   // Each block's release pairs with the last block's acquire. The load overlaps the first fence.
-  if (results == Results::kUnproven) {
+  if (writes == Writes::kUnproven) {
     const u64 abort = read_abort(call);
     fence_within_rank();
     if (abort != 0) fail(call, abort);

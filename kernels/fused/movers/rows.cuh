@@ -80,10 +80,9 @@ JO_DEVICE bool pull_rows(Turn& turn, const Transfer& transfer) {
   const u64 row_part = u64(source.row) * plan.shard_row_bytes.value + (plan.hidden ? 0 : shard);
   const u64 pitch = plan.row_bytes;
   std::byte* to = static_cast<std::byte*>(turn.job.operands.gathered) + transfer.row * pitch + byte;
-  const u64 policy = ptx::cache_policy(plan.lab[2] & 1);
   const int my_rows = lane < vectors ? rows : 0;
   copy_rows(rows, row_part, source.byte + (plan.hidden ? shard : 0), [&](int i, uint4 vector) {
-    if (i < my_rows) ptx::store_vector(to, vector, policy);
+    if (i < my_rows) ptx::store_vector(to, vector);
     to += pitch;
   });
   __syncwarp();

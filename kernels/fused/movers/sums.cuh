@@ -98,7 +98,7 @@ class PanelPiece {
       if (i * kRowsPerLoad >= rows) break;
       const uint4 result = total.of(partials[i]);
       const int row = first + i * kRowsPerLoad;
-      ptx::store_vector(output_at(row), result, ptx::cache_policy(plan_.lab[2] & 1));
+      ptx::store_result(output_at(row), result);
       if (spreads()) ptx::store_vector(call_.workspace[call_.rank] + offset_of(row), result);
     }
   }
@@ -132,7 +132,7 @@ class PanelPiece {
 #pragma unroll
         for (int i = 0; i < kLoads; ++i) {
           if (const int row = row_at(distance, i); row < plan_.total_rows) {
-            ptx::store_vector(output_at(row), vectors[distance][i], ptx::cache_policy(plan_.lab[2] & 1));
+            ptx::store_result(output_at(row), vectors[distance][i]);
           }
         }
       }

@@ -22,7 +22,7 @@ bool encode(CUtensorMap& map, const void* base, u64 rows, u64 columns, u32 box_r
 }
 
 Corner corner_of(const Problem& problem, const Plan& plan) {
-  const u32 depth = plan.prefetched_steps * kStepDepth, columns = plan.columns[0];
+  const u32 depth = plan.prefetched_steps * kStepDepth, columns = plan.columns[0] >> plan.lab[4];
   const u64 range = u64(plan.steps) * kStepBytes;
   if (problem.transposed()) {
     return {int(depth > 0 ? columns : 0), depth * kOperandBytes, u32(problem.k[0] * kOperandBytes), range};

@@ -10,7 +10,7 @@ inline constexpr Costs kCosts{
     .cycles_per_step = {30, 70},
     .l2_bytes_per_cycle = 36,
     .abreast_bytes_per_cycle = 44,
-    .shortest_step = 430,
+    .shortest_step = 470,
     .cycles_per_tile = 700,
     .delivery_cycles_per_strip = 3500,
     .link_bytes_per_cycle = 227,

@@ -34,7 +34,8 @@ JO_DEVICE void prefetch_corner(const Arguments& arguments, int warp, int warps) 
     const auto* from = static_cast<const std::byte*>(arguments.operands.w[0]) + u64(run) * corner.pitch;
 #pragma unroll 1
     for (int range = 0; range < arguments.plan.splits; ++range) {
-      ptx::prefetch_bytes(from + range * corner.range_pitch, corner.run_bytes);
+      ptx::prefetch_bytes(from + range * corner.range_pitch, corner.run_bytes,
+ ptx::cache_policy(!arguments.plan.lab[1]));
     }
   }
 }
@@ -65,6 +66,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
   } else if (warp == kFirstMathWarp) {
     if (ptx::elected()) init_barriers();
   } else {
+    if (!arguments.plan.lab[2])  // LAB
     prefetch_corner(arguments, warp - kFirstMathWarp - 1, kMathWarps - 1);
   }
   __syncwarp();
@@ -80,6 +82,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
   bool stages = false, moves = true;
   if (warp >= kFirstMathWarp) {
     ptx::grow_registers<kMathRegisters>();
+    if (arguments.plan.lab[2]) { pause_until(lab_t0 + arguments.plan.lab[2]); prefetch_corner(arguments, warp - kFirstMathWarp, kMathWarps); __syncwarp(); }  // LAB
     MathWarp<Formats>(arguments, warp - kFirstMathWarp).run();
   } else {
     ptx::shrink_registers<kLightRegisters>();
@@ -93,7 +96,6 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
     const int place = (warp - kFirstMoverWarp) * gridDim.x + order;
     stages = warp == kFirstMoverWarp + 1 && order < arguments.plan.stagers;
     moves = warp >= kFirstMoverWarp && place < arguments.plan.movers;
-    if (moves) rest_until_wanted(block.exchange);
   }
   __syncwarp();
   if (stages || moves) run_mover<Formats>(arguments, block.exchange, stages, moves);
@@ -109,7 +111,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
     const u64 lab_t1 = clock_ns();  // LAB
     const bool proven = arguments.plan.pushes() && arguments.realignment.results == 0;
     block.exchange.departure =
-        leave_call(block.exchange.call, gridDim.x, proven ? Results::kProven : Results::kUnproven);
+        leave_call(block.exchange.call, gridDim.x, proven ? Writes::kProven : Writes::kUnproven);
     if (arguments.instruments.trace) { auto& e = arguments.instruments.trace[arguments.plan.tile_pairs * 2 + arguments.plan.transfers + arguments.plan.stages + 132 + blockIdx.x]; e = {TraceKind(6), blockIdx.x, lab_t1, clock_ns(), clock_ns()}; }  // LAB
   }
   __syncthreads();

@@ -43,7 +43,6 @@ JO_DEVICE void run_steward(const Arguments& arguments, int ticket) {
     previous = current.tile;
     current = next;
   }
-  start_movers(block.exchange);
   ptx::wait_stores_done();
   // Off the path from the last tile to the call's end.
   if (plan.pushes() && await_peers(block.exchange)) heed_abort(call);

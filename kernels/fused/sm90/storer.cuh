@@ -77,7 +77,6 @@ JO_DEVICE void store_tile(const Arguments& arguments, const Tile& tile, bool may
   const int panels = tile.strips << plan.wide;
   for (int first = 0; first < panels; first += kOutboxPanels, parity ^= 1) {
     wait_for(block.outbox_filled, parity);
-    start_movers(block.exchange);
     delay_tile(arguments.instruments, tile);
     may_store = __all_sync(ptx::kAllLanes, may_store && !stalled());
     for (int i = 0; may_store && i < min(kOutboxPanels, panels - first); ++i) {
