@@ -172,11 +172,8 @@ double reduction_time(const Plan& plan, const Target& target, double gemm) {
   const double link = link_cycles(plan, costs);
   const double first = tile_cost(plan, costs, plan.tile_strips) +
                        plan.tile_strips * costs.delivery_cycles_per_strip;
-  const Sweep& sweep = plan.tile_sweep;
-  const int wide_pairs = (sweep.lead + sweep.middle) * sweep.columns + sweep.last * plan.wide_columns;
-  const double last_strips = plan.tile_pairs - wide_pairs >= target.clusters ? plan.tail_strips : plan.tile_strips;
-  const double waves = std::max(1.0, plan.blocks * (plan.strips / last_strips) / (target.clusters * kClusterBlocks));
-  const double last = link / waves + last_strips * costs.delivery_cycles_per_strip;
+  const double waves = std::max(1.0, double(plan.blocks) * plan.strips / (plan.tile_strips * target.clusters * kClusterBlocks));
+  const double last = link / waves + plan.tile_strips * costs.delivery_cycles_per_strip;
   const double exposed = std::min(1.0, link / gemm + 1 / waves);
   return std::max(gemm + exposed * exposed * last, first + link) + gemm / 16;
 }
