@@ -104,19 +104,30 @@ void bind_engines(nb::module_& module) {
   module.attr("ENGINES") = engines;
 }
 
-u64 count_trace_events(const nb::dict& problem, const nb::dict& tuning, int architecture,
-                       int clusters) {
+Target target_of(int architecture, int clusters) {
   const FusedKernel* kernel = fused_kernel_for(architecture);
   if (kernel == nullptr || clusters < 1) {
-    throw std::invalid_argument("a trace needs a card that runs the fused kernel");
+    throw std::invalid_argument("a plan needs a card that runs the fused kernel");
   }
+  return {kernel->costs, clusters};
+}
+
+u64 count_trace_events(const nb::dict& problem, const nb::dict& tuning, int architecture,
+                       int clusters) {
   return trace_events(make_plan(served_problem(kFusedEngine, problem), read_tuning(Fields{tuning}),
-                                {kernel->costs, clusters}));
+                                target_of(architecture, clusters)));
+}
+
+double tiles_ns(const nb::dict& problem, int architecture, int clusters) {
+  const Target target = target_of(architecture, clusters);
+  const Plan plan = make_plan(served_problem(kFusedEngine, problem), {}, target);
+  return tiles_cycles(plan, target) / target.costs->cycles_per_ns;
 }
 
 void bind_engine_details(nb::module_& module) {
   module.def("fused_clusters", fused_clusters, WithoutGil());
   module.def("trace_events", count_trace_events);
+  module.def("tiles_ns", tiles_ns);
   module.def("blas_trouble", blas_trouble, WithoutGil());
   nb::class_<ShardLayout>(module, "ShardLayout")
       .def("__init__",

@@ -82,8 +82,14 @@ def _choose_untuned(problem: Problem | Refusal, group: GroupInfo | Refusal) -> C
         if (refusal := engine.reluctance(problem, group)) is None:
             return Choice(engine.name, ", and ".join([engine.merit, *(r.reason for r in passed)]))
         passed.append(refusal)
-    # A slower engine takes more calls and cards, so its reason is the nearer one.
-    nearest = next((refusal for refusal in passed if refusal.mendable), passed[-1])
+    # A slower engine takes more calls and cards, so its reason is the nearer one, unless a faster
+    # one could have served.
+    able = (
+        r for e, r in zip(ON_PEERS.values(), passed, strict=True) if not e.refusal(problem, group)
+    )
+    nearest = next((refusal for refusal in passed if refusal.mendable), None) or next(
+        able, passed[-1]
+    )
     return Choice.fallback(nearest.reason, nearest.mendable)
 
 

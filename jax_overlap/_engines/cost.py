@@ -29,23 +29,20 @@ _RATES = {
 }
 _PCIE_BYTES = 24
 _START_NS = 8000
+# NCCL's all-gather of 2 MiB on 8 H100s takes 11 us at best.
+_COLLECTIVE_START_NS = 11000
 # How many times slower than 16 bits, by whether float32 may be multiplied as TF32.
 _FLOAT32_SLOWDOWN = {True: 2, False: 15}
 
 
 def nanoseconds(problem: Problem, group: GroupInfo) -> int:
-    """The longest of the multiplications, the reads and the transfer, since they overlap."""
-    rates = _rates(group)
-    m, n, k = problem.m, sum(problem.n), sum(problem.k)
-    slowdown = _FLOAT32_SLOWDOWN[problem.tf32] if problem.x.dtype == "float32" else 1
-    touched = m * k * problem.x.bytes + k * n * problem.w.bytes + m * n * problem.out.bytes
-    return _START_NS + round(
-        max(
-            2 * m * n * k * slowdown / rates.flops,
-            touched / rates.memory_bytes,
-            _transfer_ns(problem, group),
-        )
-    )
+    """The longer of the matmul and the transfer, since they overlap."""
+    return _START_NS + round(max(_matmul_ns(problem, group), _transfer_ns(problem, group)))
+
+
+def in_turn_nanoseconds(problem: Problem, group: GroupInfo) -> int:
+    """XLA's own path: a matmul that uses the whole card, and a collective."""
+    return _COLLECTIVE_START_NS + round(_matmul_ns(problem, group) + _transfer_ns(problem, group))
 
 
 def repays_copying(problem: Problem, group: GroupInfo, copied_bytes: int) -> bool:
@@ -55,6 +52,14 @@ def repays_copying(problem: Problem, group: GroupInfo, copied_bytes: int) -> boo
 
 def _rates(group: GroupInfo) -> _Rates:
     return _RATES[max((a for a in _RATES if a <= group.architecture), default=min(_RATES))]
+
+
+def _matmul_ns(problem: Problem, group: GroupInfo) -> float:
+    rates = _rates(group)
+    m, n, k = problem.m, sum(problem.n), sum(problem.k)
+    slowdown = _FLOAT32_SLOWDOWN[problem.tf32] if problem.x.dtype == "float32" else 1
+    touched = m * k * problem.x.bytes + k * n * problem.w.bytes + m * n * problem.out.bytes
+    return max(2 * m * n * k * slowdown / rates.flops, touched / rates.memory_bytes)
 
 
 def _transfer_ns(problem: Problem, group: GroupInfo) -> float:

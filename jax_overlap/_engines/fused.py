@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from jax_overlap._base import extension, limits
 from jax_overlap._base.state import GroupInfo, Link
-from jax_overlap._engines import graphs
-from jax_overlap._engines.interface import Tuning
+from jax_overlap._engines import cost, graphs
+from jax_overlap._engines.interface import LARGEST_KNOB, Tuning
 from jax_overlap._engines.peer import HOPS, PeerEngine
 from jax_overlap._engines.problem import Problem
 
@@ -40,6 +40,20 @@ class Fused(PeerEngine):
             return ""
         return "the fused kernel runs only on Hopper GPUs (sm_90)"
 
+    def futility(self, problem: Problem, group: GroupInfo) -> str:
+        """A small result has few tiles, and a tile's steps along K follow one another."""
+        card = group.architecture, group.clusters
+        if self.card_refusal(*card):
+            return ""
+        ours = extension.load().tiles_ns(problem.attributes(), *card)
+        theirs = cost.in_turn_nanoseconds(problem, group)
+        if ours <= theirs:
+            return ""
+        return (
+            f"the fused kernel would leave SMs idle and take about {ours / 1e3:.0f} us, "
+            f"and XLA's matmul and collective about {theirs / 1e3:.0f} us"
+        )
+
     def candidates(self, problem: Problem, link: Link) -> list[Tuning]:
         """One knob at a time, where the shape is large or small enough for it to matter."""
         found: list[Tuning] = [{}, {"pairing": 1}, {"pairing": -1}]
@@ -50,7 +64,7 @@ class Fused(PeerEngine):
         else:
             found += [{"tile_strips": strips} for strips in (1, 2, 4)]
         if not problem.kind.moves_rows and problem.exchanged_bytes <= limits.ONE_HOP_BYTES:
-            found += [*HOPS, {"splits": 1}]
+            found += [*HOPS, {"hop_bytes": LARGEST_KNOB, "hops": 2}, {"splits": 1}]
         return found
 
     def target(self, group: GroupInfo, one_stream: bool) -> str:

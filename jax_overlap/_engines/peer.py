@@ -15,7 +15,7 @@ from jax_overlap._engines.interface import LARGEST_KNOB, Engine, Launch, Tuning
 from jax_overlap._engines.problem import Problem
 
 HOPS: list[Tuning] = [{"hop_bytes": -1}, {"hop_bytes": LARGEST_KNOB}]
-"""An all-reduce in two hops, and in one."""
+"""An all-reduce with the fewest bytes, and with the fewest waits."""
 
 
 def completed(tuning: Tuning, link: Link) -> dict[str, int]:
@@ -52,10 +52,10 @@ class PeerEngine(Engine):
         return str(extension.load().ENGINES[self.name].refusal(problem.attributes()))
 
     def needs(self, problem: Problem, tuning: Tuning | None = None) -> Any:
-        """Its `workspace_bytes` and `scratch_bytes`, and whether the call takes `one_hop`."""
+        """Its `workspace_bytes` and `scratch_bytes`, and for an all-reduce `one_hop` and `pushes`."""
         return extension.load().ENGINES[self.name].needs(problem.attributes(), dict(tuning or {}))
 
-    def futility(self, problem: Problem, link: Link) -> str:
+    def futility(self, problem: Problem, group: GroupInfo) -> str:
         """Why it would gain nothing over XLA on a call that it can serve, or nothing."""
         return ""
 
@@ -86,7 +86,7 @@ class PeerEngine(Engine):
             return of_group or Refusal(reason, mendable=True)
         if reason := self.call_refusal(problem):
             return Refusal(reason)
-        if must_gain and (reason := self.futility(problem, group.link)):
+        if must_gain and (reason := self.futility(problem, group)):
             return Refusal(reason)
         return of_group or _workspace_refusal(self.needs(problem).workspace_bytes, group)
 

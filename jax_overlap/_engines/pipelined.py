@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jax_overlap._base import extension
-from jax_overlap._base.state import Link
+from jax_overlap._base.state import GroupInfo, Link
 from jax_overlap._engines.interface import Tuning
 from jax_overlap._engines.peer import HOPS, PeerEngine, completed
 from jax_overlap._engines.problem import Problem
@@ -19,9 +19,9 @@ class Pipelined(PeerEngine):
     uses_blas = True
     knobs = ("hop_bytes", "by_shard", "relay", "shard_pieces")
 
-    def futility(self, problem: Problem, link: Link) -> str:
+    def futility(self, problem: Problem, group: GroupInfo) -> str:
         """Without overlap, it only adds launches to what XLA does."""
-        if _layout(problem, {}, link).by_shard:
+        if _layout(problem, {}, group.link).by_shard:
             return ""
         return "the call has too few rows for the pipelined engine to overlap anything"
 

@@ -173,9 +173,7 @@ class MirrorCase:
             memory = programs["burst", variant].memory_analysis()
             row = dataclasses.replace(
                 row,
-                bytes_moved=(
-                    (row.ranks - 1) * self.shape.payload_bytes if form.one_hop else row.link_bytes
-                ),
+                bytes_moved=form.bytes_moved(self.shape),
                 crosses_link=not (form.pushes and LINKS[link].on_host),
                 output_bytes=memory.output_size_in_bytes // self._calls,
                 scratch_bytes=memory.temp_size_in_bytes,
@@ -215,7 +213,9 @@ class MirrorCase:
     def _form(self, variant: Variant) -> reference.Form:
         engine = registry.ON_PEERS[self._choice(variant).engine]
         needs = engine.needs(variant.problem(self.shape), dict(variant.tuning))
-        return reference.Form(engine.name == PACED_ENGINE, bool(needs.one_hop), variant.hidden)
+        return reference.Form(
+            engine.name == PACED_ENGINE, needs.one_hop, needs.pushes, variant.hidden
+        )
 
     def _traces(self, variant: Variant) -> bool:
         return self._trace and self._form(variant).fused

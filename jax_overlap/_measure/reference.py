@@ -43,12 +43,15 @@ class Form(NamedTuple):
 
     fused: bool
     one_hop: bool
+    """An all-reduce in which every rank sums every row."""
+    pushes: bool
+    """An all-reduce that sends packets to the peers' inboxes, which on the mirror are its own."""
     hidden: bool = False
 
-    @property
-    def pushes(self) -> bool:
-        """Its partial product goes to the peers' inboxes, which on the mirror are its own."""
-        return self.fused and self.one_hop
+    def bytes_moved(self, shape: Shape) -> int:
+        """Half of a packet is its mark."""
+        data = (shape.ranks - 1) * shape.payload_bytes if self.one_hop else shape.link_bytes
+        return data * (2 if self.pushes else 1)
 
 
 class Mismatch(NamedTuple):
@@ -138,8 +141,13 @@ def check(
         return found
 
     product = product.astype(jnp.float32)
-    if form.pushes:
+    if form.pushes and form.one_hop:
         return {"result": compare(y, shape.ranks * product, shape.ranks)}
+    if form.pushes:
+        # Every owner's rows come back to this rank, and so does their sum.
+        padded = jnp.pad(product, ((0, -shape.m % shape.ranks), (0, 0)))
+        total = jnp.tile(padded.reshape(shape.ranks, -1, shape.n).sum(0), (shape.ranks, 1))
+        return {"result": compare(y, total[: shape.m], shape.ranks)}
 
     owners = shape.ranks if form.hidden else 1
     read = functools.partial(_unstrip if form.fused else _dense, shape, owners)

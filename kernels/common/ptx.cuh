@@ -53,8 +53,8 @@ JO_DEVICE void store_vector(std::byte* address, uint4 value) {
 
 // For what this call does not read again.
 JO_DEVICE void store_result(std::byte* address, uint4 value) {
-  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(address), "r"(value.x),
-               "r"(value.y), "r"(value.z), "r"(value.w), "l"(cache_policy(true)));
+  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(address),
+               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "l"(cache_policy(true)));
 }
 
 JO_DEVICE void store_word_if(bool condition, std::byte* address, u32 value) {

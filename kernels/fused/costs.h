@@ -5,12 +5,14 @@ namespace jax_overlap {
 
 // Times are in cycles of an SM under load.
 struct Costs {
+  double cycles_per_ns;
+
   // A step takes as long as its multiplications, as its bytes from L2, or as the loader's loop.
   double cycles_per_strip, cycles_per_step[2];  // Of stacked tiles, and of tiles side by side.
   double l2_bytes_per_cycle;
   double abreast_bytes_per_cycle;  // The same, for a reduction's tiles side by side.
   double shortest_step;
-  double cycles_per_tile;  // Beside its steps.
+  double cycles_per_tile;            // Beside its steps.
   double delivery_cycles_per_strip;  // From a partial tile's last step to its flag.
 
   double link_bytes_per_cycle;   // The card's NVLink.
@@ -19,7 +21,7 @@ struct Costs {
   int most_movers;  // As many as keep the link full.
 
   double first_pull_cycles;  // Until a gather's first slice has arrived.
-  int prefetch_bytes;  // What memory delivers while a call starts up.
+  int prefetch_bytes;        // What memory delivers while a call starts up.
 
   int band_blocks;     // Blocks of rows that sweep the weight together.
   int resident_steps;  // Up to this depth a band's rows stay in L2 while the weight passes through.

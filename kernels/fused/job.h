@@ -15,8 +15,8 @@ struct Job {
   Realignment realignment;
 };
 
-// The operands' dtype and the weight's layout, for which a kernel is compiled. A bias has that dtype
-// too, and so have the partial products and the outputs unless the plan is `wide`.
+// The operands' dtype and the weight's layout, for which a kernel is compiled. A bias has that
+// dtype too, and so have the partial products and the outputs unless the plan is `wide`.
 template <DType kInput, Layout kWeight>
 struct Formats {
   static constexpr DType kX = kInput, kOut = kInput;

@@ -17,7 +17,8 @@ inline constexpr int kStepBytes = 128;  // Of each row of x, per pipeline stage.
 inline constexpr int kClusterBlocks = 2;
 inline constexpr int kMoverWarps = 2;  // Per thread block.
 
-// An all-gather moves pieces of up to kGatherRows by kSliceBytes, so a tile can start on its first slice.
+// An all-gather moves pieces of up to kGatherRows by kSliceBytes, so a tile can start on its first
+// slice.
 inline constexpr int kGatherRows = 32;
 inline constexpr int kSliceBytes = 512;
 inline constexpr int kStepsPerSlice = kSliceBytes / kStepBytes;
@@ -107,8 +108,8 @@ struct Plan {
   // All-gather: the leading blocks in a rank's order, which tiles read from its own x.
   int own_blocks;
   Divisor shard_blocks;  // If the rows are on the grid.
-  bool on_grid;  // Every block has one owner.
-  int padding;  // Reductions: rows left empty in each owner's last block, to get on the grid.
+  bool on_grid;          // Every block has one owner.
+  int padding;   // Reductions: rows left empty in each owner's last block, to get on the grid.
   bool striped;  // Successive blocks belong to successive owners.
   Divisor by_peers;
 
@@ -142,7 +143,7 @@ struct Plan {
   int wide_columns;  // last wave of tiles evenly.
   Sweep tile_sweep;
   int tile_pairs;
-  bool streams_weight;  // L2 should keep a band's rows rather than the weight.
+  bool streams_weight;   // L2 should keep a band's rows rather than the weight.
   int prefetched_steps;  // Of the weight, which come into L2 while the call starts up.
 
   // Transfers. A reduction's rows are flagged in chunks: kBlockRows of one owner's rows by a strip.
@@ -151,7 +152,7 @@ struct Plan {
   int first_chunk;  // Where the sums start. Rows off the block grid finish chunk 0 last.
   int piece_rows;
   Divisor pieces_per_chunk;  // In a gather, per block and slice.
-  int cells;  // Pushed all-reduce: in each of a slot's arrays.
+  int cells;                 // Pushed all-reduce: in each of a slot's arrays.
   int sums;
   int gather_lag;
   int transfers;
@@ -160,18 +161,19 @@ struct Plan {
   // All-gather: the queue of pieces to stage.
   Sweep stage_sweep;
   int stages;
-  int staged_rows;  // Of pieces.
+  int staged_rows;   // Of pieces.
   int first_staged;  // Where the sweep's rows start. They go round.
   int stagers;
-  int lab[8];  // LAB
 
   JO_HOST_DEVICE bool gathers() const { return collective == Collective::kAllGather; }
   JO_HOST_DEVICE bool pushes() const { return route != Route::kPulled; }
 };
 
-extern int g_lab[8];  // LAB
 // `problem` must have passed check_limits(), and `target` has at least one cluster.
 Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& target);
+
+// About how long the tiles take if they never wait.
+double tiles_cycles(const Plan& plan, const Target& target);
 
 // A trace has a row for each half of each tile pair, then one for each transfer and stage.
 inline u64 trace_events(const Plan& plan) {

@@ -56,8 +56,8 @@ JO_HOST_DEVICE int gather_block(const Plan& plan, int rank, int place) {
   if (const int later = place - plan.own_blocks; plan.striped && later >= 0) {
     const Divisor& peers = plan.by_peers;
     const int stripe = peers.remainder(later), rest = plan.blocks - plan.own_blocks;
-    place = plan.own_blocks + stripe * peers.quotient(rest) + lesser(stripe, peers.remainder(rest)) +
-            peers.quotient(later);
+    place = plan.own_blocks + stripe * peers.quotient(rest) +
+            lesser(stripe, peers.remainder(rest)) + peers.quotient(later);
   }
   if (!plan.on_grid) return wrap(first_block(plan, rank) + place, plan.blocks);
   const int owner = wrap(rank + plan.shard_blocks.quotient(place), plan.ranks);
@@ -88,8 +88,8 @@ JO_HOST_DEVICE int reduction_block(const Plan& plan, int rank, int place) {
 
 // ---- Depth ----
 
-// Where the ranks split K, a gather starts with the first slice that starts in the rank's own share,
-// and goes round. A slice's place is its number in that order.
+// Where the ranks split K, a gather starts with the first slice that starts in the rank's own
+// share, and goes round. A slice's place is its number in that order.
 JO_HOST_DEVICE int first_slice(const Plan& plan, int rank) {
   if (!plan.hidden) return 0;
   return wrap(ceil_div(rank * plan.shard_row_bytes.value, kSliceBytes), plan.slices);
@@ -281,7 +281,8 @@ JO_HOST_DEVICE ShardPlace origin_of(const Plan& plan, int row, int byte) {
 
 // Whether tiles read this vector of the rank's shard in place, so that no pull copies it.
 JO_HOST_DEVICE bool is_read_in_place(const Plan& plan, int rank, int local_row, int byte) {
-  if (!plan.hidden) return lies_in_own_shard(plan, rank, row_of(plan, rank, local_row) / kBlockRows);
+  if (!plan.hidden)
+    return lies_in_own_shard(plan, rank, row_of(plan, rank, local_row) / kBlockRows);
   const int slice = (rank * plan.shard_row_bytes.value + byte) / kSliceBytes;
   return u32(slice - first_slice(plan, rank)) < u32(plan.own_slices);
 }

@@ -2,18 +2,18 @@
 //
 // An all-gather stages its shard in the workspace as it is, row-major.
 //
-// A reduction stores its partial product, [all ranks' rows, n], in panels that are 128 bytes wide: a
-// strip of 64 columns is one panel, or two in float32. A panel is contiguous, and each of its rows
-// keeps the swizzle of the shared memory that it came from, so one bulk copy stores it and no tensor
-// map has to know the workspace's address. Where the ranks split the columns, each rank's are padded
-// to whole strips, and strip j is strip j / ranks of rank j % ranks.
+// A reduction stores its partial product, [all ranks' rows, n], in panels that are 128 bytes wide:
+// a strip of 64 columns is one panel, or two in float32. A panel is contiguous, and each of its
+// rows keeps the swizzle of the shared memory that it came from, so one bulk copy stores it and no
+// tensor map has to know the workspace's address. Where the ranks split the columns, each rank's
+// are padded to whole strips, and strip j is strip j / ranks of rank j % ranks.
 //
 // In an all-reduce, rank r owns the ceil(rows / ranks) rows from r times that number on. It
 // overwrites their partial product with their sum, bias included, for the others to pull.
 //
-// A small all-reduce pushes packets instead. A slot holds an array of cells for each range of K, and
-// one more for the sums of a second hop. Each is [column group, the reader's row, kCellsAcross],
-// which is the order in which the tensor cores leave the sums in registers.
+// A small all-reduce pushes packets instead. A slot holds an array of cells for each range of K,
+// and one more for the sums of a second hop. Each is [column group, the reader's row,
+// kCellsAcross], which is the order in which the tensor cores leave the sums in registers.
 #pragma once
 
 #include "kernels/common/dtype.h"

@@ -14,7 +14,8 @@ struct alignas(16) Cell {
   JO_HOST_DEVICE u32 mark(int i) const { return u32(packets[i] >> 32); }
 };
 
-// Never zero. It recurs after 2^31 calls, by when no packet is left that has it: readers clear them.
+// Never zero. It recurs after 2^31 calls, by when no packet is left that has it: readers clear
+// them.
 JO_HOST_DEVICE u32 mark_of(const Call& call) { return u32(call.sequence) | u32{1} << 31; }
 
 JO_HOST_DEVICE Cell* inbox_slot(Mailbox& mailbox, const Call& call, int distance) {
@@ -34,7 +35,8 @@ JO_HOST_DEVICE Cell* inbox_from(const Call& call, int writer) {
 JO_HOST_DEVICE void store_cell_if(bool condition, Cell* cell, u64 first, u64 second) {
 #ifdef __CUDA_ARCH__
   asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.relaxed.sys.global.v2.u64 [%0], {%1, %2}; }" ::"l"(cell),
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.relaxed.sys.global.v2.u64 [%0], {%1, %2}; }" ::
+          "l"(cell),
       "l"(first), "l"(second), "r"(u32(condition)));
 #else
   if (!condition) return;
@@ -83,7 +85,8 @@ JO_HOST_DEVICE bool await_cells(Call& call, Cell* const* slots, u32 wanted, int 
     JO_UNROLL
     for (int i = 0; i < kSlots; ++i) load_cell_if(wanted >> i & 1, slots[i] + index, cells[i]);
     JO_UNROLL
-    for (int i = 0; i < kSlots; ++i) differences |= (cells[i].mark(0) ^ mark) | (cells[i].mark(1) ^ mark);
+    for (int i = 0; i < kSlots; ++i)
+      differences |= (cells[i].mark(0) ^ mark) | (cells[i].mark(1) ^ mark);
     return differences == 0;
   });
 }

@@ -22,7 +22,8 @@ inline constexpr auto kAcquireRelease = cuda::std::memory_order_acq_rel;
 #ifdef __CUDA_ARCH__
 inline constexpr auto kPostOrder = kRelaxed, kCountOrder = kRelaxed, kExitOrder = kAcquire;
 #else
-inline constexpr auto kPostOrder = kRelease, kCountOrder = kAcquireRelease, kExitOrder = kAcquireRelease;
+inline constexpr auto kPostOrder = kRelease, kCountOrder = kAcquireRelease,
+                      kExitOrder = kAcquireRelease;
 #endif
 
 template <typename T>

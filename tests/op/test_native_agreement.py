@@ -53,7 +53,7 @@ def test_an_engines_candidates_use_only_its_own_knobs(engine):
 def test_a_knob_reaches_the_engine_by_its_name(engine):
     assert engine.needs(PROBLEM).one_hop and not engine.needs(PROBLEM, {"hop_bytes": -1}).one_hop
     with pytest.raises(ValueError, match="a knob that this version lacks"):
-        engine.needs(PROBLEM, {"hops": 1})
+        engine.needs(PROBLEM, {"leaps": 1})
 
 
 @pytest.mark.parametrize("name", PROBLEM.attributes())

@@ -48,8 +48,13 @@ def needs(attributes, knobs):
         rows = p.rows * (p.ranks if p.collective == "reduce_scatter" else 1)
         workspace_bytes = rows * -(-p.n // p.owners // 64) * 128
     small = workspace_bytes <= 4096 and knobs.get("hop_bytes", 0) >= 0
-    one_hop = p.collective == "all_reduce" and small
-    return types.SimpleNamespace(workspace_bytes=workspace_bytes, scratch_bytes=0, one_hop=one_hop)
+    pushes = p.collective == "all_reduce" and small
+    return types.SimpleNamespace(
+        workspace_bytes=workspace_bytes,
+        scratch_bytes=0,
+        one_hop=pushes and knobs.get("hops") != 2,
+        pushes=pushes,
+    )
 
 
 def refusal(attributes):
@@ -82,6 +87,7 @@ class Double:
             ENGINES={"fused": types.SimpleNamespace(refusal=refusal, needs=needs)},
             fused_clusters=lambda device: 2,
             device_facts=lambda device: types.SimpleNamespace(uuid=f"GPU-{device}"),
+            tiles_ns=lambda *_: 0.0,
             trace_events=lambda *_: 9,
         )
         monkeypatch.setattr(extension, "load", lambda: module)
@@ -171,14 +177,14 @@ class Double:
         assert [w.shape for w in ws] == [(k, n) for k in p.ks for n in p.ns]
         assert {each.dtype.name for each in operands} == {p.x_dtype}
         x, w = np.concatenate(xs, -1)[0], np.concatenate(ws, int(len(p.ns) > 1)).astype(np.float64)
-        y, *rest = self._compute(p, needs(problem, tuning).one_hop, x, w)
+        y, *rest = self._compute(p, needs(problem, tuning), x, w)
         outputs = [out[None] for out in (*np.split(y, np.cumsum(p.ns)[:-1], axis=1), *rest)]
         if traced:
             outputs.append(trace().view(np.uint32))
         self.tamper(self, outputs)
         return outputs
 
-    def _compute(self, p, one_hop, x, w):
+    def _compute(self, p, route, x, w):
         peers, workspace = self.peers[self.on_host].view(x.dtype), self.workspace.view(x.dtype)
         if p.collective == "all_gather":
             workspace[: x.size] = x.ravel()
@@ -187,8 +193,11 @@ class Double:
             y = (gathered.astype(np.float64) @ w).astype(x.dtype)
             return [y, np.full_like(gathered, np.nan) if p.drops_gathered else gathered]
         partial = (x.astype(np.float64) @ w).astype(x.dtype)
-        if one_hop:
+        if route.one_hop:
             return [(p.ranks * partial.astype(np.float32)).astype(x.dtype)]
+        if route.pushes:
+            row = np.arange(p.rows) % -(-p.rows // p.ranks)
+            return [((row[:, None] == row) @ partial.astype(np.float32)).astype(x.dtype)]
         index = element_index(*partial.shape, p.owners)
         workspace[index] = partial
         share = p.rows if p.collective == "reduce_scatter" else -(-p.rows // p.ranks)

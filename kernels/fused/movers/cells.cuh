@@ -1,5 +1,5 @@
-// A pushed all-reduce's transfers. Each lane sums one cell of the inbox. If the call takes two hops,
-// it then sends that sum to the peers, and takes the same cell of theirs.
+// A pushed all-reduce's transfers. Each lane sums one cell of the inbox. If the call takes two
+// hops, it then sends that sum to the peers, and takes the same cell of theirs.
 #pragma once
 
 #include "kernels/common/epilogue.cuh"

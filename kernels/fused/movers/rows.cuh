@@ -1,5 +1,5 @@
-// A gather's transfers. Each copies up to kGatherRows rows of one slice: a lane takes one vector of every
-// row, and also finds the source of one row.
+// A gather's transfers. Each copies up to kGatherRows rows of one slice: a lane takes one vector of
+// every row, and also finds the source of one row.
 #pragma once
 
 #include "kernels/fused/movers/turn.cuh"
@@ -41,8 +41,8 @@ JO_DEVICE bool stage_rows(Turn& turn, const Transfer& transfer) {
   const u32 by_row = __ballot_sync(ptx::kAllLanes, in_place);
   const u32 kept = plan.hidden ? (in_place ? ~0u : 0u) : by_row;
   const int gathered_row = row_of(plan, rank, row);
-  std::byte* gathered = static_cast<std::byte*>(turn.job.operands.gathered) + byte +
-                        (plan.hidden ? rank * pitch : 0);
+  std::byte* gathered =
+      static_cast<std::byte*>(turn.job.operands.gathered) + byte + (plan.hidden ? rank * pitch : 0);
 
   std::byte* staged = turn.call.workspace[rank] + transfer.row * pitch + byte;
   const u64 shard = reinterpret_cast<u64>(turn.job.operands.x[0]);
@@ -86,7 +86,8 @@ JO_DEVICE bool pull_rows(Turn& turn, const Transfer& transfer) {
     to += pitch;
   });
   __syncwarp();
-  if (lane == 0) count_arrival(call, arrival_counter(plan, transfer.row / kBlockRows, transfer.column));
+  if (lane == 0)
+    count_arrival(call, arrival_counter(plan, transfer.row / kBlockRows, transfer.column));
   return true;
 }
 

@@ -52,7 +52,8 @@ class PanelPiece {
   }
 
   JO_DEVICE std::byte* output_at(int row) const {
-    return static_cast<std::byte*>(turn_.job.operands.out[0]) + (u32(row) * plan_.row_bytes + byte_);
+    return static_cast<std::byte*>(turn_.job.operands.out[0]) +
+           (u32(row) * plan_.row_bytes + byte_);
   }
 
   // For a group of more than kRanks / 2 ranks and at most kRanks.

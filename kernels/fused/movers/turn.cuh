@@ -33,9 +33,9 @@ class Turn {
     return true;
   }
 
-  // Joins the lanes' waits: what one lane acquired, the whole warp may then read. The next ticket is
-  // claimed here, so that its round trip hides behind the data's. Holding it blocks nobody, since
-  // this transfer depends on nothing later.
+  // Joins the lanes' waits: what one lane acquired, the whole warp may then read. The next ticket
+  // is claimed here, so that its round trip hides behind the data's. Holding it blocks nobody,
+  // since this transfer depends on nothing later.
   JO_DEVICE bool begin(bool arrived, int link_bytes) {
     if (!all_arrived(arrived)) return false;
     if (traces()) event().ready = clock_ns();

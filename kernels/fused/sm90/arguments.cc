@@ -22,12 +22,14 @@ bool encode(CUtensorMap& map, const void* base, u64 rows, u64 columns, u32 box_r
 }
 
 Corner corner_of(const Problem& problem, const Plan& plan) {
-  const u32 depth = plan.prefetched_steps * kStepDepth, columns = plan.columns[0] >> plan.lab[4];
+  const u32 depth = plan.prefetched_steps * kStepDepth, columns = plan.columns[0];
   const u64 range = u64(plan.steps) * kStepBytes;
   if (problem.transposed()) {
-    return {int(depth > 0 ? columns : 0), depth * kOperandBytes, u32(problem.k[0] * kOperandBytes), range};
+    return {int(depth > 0 ? columns : 0), depth * kOperandBytes, u32(problem.k[0] * kOperandBytes),
+            range};
   }
-  return {int(depth), columns * kOperandBytes, u32(problem.n[0] * kOperandBytes), range * problem.n[0]};
+  return {int(depth), columns * kOperandBytes, u32(problem.n[0] * kOperandBytes),
+          range * problem.n[0]};
 }
 
 }  // namespace
@@ -60,13 +62,15 @@ cudaError_t make_arguments(const Problem& problem, const Job& job, Arguments& ar
   bool encoded = true;
   if (gather) {
     encoded &= encode(arguments.x[0], operands.gathered, plan.total_rows, problem.k[0], box_rows);
-    encoded &= encode(arguments.x[1], operands.x[0], plan.owned_rows, problem.input_columns(0), box_rows);
+    encoded &=
+        encode(arguments.x[1], operands.x[0], plan.owned_rows, problem.input_columns(0), box_rows);
   }
   for (int i = 0; i < problem.parts; ++i) {
     const u64 n = problem.n_of(i), k = problem.k_of(i);
     encoded &= problem.transposed() ? encode(arguments.w[i], operands.w[i], n, k, kStripColumns)
                                     : encode(arguments.w[i], operands.w[i], k, n, kStepDepth);
-    encoded &= gather ? encode(arguments.out[i], operands.out[i], plan.total_rows, n << plan.wide, kBlockRows)
+    encoded &= gather ? encode(arguments.out[i], operands.out[i], plan.total_rows, n << plan.wide,
+                               kBlockRows)
                       : encode(arguments.x[i], operands.x[i], plan.total_rows, k, box_rows);
   }
   return encoded ? cudaSuccess : cudaErrorInvalidValue;

@@ -6,6 +6,7 @@
 namespace jax_overlap::sm90 {
 
 inline constexpr Costs kCosts{
+    .cycles_per_ns = 1.5,
     .cycles_per_strip = 250,
     .cycles_per_step = {30, 70},
     .l2_bytes_per_cycle = 36,

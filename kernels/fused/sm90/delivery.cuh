@@ -1,5 +1,6 @@
 // How a math warp's finished sums leave its registers: through the outbox to the steward, or as
-// packets. Of every eight columns, a thread holds two in one row, then the same two eight rows down.
+// packets. Of every eight columns, a thread holds two in one row, then the same two eight rows
+// down.
 #pragma once
 
 #include "kernels/common/elements.cuh"
@@ -12,8 +13,8 @@ inline constexpr int kStripSums = 32, kPanelWords = 16, kRoundWords = kOutboxPan
 inline constexpr int kWarpRows = 16;
 static_assert(kMaxTileStrips <= 2 * kOutboxPanels, "16-bit tiles leave in at most two rounds");
 
-// A tile's last round waits in registers until the next tile's multiplications are under way, so the
-// tensor cores never wait for the store of a 16-bit tile.
+// A tile's last round waits in registers until the next tile's multiplications are under way, so
+// the tensor cores never wait for the store of a 16-bit tile.
 template <DType kOut>
 class Delivery {
  public:
@@ -35,7 +36,8 @@ class Delivery {
   JO_DEVICE void hand_over_held() {
     if (held_panels_ == 0) return;
     const auto word = [&](int i) { return held_[i]; };
-    fill_outbox([&] { arguments_.plan.wide ? write_floats(word) : write_pairs(held_panels_, word); });
+    fill_outbox(
+        [&] { arguments_.plan.wide ? write_floats(word) : write_pairs(held_panels_, word); });
     held_panels_ = 0;
   }
 

@@ -31,11 +31,12 @@ JO_DEVICE void prefetch_corner(const Arguments& arguments, int warp, int warps) 
   if (!ptx::elected()) return;
 #pragma unroll 1
   for (int run = warp * gridDim.x + blockIdx.x; run < corner.runs; run += warps * gridDim.x) {
-    const auto* from = static_cast<const std::byte*>(arguments.operands.w[0]) + u64(run) * corner.pitch;
+    const auto* from =
+        static_cast<const std::byte*>(arguments.operands.w[0]) + u64(run) * corner.pitch;
 #pragma unroll 1
     for (int range = 0; range < arguments.plan.splits; ++range) {
       ptx::prefetch_bytes(from + range * corner.range_pitch, corner.run_bytes,
- ptx::cache_policy(!arguments.plan.lab[1]));
+                          ptx::cache_policy(true));
     }
   }
 }
@@ -44,7 +45,6 @@ template <typename Formats>
 __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads, 1)
     fused_collective_matmul(const __grid_constant__ Arguments arguments) {
   constexpr bool kTransposed = Formats::kTransposed;
-  const u64 lab_t0 = clock_ns();  // LAB
   Shared& block = shared();
   const int warp = ptx::from_lane_0(threadIdx.x / 32);
 
@@ -66,14 +66,12 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
   } else if (warp == kFirstMathWarp) {
     if (ptx::elected()) init_barriers();
   } else {
-    if (!arguments.plan.lab[2])  // LAB
     prefetch_corner(arguments, warp - kFirstMathWarp - 1, kMathWarps - 1);
   }
   __syncwarp();
   ptx::cluster_arrive();
   __syncthreads();
   ptx::cluster_wait();
-  if (threadIdx.x == 0 && arguments.instruments.trace) { auto& e = arguments.instruments.trace[arguments.plan.tile_pairs * 2 + arguments.plan.transfers + arguments.plan.stages + blockIdx.x]; e = {TraceKind(5), blockIdx.x, lab_t0, clock_ns(), clock_ns()}; }  // LAB
   if (arguments.realignment.inputs != 0) [[unlikely]] {
     realign_inputs(arguments, block.exchange);
     ptx::fence_engine_global();  // The copy engine reads what ordinary stores wrote.
@@ -82,7 +80,6 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
   bool stages = false, moves = true;
   if (warp >= kFirstMathWarp) {
     ptx::grow_registers<kMathRegisters>();
-    if (arguments.plan.lab[2]) { pause_until(lab_t0 + arguments.plan.lab[2]); prefetch_corner(arguments, warp - kFirstMathWarp, kMathWarps); __syncwarp(); }  // LAB
     MathWarp<Formats>(arguments, warp - kFirstMathWarp).run();
   } else {
     ptx::shrink_registers<kLightRegisters>();
@@ -108,11 +105,9 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
 
   if (threadIdx.x == 0) {
     if (stalled()) fail(block.exchange.call, FaultKind::kStalled, block.exchange.call.rank);
-    const u64 lab_t1 = clock_ns();  // LAB
     const bool proven = arguments.plan.pushes() && arguments.realignment.results == 0;
     block.exchange.departure =
         leave_call(block.exchange.call, gridDim.x, proven ? Writes::kProven : Writes::kUnproven);
-    if (arguments.instruments.trace) { auto& e = arguments.instruments.trace[arguments.plan.tile_pairs * 2 + arguments.plan.transfers + arguments.plan.stages + 132 + blockIdx.x]; e = {TraceKind(6), blockIdx.x, lab_t1, clock_ns(), clock_ns()}; }  // LAB
   }
   __syncthreads();
   if (block.exchange.departure.last) tidy_up<Formats>(arguments, block.exchange);
@@ -129,12 +124,8 @@ constexpr Variant kVariant{Formats<kDType, kWeight>::describe,
 
 // check_limits() admits these and no others.
 constexpr Variant kVariants[] = {
-    kVariant<DType::kBFloat16, Layout::kRowMajor>,
-#ifndef JO_LAB  // LAB
-kVariant<DType::kBFloat16, Layout::kColumnMajor>,
-    kVariant<DType::kFloat16, Layout::kRowMajor>, kVariant<DType::kFloat16, Layout::kColumnMajor>
-#endif  // LAB
-};
+    kVariant<DType::kBFloat16, Layout::kRowMajor>, kVariant<DType::kBFloat16, Layout::kColumnMajor>,
+    kVariant<DType::kFloat16, Layout::kRowMajor>, kVariant<DType::kFloat16, Layout::kColumnMajor>};
 
 cudaLaunchConfig_t launch_config(int clusters, cudaStream_t stream) {
   cudaLaunchConfig_t config{};

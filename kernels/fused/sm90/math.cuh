@@ -9,7 +9,8 @@ namespace jax_overlap::sm90 {
 template <typename Formats>
 class MathWarp {
  public:
-  JO_DEVICE MathWarp(const Arguments& arguments, int warp) : arguments_(arguments), warp_(warp), delivery_(arguments, warp) {}
+  JO_DEVICE MathWarp(const Arguments& arguments, int warp)
+      : arguments_(arguments), warp_(warp), delivery_(arguments, warp) {}
 
   JO_DEVICE void run() {
     next_ = next_tile(tiles_);
@@ -46,8 +47,7 @@ class MathWarp {
     constexpr int kAlongRow = 16 * kOperandBytes / 16, kDownRows = 16 * kPanelRowBytes / 16;
     Shared& block = shared();
     // A reduction's epilogue follows its sum, in the movers.
-    const bool finishes = arguments_.plan.gathers() &&
-                          has_work(arguments_.operands.epilogue[0]);
+    const bool finishes = arguments_.plan.gathers() && has_work(arguments_.operands.epilogue[0]);
     Terms terms[kStrips] = {};
     if (finishes) load_terms(tile, terms);
 
@@ -95,7 +95,8 @@ class MathWarp {
   // in every step.
   JO_DEVICE static u32 first_consumed_barrier() {
     const int lane = ptx::lane();
-    const u32 barrier = ptx::in_block(address_of(shared().stage_consumed[0]), lane % kClusterBlocks);
+    const u32 barrier =
+        ptx::in_block(address_of(shared().stage_consumed[0]), lane % kClusterBlocks);
     return __shfl_sync(ptx::kAllLanes, lane < kClusterBlocks ? barrier : 0, lane);
   }
 

@@ -124,7 +124,9 @@ JO_DEVICE void prefetch_map(const CUtensorMap* map) {
 }
 
 JO_DEVICE void prefetch_bytes(const void* from, u32 bytes, u64 policy) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy) : "memory");
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+               "r"(bytes), "l"(policy)
+               : "memory");
 }
 
 // With kToBoth, to the same offset, and the same barrier, in both blocks of the cluster.

@@ -44,14 +44,15 @@ JO_DEVICE bool locate_sources(const Arguments& arguments, const Tile& tile, Sour
 }
 
 // Waits for `slice` of a block of the gathered x, and returns the first slice that is still
-// missing, both by their place in the rank's order. After a fault it returns them all: the tile runs on and its result is overwritten.
+// missing, both by their place in the rank's order. After a fault it returns them all: the tile
+// runs on and its result is overwritten.
 JO_DEVICE int await_slices(const Plan& plan, int row_block, int slice) {
   Call& call = shared().exchange.call;
   if (__any_sync(ptx::kAllLanes, call.has_failed())) return plan.slices;
   const int mine = slice + ptx::lane();
   const auto arrived = [&] {
-    return mine >= plan.slices ||
-           arrivals(call, arrival_counter(plan, row_block, mine)) == u32(plan.pieces_per_chunk.value);
+    return mine >= plan.slices || arrivals(call, arrival_counter(plan, row_block, mine)) ==
+                                      u32(plan.pieces_per_chunk.value);
   };
   u32 missing = __ballot_sync(ptx::kAllLanes, !arrived());
   if (missing & 1) {

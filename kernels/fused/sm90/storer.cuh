@@ -19,7 +19,8 @@ JO_DEVICE void store_panel(const Arguments& arguments, int row_block, int panel,
   } else {
     const Call& call = shared().exchange.call;
     ptx::store_bytes(call.workspace[call.rank] + partial_offset(plan.total_rows, panel, row, 0),
-                     from, (min(block_end(plan, row_block), plan.total_rows) - row) * kPanelRowBytes);
+                     from,
+                     (min(block_end(plan, row_block), plan.total_rows) - row) * kPanelRowBytes);
   }
 }
 
@@ -69,10 +70,10 @@ JO_DEVICE void store_tile(const Arguments& arguments, const Tile& tile, bool may
   const Plan& plan = arguments.plan;
   Shared& block = shared();
   const bool reduces = !plan.gathers();
-  const int share_row =
-      reduces && plan.deals_rows
-          ? skip_shares(plan, tile.block, block_start(plan, tile.block), ptx::lane() / kMaxTileStrips)
-          : -1;
+  const int share_row = reduces && plan.deals_rows
+                            ? skip_shares(plan, tile.block, block_start(plan, tile.block),
+                                          ptx::lane() / kMaxTileStrips)
+                            : -1;
   __syncwarp();
   const int panels = tile.strips << plan.wide;
   for (int first = 0; first < panels; first += kOutboxPanels, parity ^= 1) {

@@ -87,7 +87,8 @@ __device__ void draw(const Drawn& job, u32 call, int rank) {
     const int k = problem.k[part < sizes.inputs ? part : 0];
     const int n = problem.n[part < sizes.outputs ? part : 0];
     const Pattern pattern(call, rank, part, k);
-    fill(job.operands.x[part], sizes.x[part], problem.input_columns(part), [&](int i, int j) { return pattern.x(i, j); });
+    fill(job.operands.x[part], sizes.x[part], problem.input_columns(part),
+         [&](int i, int j) { return pattern.x(i, j); });
     fill(job.operands.w[part], sizes.w[part], problem.transposed() ? k : n,
          [&](int i, int j) { return problem.transposed() ? pattern.w(j, i) : pattern.w(i, j); });
     if (const void* bias = job.operands.epilogue[part].bias) {

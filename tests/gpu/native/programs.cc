@@ -28,7 +28,7 @@ CallSpec plain_call(Collective collective, int ranks, int rows, int n, int k) {
 
 Program edge_calls(int ranks) {
   Program program;
-  for (int rows : {256, 512, 1, 8, 127, 129}) {
+  for (int rows : {256, 500, 1, 8, 127, 129}) {
     for (auto [n, k] : {std::pair{512, 512}, {8, 8}, {328, 200}, {1096, 840}}) {
       for (Collective collective : kCollectives) {
         CallSpec& call = program.emplace_back(plain_call(collective, ranks, rows, n, k));
@@ -79,6 +79,7 @@ CallSpec random_call(std::mt19937& random, int ranks, int most_rows, int most_wi
   if (one_in(2)) tuning.tile_strips = between(1, kMaxTileStrips);
   if (one_in(2)) tuning.pairing = between(-1, 1);
   tuning.by_shard = between(-1, 1);
+  tuning.relay = one_in(3);
   tuning.shard_pieces = between(0, 8);
   if (one_in(2)) tuning.splits = between(1, 4);
   if (one_in(4)) tuning.movers = between(1, 8);

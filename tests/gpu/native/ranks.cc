@@ -38,9 +38,9 @@ std::string describe(const CallSpec& call) {
        << name_of(problem.x.dtype) << (problem.tf32 ? " tf32" : "")
        << (problem.transposed() ? " transposed" : "") << (problem.biased ? " biased" : "")
        << (problem.hidden ? " hidden" : "") << (problem.widens() ? " wide" : "")
-       << (problem.drops_gathered ? " dropped" : "")
-       << " ranks=" << problem.ranks << " rows=" << problem.outer << "x" << problem.rows
-       << " offsets=" << call.offsets[0] << "," << call.offsets[1];
+       << (problem.drops_gathered ? " dropped" : "") << " ranks=" << problem.ranks
+       << " rows=" << problem.outer << "x" << problem.rows << " offsets=" << call.offsets[0] << ","
+       << call.offsets[1];
   for (int i = 0; i < problem.parts; ++i) text << " n,k=" << problem.n[i] << "," << problem.k[i];
   Tuning::for_each_field(call.tuning, [&](const char* name, int knob) {
     if (knob != 0) text << " " << name << "=" << knob;

@@ -5,6 +5,7 @@
 #include <random>
 #include <sstream>
 #include <string>
+#include <utility>
 
 #include "kernels/common/problem.h"
 #include "kernels/common/tuning.h"
@@ -36,7 +37,8 @@ inline std::string describe(const Case& c) {
   const Problem& p = c.problem;
   std::ostringstream text;
   text << name_of(p.collective) << " ranks=" << p.ranks << " outer=" << p.outer
-       << " rows=" << p.rows;
+       << " rows=" << p.rows << " hidden=" << p.hidden << " widens=" << p.widens()
+       << " drops=" << p.drops_gathered;
   for (int i = 0; i < p.parts; ++i) text << " (n=" << p.n[i] << " k=" << p.k[i] << ")";
   text << " clusters=" << c.clusters;
   Tuning::for_each_field(c.tuning,
@@ -81,6 +83,14 @@ class Dice {
       p.rows = between(1, 32);
       p.k[0] = ceil_div<int>(p.k[0], 256) * 256;
     }
+    p.drops_gathered = gather && between(0, 1);
+    if (between(0, 3) == 0) p.partial.dtype = p.out.dtype = DType::kFloat32;
+    if (!whole && between(0, 3) == 0) {
+      p.hidden = true;
+      p.rows *= std::exchange(p.outer, 1);
+      (gather ? p.k : p.n)[0] =
+          8 * ranks * extent(gather ? 32 : 8, ceil_div(most_width / 8, ranks));
+    }
     return p;
   }
 
@@ -88,6 +98,7 @@ class Dice {
   Tuning tuning() {
     Tuning t{};
     t.hop_bytes = one_of({0, -1, 1 << 30});
+    t.hops = between(0, 2);
     if (between(0, 1) == 0) return t;
     const auto sometimes = [&](int least, int most) {
       return between(0, 1) ? between(least, most) : 0;
@@ -102,6 +113,7 @@ class Dice {
     t.pairing = between(-1, 1);
     t.splits = sometimes(-1, 5);
     t.movers = sometimes(-1, one_of({2, 300}));
+    t.stagers = sometimes(-1, one_of({2, 300}));
     return t;
   }
 

@@ -1,8 +1,10 @@
 // Groups of ranks, each a set of threads, run mixed calls through host_kernel.h.
 //
 //   protocol_check mixed RANKS CALLS
-//   protocol_check without WAIT
+//   protocol_check marks
 //   protocol_check fault NAME
+//
+// After any of these, `without STEP` leaves that step out.
 
 #include <sys/mman.h>
 
@@ -25,19 +27,28 @@ constexpr u64 kSecond = 1000000000;
 // The calls cross 2^32, and with it the 15 bits that a signature keeps.
 constexpr u64 kFirstSequence = (u64{1} << 32) - 5;
 
-enum Kind { kGather, kScatter, kTwoStep, kOneHop, kKinds };
+enum Kind { kGather, kScatter, kTwoStep, kOneHop, kTwoHops, kKinds };
 
 Plan random_plan(Dice& dice, Kind kind, int ranks) {
   const Collective collective = kind < kTwoStep ? Collective(kind) : Collective::kAllReduce;
   Tuning tuning = dice.tuning();
-  tuning.hop_bytes = kind == kOneHop ? 1 << 30 : -1;
+  const Route route = kind == kOneHop    ? Route::kOneHop
+                      : kind == kTwoHops ? Route::kTwoHops
+                                         : Route::kPulled;
+  tuning.hop_bytes = route == Route::kPulled ? -1 : 1 << 30;
+  tuning.hops = int(route);
   while (true) {
-    const Problem problem = dice.problem(collective, ranks, 600, kind == kGather ? 600 : 256);
+    const int rows = route == Route::kPulled ? 600 : dice.one_of({16, 16, 16, 160});
+    const Problem problem = dice.problem(collective, ranks, rows, kind == kGather ? 600 : 256);
     if (workspace_needed(problem) > kWorkspaceBytes) continue;
     const Plan plan = make_plan(problem, tuning, hopper(kClusters));
-    if (plan.one_hop == (kind == kOneHop)) return plan;
+    constexpr int kMostWords = 8192;
+    const int words = plan.total_rows * std::max(gathered_words(plan), output_words(plan));
+    if (plan.route == route && words <= kMostWords) return plan;
   }
 }
+
+Step omitted = Step::kNone;
 
 // Differs for every call, rank and place.
 Word input_word(int call, int rank, int row, int column) {
@@ -47,23 +58,31 @@ Word input_word(int call, int rank, int row, int column) {
 
 bool is_right(const Launch& launch, int call, int rank) {
   const Plan& plan = launch.plan;
+  const int segment = plan.segment.value, words = output_words(plan);
   const bool scatters = plan.collective == Collective::kReduceScatter;
-  const int segment = plan.segment.value;
   bool right = true;
-  for (int i = 0; i < int(launch.out.size()); ++i) {
-    const int local = i / plan.strips;
+  for (int local = 0; local < plan.output_rows; ++local) {
+    const bool dealt = scatters && !plan.hidden;
     const int row =
-        scatters ? (local / segment * plan.ranks + rank) * segment + local % segment : local;
-    Word expected = 0;
-    for (int slice = 0; slice < plan.slices; ++slice) {
-      const Word x = input_word(call, row / segment % plan.ranks, row, slice);
-      right &= launch.gathered[row * plan.slices + slice] == x;
-      expected += x;
+        dealt ? (local / segment * plan.ranks + rank) * segment + local % segment : local;
+    Word row_sum = 0;
+    for (int i = 0; i < gathered_words(plan); ++i) {
+      const int byte = i * word_spacing(plan);
+      const int owner =
+          plan.hidden ? byte / (plan.row_bytes / plan.ranks) : row / segment % plan.ranks;
+      const Word x = input_word(call, owner, row, byte);
+      right &= !plan.keeps_gathered || launch.gathered[row * gathered_words(plan) + i] == x;
+      row_sum += x;
     }
-    for (int peer = 0; plan.collective != Collective::kAllGather && peer < plan.ranks; ++peer) {
-      expected += input_word(call, peer, row, i % plan.strips);
+    for (int i = 0; i < words; ++i) {
+      const int panels = 1 << plan.wide;
+      const int column = plan.hidden ? (i / panels * plan.ranks + rank) * panels + i % panels : i;
+      Word expected = row_sum;
+      for (int peer = 0; !plan.gathers() && peer < plan.ranks; ++peer) {
+        expected += input_word(call, peer, row, column);
+      }
+      right &= launch.out[local * words + i] == expected;
     }
-    right &= launch.out[i] == expected;
   }
   return right;
 }
@@ -99,7 +118,7 @@ class World {
 
   Launch launch(const Plan& plan, int call, int rank) {
     const auto input = [=](int row, int column) { return input_word(call, rank, row, column); };
-    return {plan, &group(rank), rank, kWorkspaceBytes, input, [] {}};
+    return {plan, &group(rank), rank, kWorkspaceBytes, input, [] {}, omitted};
   }
 
   template <typename Body>
@@ -111,7 +130,7 @@ class World {
   bool counters_are_zero(int rank) {
     const Group& own = group(rank);
     return (own.blocks_entered | own.blocks_exited | own.next_tile | own.next_transfer |
-            own.realignments_claimed | own.realignments_done) == 0 &&
+            own.next_stage | own.realignments_claimed | own.realignments_done) == 0 &&
            std::ranges::count(memory_[rank].rows_done, 0u) == kRowCounters;
   }
 
@@ -136,7 +155,7 @@ class World {
 };
 
 // Ranks meet only through the protocol, and fall behind at random between calls and within them.
-void run_mixed(int ranks, int calls, Wait omitted) {
+void run_mixed(int ranks, int calls) {
   World world(ranks);
   Dice dice(ranks);
   std::vector<Plan> plans;
@@ -155,7 +174,6 @@ void run_mixed(int ranks, int calls, Wait omitted) {
         if (countdown.fetch_sub(1, std::memory_order_relaxed) != 0) return;
         std::this_thread::sleep_for(std::chrono::milliseconds(3));
       };
-      launch.omitted = omitted;
       if (skew.between(0, 7) == 0) launch.stand_in.resize(kRealignedPieces);
       run_kernel(launch, kClusters, skew.between(0, 3) == 0);
       wrong_calls[rank] += !is_right(launch, call, rank);
@@ -165,6 +183,28 @@ void run_mixed(int ranks, int calls, Wait omitted) {
     EXPECT(wrong_calls[rank] == 0 && world.report(rank).kind == FaultKind::kNone);
     EXPECT(world.group(rank).sequence == kFirstSequence + calls && world.counters_are_zero(rank));
   }
+}
+
+// A packet's mark recurs after 2^31 calls. Rank 1 is then late, so old packets are read if any are
+// left.
+void run_marks(Kind kind) {
+  constexpr int kRanks = 3;
+  World world(kRanks);
+  Dice dice(kind);
+  const Plan packets = random_plan(dice, kind, kRanks), other = random_plan(dice, kGather, kRanks);
+  std::atomic<int> wrong_calls = 0;
+  for (int call = 0; call < 4; ++call) {
+    world.on_every_rank([&](int rank) {
+      if (call == 3) world.group(rank).sequence = kFirstSequence + (u64{1} << 31);
+      Launch launch = world.launch(call % 3 == 0 ? packets : other, call, rank);
+      const auto until = std::chrono::steady_clock::now() + std::chrono::milliseconds(300);
+      if (call == 3 && rank == 1)
+        launch.before_work = [=] { std::this_thread::sleep_until(until); };
+      run_kernel(launch, kClusters, false);
+      wrong_calls += !is_right(launch, call, rank);
+    });
+  }
+  EXPECT(wrong_calls == 0);
 }
 
 // A good call, one in which rank 1 is at fault, and one more.
@@ -177,7 +217,7 @@ void run_fault(FaultKind fault, Kind kind) {
   World world(ranks);
   Dice dice(kind);
   const Plan plan = random_plan(dice, kind, ranks);
-  const Plan other = random_plan(dice, Kind((kind + dice.between(0, 3)) % kKinds), ranks);
+  const Plan other = random_plan(dice, Kind((kind + dice.between(0, 4)) % kKinds), ranks);
   world.on_every_rank([&](int rank) {
     Launch launch = world.launch(plan, 0, rank);
     run_kernel(launch, kClusters, false);
@@ -213,15 +253,18 @@ void run_fault(FaultKind fault, Kind kind) {
   }
 }
 
-const std::map<std::string, Wait> kWaits = {{"steward_signature", Wait::kSteward},
-                                            {"mover_signature", Wait::kMover},
-                                            {"staged", Wait::kStaged},
-                                            {"arrival", Wait::kArrival},
-                                            {"partial", Wait::kPartial},
-                                            {"inbox", Wait::kInbox},
-                                            {"summed", Wait::kSummed},
-                                            {"shares", Wait::kShares},
-                                            {"realignment", Wait::kRealignment}};
+const std::map<std::string, Step> kSteps = {{"steward_signature", Step::kSteward},
+                                            {"stager_signature", Step::kStager},
+                                            {"staged", Step::kStaged},
+                                            {"arrival", Step::kArrival},
+                                            {"partial", Step::kPartial},
+                                            {"inbox", Step::kInbox},
+                                            {"second_hop", Step::kSecondHop},
+                                            {"clearing", Step::kClearing},
+                                            {"abort", Step::kAbort},
+                                            {"summed", Step::kSummed},
+                                            {"shares", Step::kShares},
+                                            {"realignment", Step::kRealignment}};
 
 const std::map<std::string, FaultKind> kFaults = {{"absent", FaultKind::kAbsent},
                                                   {"silent", FaultKind::kSilent},
@@ -235,10 +278,11 @@ const std::map<std::string, FaultKind> kFaults = {{"absent", FaultKind::kAbsent}
 int main(int count, char** arguments) {
   using namespace jax_overlap;
   const std::vector<std::string> words(arguments + 1, arguments + count);
+  if (words.size() > 2 && words.end()[-2] == "without") omitted = kSteps.at(words.back());
   if (words.at(0) == "mixed") {
-    run_mixed(std::stoi(words.at(1)), std::stoi(words.at(2)), Wait::kNone);
-  } else if (words[0] == "without") {
-    run_mixed(3, 200, kWaits.at(words.at(1)));
+    run_mixed(std::stoi(words.at(1)), std::stoi(words.at(2)));
+  } else if (words[0] == "marks") {
+    for (Kind kind : {kOneHop, kTwoHops}) run_marks(kind);
   } else {
     EXPECT(words[0] == "fault");
     std::vector<std::jthread> groups;

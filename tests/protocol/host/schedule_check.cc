@@ -71,12 +71,21 @@ void for_each_strip(const Plan& plan, int rank, Visit visit) {
 
 void check_rows(const Problem& problem, const Plan& plan) {
   const bool whole = problem.collective == Collective::kAllReduce;
-  EXPECT(plan.total_rows == problem.outer * problem.rows * (whole ? 1 : problem.ranks));
+  EXPECT(plan.total_rows ==
+         problem.outer * problem.rows * (whole || problem.hidden ? 1 : problem.ranks));
   EXPECT(plan.dealt_rows >= plan.total_rows);
-  EXPECT(plan.dealt_rows == plan.owned_rows * (plan.one_hop ? 1 : plan.ranks));
-  EXPECT(plan.blocks == ceil_div(plan.dealt_rows, kBlockRows) * plan.splits);
-  EXPECT(plan.splits == 1 || (plan.one_hop && plan.side_by_side && plan.blocks == plan.splits));
+  EXPECT(plan.dealt_rows == plan.owned_rows * (plan.deals_rows ? plan.ranks : 1));
+  EXPECT(plan.splits == 1 || (plan.pushes() && plan.side_by_side && plan.blocks == plan.splits));
   EXPECT(plan.splits * plan.ranks <= kMaxRanks);
+  int next = 0;
+  for (int block = 0; block < plan.blocks / plan.splits; ++block) {
+    EXPECT(block_start(plan, block) == next);
+    const int rows = block_end(plan, block) - next;
+    EXPECT(rows > 0 && rows <= kBlockRows);
+    EXPECT(!plan.on_grid || owner_of(plan, next).run_after >= rows);
+    next += rows;
+  }
+  EXPECT(next == plan.dealt_rows);
   const int segment = whole ? plan.owned_rows : int(problem.rows);
   for (int row = 0; row < plan.dealt_rows; ++row) {
     const OwnedRow at = owner_of(plan, row);
@@ -90,14 +99,20 @@ void check_rows(const Problem& problem, const Plan& plan) {
 void check_columns(const Problem& problem, const Plan& plan) {
   const bool gather = problem.collective == Collective::kAllGather;
   int strip = 0, steps = 0;
-  for (int output = 0; output < (gather ? problem.parts : 1); ++output) {
-    for (int column = 0; column < problem.n[output]; column += kStripColumns) {
-      const StripPlace place = locate_strip(plan, strip++);
-      EXPECT(place.output == output && place.column == column);
+  const int owners = problem.hidden && !gather ? problem.ranks : 1;
+  for (int output = 0; output < problem.outputs(); ++output) {
+    const int columns = int(problem.n[output]) / owners;
+    for (int column = 0; column < columns; column += kStripColumns) {
+      for (int owner = 0; owner < owners; ++owner) {
+        const int own_panel = column / kStripColumns << plan.wide;
+        EXPECT(gather || partial_panel(plan, owner, own_panel) == strip << plan.wide);
+        const StripPlace place = locate_strip(plan, strip++);
+        EXPECT(place.output == output && place.column == owner * columns + column);
+      }
     }
   }
   EXPECT(strip == plan.strips);
-  for (; strip < plan.strips + kClusterBlocks * kMaxTileStrips; ++strip) {
+  for (; gather && strip < plan.strips + kClusterBlocks * kMaxTileStrips; ++strip) {
     const StripPlace place = locate_strip(plan, strip);
     EXPECT(place.output < plan.outputs && place.column >= problem.n[place.output]);
   }
@@ -107,6 +122,7 @@ void check_columns(const Problem& problem, const Plan& plan) {
     steps += plan.part_steps[part];
   }
   EXPECT(steps == plan.steps);
+  EXPECT(plan.prefetched_steps < plan.part_steps[0]);  // The last may be short.
 }
 
 void check_tiles(const Plan& plan, int rank) {
@@ -129,97 +145,117 @@ void check_tiles(const Plan& plan, int rank) {
 
 // ---- All-gather ----
 
-// Returns the ticket that posts each staged flag. Every rank has to stage alike.
-std::map<int, int> check_stages(const Problem& problem, const Plan& plan) {
-  EXPECT(u64(plan.owned_rows) * plan.row_bytes <= workspace_needed(problem));
+// Returns the stage that posts each flag. Stages wait for nothing, and every rank makes the same.
+std::map<int, Transfer> check_stages(const Problem& problem, const Plan& plan) {
+  EXPECT(plan.movers >= 1 && plan.stagers >= 1);  // Tiles wait for both.
+  EXPECT(plan.piece_rows <= kGatherRows &&
+         plan.piece_rows * plan.pieces_per_chunk.value == kBlockRows);
+  EXPECT(u64(plan.owned_rows) * plan.shard_row_bytes.value <= workspace_needed(problem));
   EXPECT(plan.slices == ceil_div(int(problem.k[0]) * problem.x.bytes(), kSliceBytes));
-  Coverage staged(ceil_div(plan.owned_rows, kGatherRows), plan.slices);
+  Coverage staged(ceil_div(plan.owned_rows, plan.piece_rows),
+                  ceil_div(plan.shard_row_bytes.value, kSliceBytes));
   Indices flags(kFlagsPerPeer);
-  std::map<int, int> ticket_of_flag;
-  for (int ticket = 0; ticket < plan.transfers; ++ticket) {
-    const Transfer stage = transfer_at(plan, 0, ticket);
-    for (int rank = 1; rank < plan.ranks; ++rank) {
-      const Transfer other = transfer_at(plan, rank, ticket);
-      EXPECT(other.kind == stage.kind);
-      EXPECT(stage.kind == TransferKind::kPull ||
-             (other.row == stage.row && other.column == stage.column));
-    }
-    if (stage.kind != TransferKind::kStage) continue;
-    EXPECT(stage.row % kGatherRows == 0);
-    staged.add(stage.row / kGatherRows, stage.column);
+  std::map<int, Transfer> stage_of_flag;
+  for (int ticket = 0; ticket < plan.stages; ++ticket) {
+    const Transfer stage = stage_at(plan, ticket);
+    EXPECT(stage.row % plan.piece_rows == 0);
+    staged.add(stage.row / plan.piece_rows, stage.column);
     flags.take(staged_flag(plan, stage.row, stage.column));
-    ticket_of_flag[staged_flag(plan, stage.row, stage.column)] = ticket;
+    stage_of_flag[staged_flag(plan, stage.row, stage.column)] = stage;
   }
   EXPECT(staged.all(1));
-  return ticket_of_flag;
+  return stage_of_flag;
 }
 
-void check_pulls(const Plan& plan, int rank, const std::map<int, int>& ticket_of_flag) {
-  Coverage pulled(plan.blocks * kGatherPiecesPerBlock, plan.slices);
+void check_pulls(const Plan& plan, int rank, const std::map<int, Transfer>& stage_of_flag) {
+  const int pieces = plan.pieces_per_chunk.value;
+  Coverage pulled(plan.blocks * pieces, plan.slices);
   // The last block zeroes this many counters.
   Coverage counted(plan.blocks * plan.slices, 1);
   EXPECT(plan.blocks * plan.slices <= kRowCounters);
   for (int ticket = 0; ticket < plan.transfers; ++ticket) {
     const Transfer pull = transfer_at(plan, rank, ticket);
-    if (pull.kind == TransferKind::kStage) continue;
-    EXPECT(pull.kind == TransferKind::kPull && pull.row % kGatherRows == 0);
-    pulled.add(pull.row / kGatherRows, pull.column);
+    EXPECT(pull.kind == TransferKind::kPull && pull.row % plan.piece_rows == 0);
+    pulled.add(pull.row / plan.piece_rows, pull.column);
     counted.add(arrival_counter(plan, pull.row / kBlockRows, pull.column), 0);
-    int checked_flag = -1;
-    for (int row = pull.row; row < pull.row + kGatherRows; ++row) {
-      const OwnedRow source = owner_of(plan, std::min(row, plan.total_rows - 1));
-      const int flag = staged_flag(plan, source.local, pull.column);
-      if (source.owner == rank || flag == checked_flag) continue;
-      checked_flag = flag;
-      // The flag belongs to the piece with this row, which comes earlier in its owner's queue.
-      const int posted_by = ticket_of_flag.at(flag);
-      const Transfer stage = transfer_at(plan, source.owner, posted_by);
-      EXPECT(u32(source.local - stage.row) < kGatherRows && stage.column == pull.column);
-      EXPECT(posted_by < ticket);
+    const int start = slice_at(plan, rank, pull.column) * kSliceBytes;
+    // A piece's corners await the flags of the stages that hold them.
+    for (int row : {pull.row, pull.row + plan.piece_rows - 1}) {
+      for (int byte : {start, std::min(start + kSliceBytes, plan.row_bytes) - kVectorBytes}) {
+        const ShardPlace source = origin_of(plan, std::min(row, plan.total_rows - 1), byte);
+        const int slice = source.byte / kSliceBytes;
+        const Transfer& stage = stage_of_flag.at(staged_flag(plan, source.row, slice));
+        EXPECT(u32(source.row - stage.row) < u32(plan.piece_rows) && stage.column == slice);
+        EXPECT(source.owner != rank || !is_read_in_place(plan, rank, source.row, source.byte));
+      }
     }
   }
-  EXPECT(pulled.all(1));
-  EXPECT(counted.all(kGatherPiecesPerBlock));
-
+  // What no pull brings, tiles read from the rank's own x.
   for (int block = 0; block < plan.blocks; ++block) {
-    if (!lies_in_own_shard(plan, rank, block)) continue;
-    for (int row : {block * kBlockRows, (block + 1) * kBlockRows - 1}) {
-      const OwnedRow at = owner_of(plan, row);
-      EXPECT(at.owner == rank && at.local == row - rank * plan.segment.value);
+    for (int place = 0; place < plan.slices; ++place) {
+      const bool own = place < plan.own_slices || lies_in_own_shard(plan, rank, block);
+      EXPECT(counted.at(arrival_counter(plan, block, place), 0) == (own ? 0 : pieces));
+      for (int i = 0; i < pieces; ++i) EXPECT(pulled.at(block * pieces + i, place) == !own);
+      if (!own) continue;
+      const int start = slice_at(plan, rank, place) * kSliceBytes;
+      const ShardPlace first = origin_of(plan, block * kBlockRows, start);
+      const int last_row = std::min((block + 1) * kBlockRows, plan.total_rows) - 1;
+      const ShardPlace last =
+          origin_of(plan, last_row, std::min(start + kSliceBytes, plan.row_bytes) - kVectorBytes);
+      EXPECT(first.owner == rank && last.owner == rank &&
+             last.row - first.row == last_row % kBlockRows);
+      EXPECT(is_read_in_place(plan, rank, first.row, first.byte) &&
+             is_read_in_place(plan, rank, last.row, last.byte));
     }
   }
+}
+
+// A tile's legs take each step once, in the order of the slices that it waits for.
+void check_legs(const Plan& plan, int rank) {
+  Coverage taken(plan.steps, 1);
+  for (int step = 0, index = 0, place = 0; step < plan.steps; ++index) {
+    const Leg leg = leg_at(plan, rank, index);
+    EXPECT(index < kMaxParts && leg.end > step && leg.end <= plan.steps);
+    EXPECT(leg.x_start == leg.w_start - (leg.x == 1 ? rank * plan.shard_row_bytes.value : 0));
+    for (int byte = leg.w_start; step < leg.end; ++step, byte += kStepBytes) {
+      place += step == steps_in(plan, rank, place + 1);
+      EXPECT(byte / kSliceBytes == slice_at(plan, rank, place) &&
+             (leg.x == 1) == (place < plan.own_slices));
+      taken.add(byte / kStepBytes, 0);
+    }
+  }
+  EXPECT(taken.all(1) && steps_in(plan, rank, plan.slices) == plan.steps);
 }
 
 // ---- Reductions ----
 
 // Returns the flags that the partial tiles post to each owner.
 Indices check_partials(const Problem& problem, const Plan& plan) {
-  const u64 end = partial_offset(plan.total_rows, plan.strips - 1, plan.total_rows, 0) /
-                  kStripRowBytes * kStripRowBytes;
-  EXPECT(plan.splits == 1 || split_offset(plan, 1) == int(end));
-  EXPECT(end * plan.splits <= (plan.one_hop ? kInboxSlotBytes : workspace_needed(problem)));
+  const u64 end = u64(plan.total_rows) * (plan.strips << plan.wide) * kPanelRowBytes;
+  EXPECT(end <= workspace_needed(problem));
   EXPECT(end <= u64{1} << 32);  // The movers' offsets have 32 bits.
   EXPECT(plan.chunks == ceil_div(plan.owned_rows, kBlockRows));
-  Indices flags(plan.one_hop ? kInboxFlags : kFlagsPerPeer), counters(kRowCounters);
-  for (int chunk = 0; chunk < plan.chunks * plan.splits; ++chunk) {
-    for (int strip = 0; strip < plan.strips; ++strip) {
+  Indices flags(kFlagsPerPeer), counters(kRowCounters);
+  for (int chunk = 0; chunk < plan.chunks; ++chunk) {
+    for (int strip = 0; strip < plan.own_strips; ++strip) {
       flags.take(partial_flag(plan, chunk, strip));
-      for (int owner = 0; owner < plan.ranks && !plan.one_hop; ++owner) {
+      for (int owner = 0; owner < plan.ranks; ++owner) {
         counters.take(partial_counter(plan, owner, chunk, strip));
       }
     }
   }
-  if (plan.one_hop) return flags;
+  if (plan.hidden) return flags;
 
   // Shares follow one another without a gap, and each lies in one block and one chunk.
   Coverage stored(plan.ranks, plan.chunks);
   int next = 0;
-  for (int row = 0; row < plan.blocks * kBlockRows; ++row) {
+  for (int row = 0, block = 0; row < plan.dealt_rows; ++row) {
+    block += row == block_end(plan, block);
     const ChunkShare share = share_from(plan, row);
     if (share.rows == 0) continue;
     EXPECT(row == next);
     next += share.rows;
-    EXPECT((next - 1) / kBlockRows == row / kBlockRows);
+    EXPECT(next <= block_end(plan, block));
     for (int inside = row; inside < next; ++inside) {
       const OwnedRow at = owner_of(plan, inside);
       EXPECT(at.owner == share.owner && at.local / kBlockRows == share.chunk);
@@ -235,11 +271,12 @@ Indices check_partials(const Problem& problem, const Plan& plan) {
 // Tiles of a reduction wait for no transfer, and sums only for tiles. So the queues cannot block
 // one another if every spread comes after its sum, and all ranks share one order.
 void check_sums(const Plan& plan, Indices flags) {
-  const bool spreads = plan.collective == Collective::kAllReduce && !plan.one_hop;
+  const bool spreads = plan.collective == Collective::kAllReduce;
   EXPECT(spreads == (plan.transfers > plan.sums));
   EXPECT(plan.piece_rows > 0 && kBlockRows % plan.piece_rows == 0);
   const int pieces = ceil_div(plan.owned_rows, plan.piece_rows);
-  Coverage summed(pieces, plan.strips), spread(pieces, plan.strips);
+  const int panels = plan.own_strips << plan.wide;
+  Coverage summed(pieces, panels), spread(pieces, panels);
   std::vector<Transfer> sum_of_piece(plan.sums, {TransferKind::kStage, 0, 0, 0});
   for (int ticket = 0; ticket < plan.transfers; ++ticket) {
     const Transfer transfer = transfer_at(plan, 0, ticket);
@@ -250,8 +287,9 @@ void check_sums(const Plan& plan, Indices flags) {
     Transfer& sum = sum_of_piece.at(transfer.piece);
     if (transfer.kind == TransferKind::kSum) {
       // Even a piece past the last row awaits its chunk's flag.
-      EXPECT(transfer.row / kBlockRows < plan.chunks && transfer.column < plan.strips);
-      EXPECT(flags.has(partial_flag(plan, transfer.row / kBlockRows, transfer.column)));
+      EXPECT(transfer.row / kBlockRows < plan.chunks && transfer.column < panels);
+      EXPECT(
+          flags.has(partial_flag(plan, transfer.row / kBlockRows, transfer.column >> plan.wide)));
       if (spreads) flags.take(summed_flag(plan, transfer.piece));
       sum = transfer;
     } else {
@@ -266,12 +304,30 @@ void check_sums(const Plan& plan, Indices flags) {
   EXPECT(spread.all(spreads ? 1 : 0));
 }
 
+// Every word of the output has one cell in each of a slot's arrays, and all of those fit.
+void check_cells(const Plan& plan) {
+  const int arrays = plan.splits + (plan.route == Route::kTwoHops);
+  EXPECT(std::int64_t(arrays) * plan.cells * kVectorBytes <= inbox_slot_bytes(plan.ranks));
+  EXPECT(plan.transfers == ceil_div(plan.cells, kCellsPerPiece));
+  constexpr int kWordBytes = 4;
+  Coverage words(plan.owned_rows, plan.row_bytes / kWordBytes);
+  for (int cell = 0; cell < plan.cells; ++cell) {
+    const CellPlace at = locate_cell(plan, cell);
+    EXPECT(cell_index(plan, 1, at.group, at.local_row, at.across) == plan.cells + cell);
+    for (int word : {0, 1}) {
+      const int byte = at.group * kGroupBytes + word_offset(plan.wide, at.across, word);
+      if (byte < plan.row_bytes) words.add(at.local_row, byte / kWordBytes);
+    }
+  }
+  EXPECT(words.all(1));
+}
+
 // ---- Rotation ----
 
 // Where rank 0 works on `row`, this is where `rank` works.
 int rotated(const Plan& plan, int rank, int row) {
-  if (plan.one_hop) return row;
-  if (plan.collective == Collective::kAllGather) {
+  if (!plan.deals_rows || plan.pushes()) return row;
+  if (plan.gathers() && !plan.on_grid) {
     // Segments off the block grid move by the nearest whole blocks above.
     const int shift = ceil_div(rank * plan.segment.value, kBlockRows) * kBlockRows;
     return (row + shift) % (plan.blocks * kBlockRows);
@@ -282,8 +338,7 @@ int rotated(const Plan& plan, int rank, int row) {
 
 // A reduction's blocks off the grid straddle owners, so no rotation maps them onto one another.
 bool rotates(const Plan& plan) {
-  return plan.collective == Collective::kAllGather || plan.one_hop ||
-         plan.segment.value % kBlockRows == 0;
+  return plan.gathers() || !plan.deals_rows || plan.pushes() || plan.on_grid;
 }
 
 void check_rotation(const Plan& plan, int rank) {
@@ -293,7 +348,7 @@ void check_rotation(const Plan& plan, int rank) {
       EXPECT(tile.strip == base.strip && tile.strips == base.strips);
       EXPECT((tile.block < plan.blocks) == (base.block < plan.blocks));
       if (base.block >= plan.blocks || !rotates(plan)) continue;
-      EXPECT(tile.block * kBlockRows == rotated(plan, rank, base.block * kBlockRows));
+      EXPECT(block_start(plan, tile.block) == rotated(plan, rank, block_start(plan, base.block)));
     }
   }
   for (int ticket = 0; ticket < plan.transfers; ++ticket) {
@@ -313,7 +368,6 @@ std::map<std::string, int> tally;
 void check_plan(const Case& c) {
   EXPECT(check_limits(c.problem).empty());
   const Plan plan = make_plan(c.problem, c.tuning, hopper(c.clusters));
-  EXPECT(plan.movers >= 1);  // A gather's tiles wait for them.
   check_rows(c.problem, plan);
   check_columns(c.problem, plan);
   for (int rank = 0; rank < plan.ranks; ++rank) {
@@ -321,14 +375,21 @@ void check_plan(const Case& c) {
     check_rotation(plan, rank);
   }
   if (plan.collective == Collective::kAllGather) {
-    const std::map<int, int> ticket_of_flag = check_stages(c.problem, plan);
-    for (int rank = 0; rank < plan.ranks; ++rank) check_pulls(plan, rank, ticket_of_flag);
+    const std::map<int, Transfer> stage_of_flag = check_stages(c.problem, plan);
+    for (int rank = 0; rank < plan.ranks; ++rank) {
+      check_pulls(plan, rank, stage_of_flag);
+      check_legs(plan, rank);
+    }
+  } else if (plan.pushes()) {
+    check_cells(plan);
   } else {
     check_sums(plan, check_partials(c.problem, plan));
   }
   ++tally[plan.side_by_side ? "side_by_side" : "stacked"];
-  ++tally[plan.segment.value % kBlockRows == 0 ? "on_grid" : "off_grid"];
-  ++tally[plan.one_hop ? "one_hop" : "workspace"];
+  ++tally[plan.padding != 0 ? "padded" : plan.on_grid ? "on_grid" : "off_grid"];
+  ++tally[!plan.pushes() ? "workspace" : plan.deals_rows ? "two_hops" : "one_hop"];
+  if (plan.hidden) ++tally["hidden"];
+  if (plan.wide) ++tally["wide"];
   if (plan.tail_strips < plan.tile_strips) ++tally["narrow_tail"];
   if (plan.splits > 1) ++tally["split"];
   if (plan.tile_sweep.middle > 0) ++tally["several_bands"];

@@ -13,12 +13,11 @@ import pytest
 
 WAITS = [
     "steward_signature",
-    "mover_signature",
+    "stager_signature",
     "staged",
     "arrival",
     "partial",
     "shares",
-    "inbox",
     "summed",
     "realignment",
 ]
@@ -72,4 +71,24 @@ def test_a_fault_gives_nan_on_every_rank_and_names_the_culprit(run, fault):
 
 @pytest.mark.parametrize("wait", WAITS)
 def test_the_sanitizer_reports_a_removed_wait(run, wait):
-    assert "ThreadSanitizer: data race" in run("without", wait).stderr
+    assert "ThreadSanitizer: data race" in run("mixed", 3, 200, "without", wait).stderr
+
+
+def test_no_old_packet_passes_for_a_new_one_when_its_mark_recurs(run):
+    done = run("marks")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("step", "scenario", "failure"),
+    [
+        ("inbox", ["marks"], "wrong_calls"),
+        ("second_hop", ["marks"], "wrong_calls"),
+        ("clearing", ["marks"], "wrong_calls"),
+        ("abort", ["fault", "absent"], "is_nan"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_packets_need_each_of_their_steps(run, step, scenario, failure):
+    """They are atomic, so the sanitizer sees nothing, and the results have to tell."""
+    assert failure in run(*scenario, "without", step).stderr

@@ -31,8 +31,11 @@ def check(compile_host_test):
 def test_random_problems_and_tunings(check, collective):
     tally = check("random", COLLECTIVES.index(collective), 4000)
     features = ["on_grid", "off_grid", "stacked", "side_by_side", "narrow_tail", "several_bands"]
-    if collective == "all_reduce":
-        features += ["one_hop", "workspace", "split"]
+    features += {
+        "all_gather": ["wide", "hidden"],
+        "reduce_scatter": ["wide", "hidden", "padded"],
+        "all_reduce": ["wide", "padded", "one_hop", "two_hops", "workspace", "split"],
+    }[collective]
     assert all(tally.get(feature, 0) >= 50 for feature in features), tally
 
 

@@ -1,7 +1,7 @@
 /* The protocol of kernels/protocol/protocol.h, as the steward and mover warps use it.
  *
- * Each rank runs CALLS kernels in order, and every sequence of the four kinds of call is explored.
- * A kernel has CLUSTERS clusters, each with a worker for its tiles and one for its transfers.
+ * Each rank runs CALLS kernels in order, and every sequence of the five kinds of call is explored.
+ * A kernel has CLUSTERS clusters, each with workers for its tiles, its transfers and its stages.
  * Memory is sequentially consistent. A cell of data holds a stamp that names its call and content,
  * and every read asserts the stamp, so a read that comes too early or too late fails.
  *
@@ -21,7 +21,7 @@
 #define NOTHING 0
 #define STORER_SIGNATURE_WAIT 1
 #define MOVER_SIGNATURE_WAIT 2
-#define ONE_HOP_SIGNATURE_WAIT 3
+#define PACKET_SIGNATURE_WAIT 3
 #define STAGED_WAIT 4
 #define ARRIVAL_WAIT 5
 #define PARTIAL_WAIT 6
@@ -34,6 +34,11 @@
 #define QUEUE_ORDER 13
 #define FIRST_MOVER 14
 #define INDEPENDENT_EXIT 15
+#define SECOND_HOP_WAIT 16
+#define CLEARING 17
+#define SECOND_HOP_CLEARING 18
+#define FIRST_STAGER 19
+#define STAGER_SIGNATURE_WAIT 20
 #define LACKS(safeguard) (WITHOUT == safeguard)
 
 /* Kinds of call. */
@@ -41,6 +46,8 @@
 #define SCATTER 2
 #define TWO_STEP 3
 #define ONE_HOP 4
+#define TWO_HOPS 5
+#define KINDS 5
 
 /* Contents of a cell. */
 #define SHARD 1
@@ -54,15 +61,20 @@
 #define TILE 3
 #define MOVER_AWAITS 4
 #define TRANSFER 5
-#define LEAVE 6
+#define SECOND_HOP 6
+#define STAGER_AWAITS 7
+#define STAGE 8
+#define LEAVE 9
 
 #define CELLS (RANKS * PIECES)
+#define ROLES 3
+#define STAMPS 16  /* Of one call. */
 
 typedef Writer {                /* One writer's part of a mailbox. */
   byte signature[2];
   byte flag[2 * PIECES];        /* Staged or partial pieces, then summed ones. */
-  byte inbox_flag[2 * PIECES];  /* By parity. */
-  byte inbox[2 * PIECES];
+  byte inbox[2 * PIECES];       /* By parity: packets of partial products, */
+  byte sums[2 * PIECES];        /* and of a second hop. */
 }
 
 typedef Worker {
@@ -77,14 +89,14 @@ typedef Rank {
 
   byte sequence = 1;
   bit fault;
-  byte entered, exited, next_tile, next_transfer;
+  byte entered, exited, next_tile, next_transfer, next_stage;
   bit arrived[CELLS];
-  Worker worker[2 * CLUSTERS];
+  Worker worker[ROLES * CLUSTERS];
 
   byte kind;
   bit odd_shape;
   bit crowded;    /* Another kernel leaves room for one cluster at a time. */
-  byte finished;  /* Tiles and transfers done with the right data. */
+  byte finished;  /* Tiles, transfers and stages done with the right data. */
 }
 
 Rank ranks[RANKS];
@@ -97,7 +109,9 @@ hidden byte i, j, k, slowest;
 #define index (_pid / RANKS)
 #define me ranks[rank]
 #define self me.worker[index]
-#define partner me.worker[index ^ 1]
+#define mover me.worker[index + 1]
+#define stager me.worker[index + 2]
+#define PUSHES (me.kind >= ONE_HOP)
 #define PEER(distance) ((rank + (distance)) % RANKS)
 #define ALL_PEERS(holds) (holds(PEER(1)) && holds(PEER(RANKS - 1)))
 #define ANY_PEER(holds) (holds(PEER(1)) || holds(PEER(RANKS - 1)))
@@ -106,21 +120,21 @@ hidden byte i, j, k, slowest;
   ranks[PEER(1)].from[rank].field = value; ranks[PEER(RANKS - 1)].from[rank].field = value
 #define TO_ALL(field, value) me.from[rank].field = value; TO_PEERS(field, value)
 
-#define STAMP(content) (me.sequence * 8 + content)
+#define STAMP(content) (me.sequence * STAMPS + content)
 #define SLOT (LACKS(SECOND_SIGNATURE_SLOT) -> 0 : me.sequence % 2)
 #define INBOX(piece) ((LACKS(SECOND_INBOX) -> 0 : me.sequence % 2) * PIECES + piece)
 
 /* ---- Signatures ---- */
 
-#define SIGNATURE STAMP(me.kind - 1 + 4 * me.odd_shape)
-#define ENTERED(peer) (me.from[peer].signature[SLOT] / 8 == me.sequence)
+#define SIGNATURE STAMP(me.kind - 1 + KINDS * me.odd_shape)
+#define ENTERED(peer) (me.from[peer].signature[SLOT] / STAMPS == me.sequence)
 #define MATCHES(peer) \
   (LACKS(SIGNATURE_COMPARISON) -> ENTERED(peer) : me.from[peer].signature[SLOT] == SIGNATURE)
 #define DIFFERS(peer) (ENTERED(peer) && !MATCHES(peer))
 
 #define STORER_WAITS ((me.kind == SCATTER || me.kind == TWO_STEP) && !LACKS(STORER_SIGNATURE_WAIT))
 #define MOVER_WAITS \
-  (me.kind == ONE_HOP -> !LACKS(ONE_HOP_SIGNATURE_WAIT) : !LACKS(MOVER_SIGNATURE_WAIT))
+  (PUSHES -> !LACKS(PACKET_SIGNATURE_WAIT) : !LACKS(MOVER_SIGNATURE_WAIT))
 
 /* ---- Queues ---- */
 
@@ -129,13 +143,16 @@ hidden byte i, j, k, slowest;
 #define TILE_OWNER PEER(self.ticket + 1)
 #define TILE_PIECE (self.ticket / RANKS)
 
-/* A gather stages, then pulls. A two-step all-reduce alternates sums and spreads. */
-#define TRANSFERS (me.kind == GATHER -> CELLS : (me.kind == TWO_STEP -> 2 * PIECES : PIECES))
+#define STAGES (me.kind == GATHER -> PIECES : 0)
+
+/* A gather pulls from each peer in turn. A two-step all-reduce alternates sums and spreads. */
+#define TRANSFERS \
+  (me.kind == GATHER -> CELLS - PIECES : (me.kind == TWO_STEP -> 2 * PIECES : PIECES))
 #define ALTERNATES (me.kind == TWO_STEP && !LACKS(QUEUE_ORDER))
-#define PIECE (ALTERNATES -> self.ticket / 2 : self.ticket % PIECES)
-#define SOURCE PEER(self.ticket / PIECES)
-#define IS_STAGE (me.kind == GATHER && self.ticket < PIECES)
-#define IS_PULL (me.kind == GATHER && self.ticket >= PIECES)
+#define IS_PULL (me.kind == GATHER)
+#define PIECE \
+  (IS_PULL -> self.ticket / (RANKS - 1) : (ALTERNATES -> self.ticket / 2 : self.ticket % PIECES))
+#define SOURCE PEER(1 + self.ticket % (RANKS - 1))
 #define IS_SPREAD (me.kind == TWO_STEP && (ALTERNATES -> self.ticket % 2 : self.ticket < PIECES))
 #define IS_SUM (me.kind == SCATTER || (me.kind == TWO_STEP && !IS_SPREAD))
 
@@ -150,6 +167,16 @@ inline claim_transfer() {
        self.phase = TRANSFER;
        self.ticket = me.next_transfer;
        me.next_transfer++
+  :: else -> stop()
+  fi
+}
+
+inline claim_stage() {
+  if
+  :: me.next_stage < STAGES ->
+       self.phase = STAGE;
+       self.ticket = me.next_stage;
+       me.next_stage++
   :: else -> stop()
   fi
 }
@@ -169,25 +196,26 @@ inline claim_tile() {
 
 /* ---- Data ---- */
 
-#define ARRIVED (self.ticket < PIECES || me.arrived[self.ticket])
+#define ARRIVED (self.ticket < PIECES || me.arrived[self.ticket - PIECES])
 #define STAGED (me.from[SOURCE].flag[PIECE] >= me.sequence || LACKS(STAGED_WAIT))
 #define STORED(writer) (me.from[writer].flag[PIECE] >= me.sequence || LACKS(PARTIAL_WAIT))
 #define SUMMED(writer) (me.from[writer].flag[PIECES + PIECE] >= me.sequence || LACKS(SUMMED_WAIT))
-#define PUSHED(writer) \
-  (me.from[writer].inbox_flag[INBOX(PIECE)] >= me.sequence || LACKS(INBOX_WAIT))
+/* Marks recur at once here, so any packet that was not cleared passes for a new one. */
+#define PUSHED(writer) (me.from[writer].inbox[INBOX(PIECE)] != 0 || LACKS(INBOX_WAIT))
+#define SENT_SUM(writer) (me.from[writer].sums[INBOX(PIECE)] != 0 || LACKS(SECOND_HOP_WAIT))
 
 #define HOLDS_PARTIAL(writer) (ranks[writer].workspace[rank * PIECES + PIECE] == STAMP(PARTIAL))
 #define HOLDS_SUM(writer) (ranks[writer].workspace[writer * PIECES + PIECE] == STAMP(SUM))
 #define HOLDS_PUSH(writer) (me.from[writer].inbox[INBOX(PIECE)] == STAMP(PARTIAL))
+#define HOLDS_SENT_SUM(writer) (me.from[writer].sums[INBOX(PIECE)] == STAMP(SUM))
 
 #define TILE_READY (me.kind != GATHER || ARRIVED || LACKS(ARRIVAL_WAIT))
 
 inline tile() {
   if
   :: me.kind == GATHER -> assert(ARRIVED)
-  :: me.kind == ONE_HOP ->
-       TO_ALL(inbox[INBOX(self.ticket)], STAMP(PARTIAL));
-       TO_ALL(inbox_flag[INBOX(self.ticket)], me.sequence)
+  :: me.kind == ONE_HOP -> TO_ALL(inbox[INBOX(self.ticket)], STAMP(PARTIAL))
+  :: me.kind == TWO_HOPS -> ranks[TILE_OWNER].from[rank].inbox[INBOX(TILE_PIECE)] = STAMP(PARTIAL)
   :: else ->
        me.workspace[TILE_OWNER * PIECES + TILE_PIECE] = STAMP(PARTIAL);
        ranks[TILE_OWNER].from[rank].flag[TILE_PIECE] = me.sequence
@@ -195,14 +223,21 @@ inline tile() {
 }
 
 #define TRANSFER_READY \
-  (IS_STAGE || (IS_PULL && STAGED) || (IS_SUM && ALL_RANKS(STORED)) || \
-   (IS_SPREAD && ALL_PEERS(SUMMED)) || (me.kind == ONE_HOP && ALL_RANKS(PUSHED)))
+  ((IS_PULL && STAGED) || (IS_SUM && ALL_RANKS(STORED)) || \
+   (IS_SPREAD && ALL_PEERS(SUMMED)) || (PUSHES && ALL_RANKS(PUSHED)))
+
+#define CLEAR(field, lacking) \
+  for (i : 0 .. RANKS - 1) { \
+    me.from[i].field[INBOX(PIECE)] = (lacking -> me.from[i].field[INBOX(PIECE)] : 0) \
+  }
+
+inline stage() {
+  me.workspace[self.ticket] = STAMP(SHARD);
+  TO_PEERS(flag[self.ticket], me.sequence)
+}
 
 inline transfer() {
   if
-  :: IS_STAGE ->
-       me.workspace[PIECE] = STAMP(SHARD);
-       TO_PEERS(flag[PIECE], me.sequence)
   :: IS_PULL ->
        assert(ranks[SOURCE].workspace[PIECE] == STAMP(SHARD));
        me.arrived[self.ticket] = 1
@@ -215,8 +250,21 @@ inline transfer() {
        :: else
        fi
   :: IS_SPREAD -> assert(ALL_PEERS(HOLDS_SUM))
-  :: me.kind == ONE_HOP -> assert(ALL_RANKS(HOLDS_PUSH))
+  :: PUSHES ->
+       assert(ALL_RANKS(HOLDS_PUSH));
+       CLEAR(inbox, LACKS(CLEARING))
+  fi;
+  if
+  :: me.kind == TWO_HOPS ->
+       TO_PEERS(sums[INBOX(PIECE)], STAMP(SUM));
+       self.phase = SECOND_HOP
+  :: else -> me.finished++; claim_transfer()
   fi
+}
+
+inline second_hop() {
+  assert(ALL_PEERS(HOLDS_SENT_SUM));
+  CLEAR(sums, LACKS(SECOND_HOP_CLEARING))
 }
 
 /* ---- Entering and leaving ---- */
@@ -227,6 +275,7 @@ inline choose_kind() {
   :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = SCATTER
   :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = TWO_STEP
   :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = ONE_HOP
+  :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = TWO_HOPS
   :: else
   fi;
   me.kind = kind_of_call[me.sequence];
@@ -235,16 +284,17 @@ inline choose_kind() {
        mismatched_call = me.sequence;
        if
        :: me.odd_shape = 1
-       :: me.kind = me.kind % 4 + 1
-       :: me.kind = (me.kind + 1) % 4 + 1
-       :: me.kind = (me.kind + 2) % 4 + 1
+       :: me.kind = me.kind % KINDS + 1
+       :: me.kind = (me.kind + 1) % KINDS + 1
+       :: me.kind = (me.kind + 2) % KINDS + 1
+       :: me.kind = (me.kind + 3) % KINDS + 1
        fi
   :: true
   fi
 }
 
 /* Clusters are alike, so they start in order. The first posts the signature. The plan may leave
- * the others' movers idle. */
+ * the others' movers and stagers idle, and has no movers for packets. */
 inline enter() {
   if
   :: index == 0 -> choose_kind()
@@ -256,12 +306,16 @@ inline enter() {
   :: true
   fi;
   if
-  :: me.fault -> self.phase = LEAVE; partner.phase = LEAVE
+  :: me.fault -> self.phase = LEAVE; mover.phase = LEAVE; stager.phase = LEAVE
   :: else ->
        self.phase = (index == 0 -> ANNOUNCE : STORER_AWAITS);
        if
-       :: !LACKS(FIRST_MOVER) -> partner.phase = MOVER_AWAITS
-       :: index > 0 || LACKS(FIRST_MOVER) -> partner.phase = LEAVE
+       :: !LACKS(FIRST_MOVER) -> mover.phase = MOVER_AWAITS
+       :: index > 0 || PUSHES || LACKS(FIRST_MOVER) -> mover.phase = LEAVE
+       fi;
+       if
+       :: STAGES > 0 && !LACKS(FIRST_STAGER) -> stager.phase = STAGER_AWAITS
+       :: STAGES == 0 || index > 0 || LACKS(FIRST_STAGER) -> stager.phase = LEAVE
        fi
   fi
 }
@@ -277,45 +331,45 @@ inline forget_the_past() {
   }
   kind_of_call[slowest - 1] = 0;
   for (i : 0 .. RANKS - 1) {
-    for (k : 0 .. CELLS - 1) { FORGET(ranks[i].workspace[k], 8) }
+    for (k : 0 .. CELLS - 1) { FORGET(ranks[i].workspace[k], STAMPS) }
     for (j : 0 .. RANKS - 1) {
       for (k : 0 .. 2 * PIECES - 1) {
-        FORGET(ranks[i].from[j].signature[k % 2], 8);
-        FORGET(ranks[i].from[j].flag[k], 1);
-        FORGET(ranks[i].from[j].inbox_flag[k], 1);
-        FORGET(ranks[i].from[j].inbox[k], 8)
+        FORGET(ranks[i].from[j].signature[k % 2], STAMPS);
+        FORGET(ranks[i].from[j].flag[k], 1)
       }
     }
   }
 }
 
+/* With packets, a block reads the abort word before its data, so it may well miss an abort. */
 inline end_call() {
   if
-  :: me.fault || me.aborted ->
+  :: me.fault || (me.aborted && !PUSHES) ->
        /* The call returns NaN, which only a fault that was put in may cause. */
        assert(timed_out || mismatched_call != 0);
        me.fault = 1;
        for (i : 0 .. RANKS - 1) { ranks[i].aborted = 1 }
   :: else ->
        /* The call returns numbers. */
-       assert(me.finished == TILES + TRANSFERS);
+       assert(me.finished == TILES + TRANSFERS + STAGES);
        assert(mismatched_call == 0 || me.sequence < mismatched_call)
   fi;
   for (i : 0 .. CELLS - 1) { me.arrived[i] = 0 }
-  me.entered = 0; me.exited = 0; me.next_tile = 0; me.next_transfer = 0;
+  me.entered = 0; me.exited = 0; me.next_tile = 0; me.next_transfer = 0; me.next_stage = 0;
   me.finished = 0; me.kind = 0; me.odd_shape = 0;
   me.sequence++;
   forget_the_past()
 }
 
-#define LEADS (index % 2 == 0)
-#define AWAITS_PEERS (self.phase == STORER_AWAITS || self.phase == MOVER_AWAITS)
-#define WORKS (AWAITS_PEERS || self.phase == TILE || self.phase == TRANSFER)
+#define LEADS (index % ROLES == 0)
+#define AWAITS_PEERS \
+  (self.phase == STORER_AWAITS || self.phase == MOVER_AWAITS || self.phase == STAGER_AWAITS)
+#define WORKS (self.phase > ANNOUNCE && self.phase < LEAVE)
 
-active [RANKS * 2 * CLUSTERS] proctype work() {
+active [RANKS * ROLES * CLUSTERS] proctype work() {
   do
   :: atomic {
-       LEADS && self.phase == IDLE && me.entered == index / 2 && !me.crowded &&
+       LEADS && self.phase == IDLE && me.entered == index / ROLES && !me.crowded &&
        me.sequence <= CALLS -> enter()
      }
   :: d_step {
@@ -330,9 +384,16 @@ active [RANKS * 2 * CLUSTERS] proctype work() {
        self.phase == MOVER_AWAITS && (!MOVER_WAITS || ALL_PEERS(MATCHES)) -> claim_transfer()
      }
   :: d_step { self.phase == TILE && TILE_READY -> tile(); me.finished++; claim_tile() }
+  :: d_step { self.phase == TRANSFER && TRANSFER_READY -> transfer() }
   :: d_step {
-       self.phase == TRANSFER && TRANSFER_READY -> transfer(); me.finished++; claim_transfer()
+       self.phase == SECOND_HOP && ALL_PEERS(SENT_SUM) ->
+       second_hop(); me.finished++; claim_transfer()
      }
+  :: d_step {
+       self.phase == STAGER_AWAITS && (LACKS(STAGER_SIGNATURE_WAIT) || ALL_PEERS(MATCHES)) ->
+       claim_stage()
+     }
+  :: d_step { self.phase == STAGE -> stage(); me.finished++; claim_stage() }
 
   /* Faults. After one, a worker may stop at any point, or go on. */
   :: d_step { AWAITS_PEERS && ANY_PEER(DIFFERS) -> me.fault = 1; stop() }
@@ -341,10 +402,11 @@ active [RANKS * 2 * CLUSTERS] proctype work() {
   :: d_step { self.phase == ANNOUNCE && me.fault -> stop() }
 
   :: d_step {
-       LEADS && self.phase == LEAVE && partner.phase == LEAVE &&
+       LEADS && self.phase == LEAVE && mover.phase == LEAVE && stager.phase == LEAVE &&
        (!LACKS(INDEPENDENT_EXIT) || me.entered == CLUSTERS) ->
        self.phase = IDLE;
-       partner.phase = IDLE;
+       mover.phase = IDLE;
+       stager.phase = IDLE;
        me.crowded = 0;
        me.exited++;
        if

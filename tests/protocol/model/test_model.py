@@ -26,17 +26,22 @@ SIZES = [
 DEADLOCK = "invalid end state"
 WRONG_WORKSPACE = r"assertion violated.*workspace"
 WRONG_INBOX = r"assertion violated.*inbox"
+WRONG_SUM = r"assertion violated.*sums"
 NUMBERS_FROM_A_MISMATCH = r"assertion violated.*sequence<mismatched_call"
 
 # A safeguard, what happens without it, and what it takes for that to happen.
 SAFEGUARDS = [
     ("STORER_SIGNATURE_WAIT", WRONG_WORKSPACE, {}),
-    ("MOVER_SIGNATURE_WAIT", WRONG_WORKSPACE, {}),
-    ("ONE_HOP_SIGNATURE_WAIT", NUMBERS_FROM_A_MISMATCH, dict(MISMATCHES=1)),
+    ("STAGER_SIGNATURE_WAIT", WRONG_WORKSPACE, {}),
+    ("MOVER_SIGNATURE_WAIT", NUMBERS_FROM_A_MISMATCH, dict(MISMATCHES=1)),
+    ("PACKET_SIGNATURE_WAIT", NUMBERS_FROM_A_MISMATCH, dict(MISMATCHES=1)),
     ("STAGED_WAIT", WRONG_WORKSPACE, {}),
     ("ARRIVAL_WAIT", r"assertion violated.*arrived", {}),
     ("PARTIAL_WAIT", WRONG_WORKSPACE, {}),
     ("INBOX_WAIT", WRONG_INBOX, {}),
+    ("SECOND_HOP_WAIT", WRONG_SUM, {}),
+    ("CLEARING", WRONG_INBOX, {}),
+    ("SECOND_HOP_CLEARING", WRONG_SUM, {}),
     ("SUMMED_WAIT", WRONG_WORKSPACE, {}),
     ("SECOND_SIGNATURE_SLOT", DEADLOCK, {}),
     ("SECOND_INBOX", WRONG_INBOX, {}),
@@ -44,6 +49,7 @@ SAFEGUARDS = [
     ("ABORT", DEADLOCK, dict(TIMEOUTS=1)),
     ("QUEUE_ORDER", DEADLOCK, dict(PIECES=2)),
     ("FIRST_MOVER", DEADLOCK, {}),
+    ("FIRST_STAGER", DEADLOCK, {}),
     ("INDEPENDENT_EXIT", DEADLOCK, dict(CLUSTERS=2)),
 ]
 
