@@ -52,7 +52,7 @@ class PeerEngine(Engine):
         return str(extension.load().ENGINES[self.name].refusal(problem.attributes()))
 
     def needs(self, problem: Problem, tuning: Tuning | None = None) -> Any:
-        """Its `workspace_bytes` and `scratch_bytes`, and for an all-reduce `one_hop` and `pushes`."""
+        """Its `workspace_bytes` and `scratch_bytes`, and an all-reduce's `one_hop` and `pushes`."""
         return extension.load().ENGINES[self.name].needs(problem.attributes(), dict(tuning or {}))
 
     def futility(self, problem: Problem, group: GroupInfo) -> str:

@@ -21,7 +21,7 @@
 #define NOTHING 0
 #define STORER_SIGNATURE_WAIT 1
 #define MOVER_SIGNATURE_WAIT 2
-#define PACKET_SIGNATURE_WAIT 3
+#define STAGER_SIGNATURE_WAIT 3
 #define STAGED_WAIT 4
 #define ARRIVAL_WAIT 5
 #define PARTIAL_WAIT 6
@@ -38,7 +38,6 @@
 #define CLEARING 17
 #define SECOND_HOP_CLEARING 18
 #define FIRST_STAGER 19
-#define STAGER_SIGNATURE_WAIT 20
 #define LACKS(safeguard) (WITHOUT == safeguard)
 
 /* Kinds of call. */
@@ -133,8 +132,6 @@ hidden byte i, j, k, slowest;
 #define DIFFERS(peer) (ENTERED(peer) && !MATCHES(peer))
 
 #define STORER_WAITS ((me.kind == SCATTER || me.kind == TWO_STEP) && !LACKS(STORER_SIGNATURE_WAIT))
-#define MOVER_WAITS \
-  (PUSHES -> !LACKS(PACKET_SIGNATURE_WAIT) : !LACKS(MOVER_SIGNATURE_WAIT))
 
 /* ---- Queues ---- */
 
@@ -294,7 +291,8 @@ inline choose_kind() {
 }
 
 /* Clusters are alike, so they start in order. The first posts the signature. The plan may leave
- * the others' movers and stagers idle, and has no movers for packets. */
+ * the others' movers and stagers idle, and has no movers for packets. With faults, a second
+ * stager would triple the states. */
 inline enter() {
   if
   :: index == 0 -> choose_kind()
@@ -314,7 +312,7 @@ inline enter() {
        :: index > 0 || PUSHES || LACKS(FIRST_MOVER) -> mover.phase = LEAVE
        fi;
        if
-       :: STAGES > 0 && !LACKS(FIRST_STAGER) -> stager.phase = STAGER_AWAITS
+       :: STAGES > 0 && !LACKS(FIRST_STAGER) && (index == 0 || !(MISMATCHES || TIMEOUTS)) -> stager.phase = STAGER_AWAITS
        :: STAGES == 0 || index > 0 || LACKS(FIRST_STAGER) -> stager.phase = LEAVE
        fi
   fi
@@ -381,7 +379,8 @@ active [RANKS * ROLES * CLUSTERS] proctype work() {
        self.phase == STORER_AWAITS && (!STORER_WAITS || ALL_PEERS(MATCHES)) -> claim_tile()
      }
   :: d_step {
-       self.phase == MOVER_AWAITS && (!MOVER_WAITS || ALL_PEERS(MATCHES)) -> claim_transfer()
+       self.phase == MOVER_AWAITS && (LACKS(MOVER_SIGNATURE_WAIT) || ALL_PEERS(MATCHES)) ->
+       claim_transfer()
      }
   :: d_step { self.phase == TILE && TILE_READY -> tile(); me.finished++; claim_tile() }
   :: d_step { self.phase == TRANSFER && TRANSFER_READY -> transfer() }
