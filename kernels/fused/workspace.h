@@ -23,9 +23,17 @@ namespace jax_overlap {
 inline constexpr int kStripColumns = 64;
 inline constexpr int kPanelRowBytes = 128;  // The swizzle's width.
 
-// The byte offset of 16-byte vector `vector` (0 to 7) of `row` in `panel`.
+JO_HOST_DEVICE constexpr u64 panel_row_offset(int total_rows, int panel, int row) {
+  return (u64(panel) * total_rows + row) * kPanelRowBytes;
+}
+
+// Where 16-byte vector `vector` (0 to 7) lies in `row`.
+JO_HOST_DEVICE constexpr int swizzled(int row, int vector) {
+  return (vector ^ (row & 7)) * kVectorBytes;
+}
+
 JO_HOST_DEVICE constexpr u64 partial_offset(int total_rows, int panel, int row, int vector) {
-  return (u64(panel) * total_rows + row) * kPanelRowBytes + (vector ^ (row & 7)) * kVectorBytes;
+  return panel_row_offset(total_rows, panel, row) + swizzled(row, vector);
 }
 
 // A column group is 32 bytes of a row: kCellsAcross cells of two words each.

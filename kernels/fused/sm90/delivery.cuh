@@ -131,8 +131,8 @@ class Delivery {
 
   // Swizzled for the row of the workspace that it goes to.
   JO_DEVICE u32 outbox_at(int panel, int row, int vector) const {
-    const u32 offset = u32(partial_offset(kBlockRows, panel, row + skew_, vector));
-    return ptx::shared_address(shared().outbox) + offset - skew_ * kPanelRowBytes;
+    return ptx::shared_address(shared().outbox) + u32(panel_row_offset(kBlockRows, panel, row)) +
+           swizzled(row + skew_, vector);
   }
 
   template <typename Words>

@@ -35,8 +35,7 @@ JO_DEVICE void prefetch_corner(const Arguments& arguments, int warp, int warps) 
         static_cast<const std::byte*>(arguments.operands.w[0]) + u64(run) * corner.pitch;
 #pragma unroll 1
     for (int range = 0; range < arguments.plan.splits; ++range) {
-      ptx::prefetch_bytes(from + range * corner.range_pitch, corner.run_bytes,
-                          ptx::cache_policy(true));
+      ptx::prefetch_bytes(from + range * corner.range_pitch, corner.run_bytes);
     }
   }
 }

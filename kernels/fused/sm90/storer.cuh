@@ -18,7 +18,7 @@ JO_DEVICE void store_panel(const Arguments& arguments, int row_block, int panel,
     ptx::store_box(&arguments.out[place.output], column, row, from);
   } else {
     const Call& call = shared().exchange.call;
-    ptx::store_bytes(call.workspace[call.rank] + partial_offset(plan.total_rows, panel, row, 0),
+    ptx::store_bytes(call.workspace[call.rank] + panel_row_offset(plan.total_rows, panel, row),
                      from,
                      (min(block_end(plan, row_block), plan.total_rows) - row) * kPanelRowBytes);
   }
