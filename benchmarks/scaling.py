@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from jax_overlap._measure import arguments, native, session
 from jax_overlap._measure.mirror_case import Variant, mirror_cases
 from jax_overlap._measure.results import Row
-from jax_overlap._measure.shapes import Shape, UsageError, read_shapes, select
+from jax_overlap._measure.shapes import Shape, UsageError, select
 from jax_overlap.bench import report
 
 FACTOR = 10
@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         built_in = args.shapes == parser.get_default("shapes")
-        shapes = select(read_shapes(args.shapes), args.only or (_DEFAULT if built_in else []))
+        shapes = select(arguments.shapes(args), args.only or (_DEFAULT if built_in else []))
         plan = {each: [Variant()] for shape in shapes for each in (shape, grown(shape))}
         links, options = arguments.links(args), arguments.options(args)
         native.require_gpu()

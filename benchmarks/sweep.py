@@ -25,7 +25,7 @@ from jax_overlap._engines.registry import KNOBS
 from jax_overlap._measure import arguments, files, native, session
 from jax_overlap._measure.mirror_case import Variant, mirror_cases
 from jax_overlap._measure.results import BACKWARD, FORWARD, HIDDEN, Row
-from jax_overlap._measure.shapes import Shape, UsageError, read_shapes, select
+from jax_overlap._measure.shapes import Shape, UsageError, select
 from jax_overlap._measure.text import printable, say
 from jax_overlap.bench import report
 
@@ -119,7 +119,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_intermixed_args(argv)
     try:
         requests = [*args.variants, *(read_requests(args.plan) if args.plan else [])]
-        plan = make_plan(read_shapes(args.shapes), args.only, requests)
+        plan = make_plan(arguments.shapes(args), args.only, requests)
         links, options = arguments.links(args), arguments.options(args)
         if args.dry_run:
             for shape, variants in plan.items():

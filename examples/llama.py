@@ -44,6 +44,8 @@ class Config:
     remat: bool = False
     stock: bool = False
     """Use Flax's own layers, for comparison."""
+    quantize: str | None = None
+    """How our layers scale their operands to multiply in FP8."""
 
 
 def token_spec(shape: Sequence[int]) -> P:
@@ -68,6 +70,7 @@ def linear(
         collective=collective,
         kernel_spec=spec,
         engine=config.engine,
+        quantize=config.quantize,
         **arguments,
     )
 

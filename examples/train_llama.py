@@ -121,6 +121,7 @@ def main() -> None:
     add("--learning-rate", type=float, default=2e-3, help="peak (default: %(default)s)")
     add("--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="of the computation")
     add("--engine", default="auto", help="auto, or an engine to insist on, such as fused")
+    add("--quantize", choices=("tensor", "row", "block"), help="our layers multiply in FP8")
     add("--remat", action="store_true", help="recompute all but the collective matmuls")
     add("--plot", type=Path, default=Path("loss.png"), help="default: %(default)s")
     args = parser.parse_args()
@@ -151,7 +152,13 @@ def main() -> None:
             f"{Config.kv_heads} key-value heads; start more with `jax-overlap launch -n N`"
         )
     mesh = jax.make_mesh((devices // ranks, ranks), ("data", "tensor"))
-    config = Config(layers=args.layers, dtype=args.dtype, engine=args.engine, remat=args.remat)
+    config = Config(
+        layers=args.layers,
+        dtype=args.dtype,
+        engine=args.engine,
+        remat=args.remat,
+        quantize=args.quantize,
+    )
     with jax.set_mesh(mesh), jax_overlap.initialize(mesh, "tensor"):
         losses = {
             name: train(
@@ -167,6 +174,7 @@ def main() -> None:
     if jax.process_index() == 0:
         ours, stock = losses["ours"], losses["stock"]
         title = f"{devices // ranks} x {ranks} mesh (data x tensor), {args.dtype}"
+        title += f", ours in FP8 by {args.quantize}" * bool(args.quantize)
         print(f"loss {ours[0]:.4f} -> {ours[-1]:.4f} (stock {stock[0]:.4f} -> {stock[-1]:.4f})")
         print(f"largest difference {np.abs(ours / stock - 1).max():.3%}; plot in {args.plot}")
         plot(losses, f"{title}, {jax.devices()[0].device_kind}", args.plot)

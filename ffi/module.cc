@@ -58,12 +58,14 @@ void bind_facts(nb::module_& module) {
   module.attr("KNOBS") = knobs;
   const auto listed = [](auto names) { return std::vector(names.begin(), names.end()); };
   module.attr("DTYPES") = listed(names_of(DType{}));
+  module.attr("SCALINGS") = listed(names_of(Scaling{}));
   module.attr("COLLECTIVES") = listed(names_of(Collective{}));
   std::vector<int> architectures;
   for (const FusedKernel* kernel : kFusedKernels) architectures.push_back(kernel->architecture);
   nb::dict limits;
   limits["MOST_RANKS"] = kMaxRanks;
   limits["MOST_PARTS"] = kMaxParts;
+  limits["SCALE_BLOCK"] = kScaleBlock;
   limits["ONE_HOP_BYTES"] = kOneHopBytes;
   limits["LARGEST_WORKSPACE_BYTES"] = kLargestWorkspace;
   limits["TRACE_FIELDS"] = sizeof(TraceEvent) / sizeof(u64);
@@ -136,6 +138,7 @@ void bind_engine_details(nb::module_& module) {
                                     read_tuning(Fields{tuning}));
            })
       .def_ro("one_hop", &ShardLayout::one_hop)
+      .def_ro("repays", &ShardLayout::repays)
       .def_ro("by_shard", &ShardLayout::by_shard)
       .def_ro("share", &ShardLayout::share)
       .def_ro("piece_rows", &ShardLayout::piece_rows);

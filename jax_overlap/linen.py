@@ -50,6 +50,7 @@ class Dense(nn.Dense, kw_only=True):
     mesh: Mesh | AbstractMesh | None = None
     engine: str = "auto"
     save_gathered: bool = True
+    quantize: str | None = None
     preferred_element_type: DTypeLike | None = None
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
@@ -75,6 +76,7 @@ class DenseGeneral(nn.DenseGeneral, kw_only=True):
     mesh: Mesh | AbstractMesh | None = None
     engine: str = "auto"
     save_gathered: bool = True
+    quantize: str | None = None
     preferred_element_type: DTypeLike | None = None
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
@@ -119,6 +121,7 @@ def _options(layer: Dense | DenseGeneral, axis_argument: str) -> LayerOptions:
         layer.mesh,
         layer.engine,
         layer.save_gathered,
+        layer.quantize,
         axis_argument,
     )
 

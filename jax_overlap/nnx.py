@@ -50,10 +50,19 @@ class Linear(nnx.Linear):
         mesh: Mesh | AbstractMesh | None = None,
         engine: str = "auto",
         save_gathered: bool = True,
+        quantize: str | None = None,
         **stock_arguments: Any,
     ) -> None:
         self.overlap = LayerOptions(
-            axis_name, collective, activation_spec, kernel_spec, axis, mesh, engine, save_gathered
+            axis_name,
+            collective,
+            activation_spec,
+            kernel_spec,
+            axis,
+            mesh,
+            engine,
+            save_gathered,
+            quantize,
         )
         arguments = _stock_arguments(self.overlap, (in_features,), (out_features,), stock_arguments)
         super().__init__(in_features, out_features, **arguments)
@@ -87,6 +96,7 @@ class LinearGeneral(nnx.LinearGeneral):
         mesh: Mesh | AbstractMesh | None = None,
         engine: str = "auto",
         save_gathered: bool = True,
+        quantize: str | None = None,
         **stock_arguments: Any,
     ) -> None:
         self.overlap = LayerOptions(
@@ -98,6 +108,7 @@ class LinearGeneral(nnx.LinearGeneral):
             mesh,
             engine,
             save_gathered,
+            quantize,
             axis_argument="sequence_axis",
         )
         inputs, outputs = as_tuple(in_features), as_tuple(out_features)

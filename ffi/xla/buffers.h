@@ -16,10 +16,11 @@ class Buffers {
 
   // The mesh position comes first.
   Operands take_operands(const Problem& problem) {
-    Operands taken{};
-    taken.position = static_cast<const int*>(operand(sizeof(int)));
-    for_each_input(problem, taken, [&](auto& array, u64 bytes) { array = operand(bytes); });
-    for_each_result(problem, taken, [&](auto& array, u64 bytes) { array = result(bytes); });
+    const void* position = operand(sizeof(int));
+    Operands taken = lay_out(
+        problem, [&](u64 bytes) { return operand(bytes); },
+        [&](u64 bytes) { return result(bytes); });
+    taken.position = static_cast<const int*>(position);
     return taken;
   }
 

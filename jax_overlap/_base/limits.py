@@ -3,6 +3,8 @@
 MOST_RANKS = 8
 MOST_PARTS = 4
 """Weights of one gather, or (x, w) pairs of one reduction."""
+SCALE_BLOCK = 128
+"""Elements of K, and columns of a weight, that share a scale in blocks."""
 ONE_HOP_BYTES = 512 << 10
 """The largest all-reduce that may be pushed to every peer at once."""
 LARGEST_WORKSPACE_BYTES = 1 << 48

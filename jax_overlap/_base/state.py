@@ -40,6 +40,8 @@ class CallShape(NamedTuple):
     m: int
     n: int | tuple[int, ...]
     k: int | tuple[int, ...]
+    scales: str = "none"
+    """Of both FP8 operands."""
 
 
 class Winner(NamedTuple):

@@ -41,6 +41,8 @@ class Entry:
 
     def to_json(self) -> dict[str, Any]:
         key = {"card": self.card, "link": self.link, **self.shape._asdict()}
+        if self.shape.scales == "none":
+            del key["scales"]
         choice = {"engine": self.winner.engine, "knobs": dict(self.winner.knobs)}
         return key | choice | {"measured": dict(self.measured)}
 
@@ -114,8 +116,8 @@ def store(path: Path, entries: Sequence[Entry]) -> None:
 def _key_of(fields: Any) -> tuple[Any, ...] | None:
     if isinstance(fields, dict) and all(type(fields.get(n)) is t for n, t in _KEY_TYPES.items()):
         sizes = [_sizes(fields.get(name)) for name in ("n", "k")]
-        if None not in sizes:
-            return *(fields[name] for name in _KEY_TYPES), *sizes
+        if None not in sizes and type(scales := fields.get("scales", "none")) is str:
+            return *(fields[name] for name in _KEY_TYPES), *sizes, scales
     return None
 
 

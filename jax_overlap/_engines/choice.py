@@ -67,6 +67,8 @@ def _choose_tuned(
         return None
     if problem.hidden or problem.widens:  # The cache's shapes tell neither from the plain form.
         return None
+    if problem.promotes != Problem.from_shape(problem.shape).promotes:
+        return None
     winner = dict(group.tuned).get(problem.shape)
     if not winner or requested not in ("auto", winner.engine):
         return None

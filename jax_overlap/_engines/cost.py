@@ -57,7 +57,7 @@ def _rates(group: GroupInfo) -> _Rates:
 def _matmul_ns(problem: Problem, group: GroupInfo) -> float:
     rates = _rates(group)
     m, n, k = problem.m, sum(problem.n), sum(problem.k)
-    slowdown = _FLOAT32_SLOWDOWN[problem.tf32] if problem.x.dtype == "float32" else 1
+    slowdown = _FLOAT32_SLOWDOWN[problem.tf32] if problem.x.bytes == 4 else problem.x.bytes / 2
     touched = m * k * problem.x.bytes + k * n * problem.w.bytes + m * n * problem.out.bytes
     return max(2 * m * n * k * slowdown / rates.flops, touched / rates.memory_bytes)
 

@@ -37,6 +37,7 @@ class Launch:
     """No call of the program is under `compute_on`, so a CUDA graph keeps their order."""
     traced: bool = False
     """A last uint32 result holds the engine's `TraceEvent`s. View it as uint64 on the host."""
+    scales: Sequence[jax.Array] = ()
 
     def mesh_position(self) -> jax.Array:
         """This device's row-major index in the mesh. Axes of size 1 need not be manual."""

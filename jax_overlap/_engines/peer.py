@@ -13,6 +13,9 @@ from jax_overlap._base.state import GroupInfo, Link, Refusal
 from jax_overlap._engines import cost
 from jax_overlap._engines.interface import LARGEST_KNOB, Engine, Launch, Tuning
 from jax_overlap._engines.problem import Problem
+from jax_overlap._engines.scaling import FP8
+
+_OLDEST_WITH_FP8 = 89
 
 HOPS: list[Tuning] = [{"hop_bytes": -1}, {"hop_bytes": LARGEST_KNOB}]
 """An all-reduce with the fewest bytes, and with the fewest waits."""
@@ -25,7 +28,7 @@ def completed(tuning: Tuning, link: Link) -> dict[str, int]:
 
 
 class CustomCall(NamedTuple):
-    """Its operands are the device's position in the mesh, the xs, the weights and the biases."""
+    """Its operands are the device's position in the mesh, the xs, weights, biases and scales."""
 
     target: str
     attributes: dict[str, Any]
@@ -37,6 +40,7 @@ class CustomCall(NamedTuple):
 
 class PeerEngine(Engine):
     dtypes: tuple[str, ...]
+    """Beside FP8."""
     targets: tuple[str, ...]
     """Those of ffi/xla/handlers.cc that its calls may take."""
     capturable = False
@@ -46,6 +50,16 @@ class PeerEngine(Engine):
     def card_refusal(self, architecture: int, clusters: int) -> str:
         """Why a card that can use peer memory cannot run this engine, or nothing."""
         return ""
+
+    def fp8_refusal(self, problem: Problem, group: GroupInfo) -> Refusal | None:
+        """Why these cards cannot multiply this form of FP8."""
+        if group.architecture >= _OLDEST_WITH_FP8:
+            return None
+        return Refusal(
+            f"an sm_{group.architecture} card has no FP8 tensor cores, which came with Ada and "
+            "Hopper; drop quantize=, or pass bfloat16 operands",
+            mendable=True,
+        )
 
     def call_refusal(self, problem: Problem) -> str:
         """Why no group could serve `problem`, or nothing."""
@@ -71,7 +85,7 @@ class PeerEngine(Engine):
         """What set-up cannot mend comes first, so that no warning gives a remedy that fails."""
         if isinstance(problem, Refusal):
             return problem
-        if problem.x.dtype not in self.dtypes:
+        if problem.x.dtype not in (*self.dtypes, *FP8):
             *others, last = self.dtypes
             return Refusal(
                 f"the {self.name} engine takes {', '.join(others)} and {last}, not "
@@ -79,6 +93,12 @@ class PeerEngine(Engine):
             )
         if isinstance(group, Refusal):
             return group
+        if (
+            problem.x.dtype in FP8
+            and group.link != "none"
+            and (lack := self.fp8_refusal(problem, group))
+        ):
+            return lack
         of_group = group.refusal(self.name)
         if of_group and not of_group.mendable:
             return of_group
@@ -116,7 +136,7 @@ class PeerEngine(Engine):
         if call.traced:
             shape = self.trace_shape(call.group, call.problem, custom.attributes["tuning"])
             trace.append(jax.ShapeDtypeStruct(shape, jnp.uint32))
-        operands = [call.mesh_position(), *call.xs, *call.ws, *call.biases]
+        operands = [call.mesh_position(), *call.xs, *call.ws, *call.biases, *call.scales]
         with set_xla_metadata(**custom.notes):
             found = jax.ffi.ffi_call(custom.target, [*results, *custom.scratch, *trace])(
                 *operands, **custom.attributes | {"traced": call.traced}

@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from jax_overlap._base import extension
-from jax_overlap._base.state import GroupInfo, Link
+from jax_overlap._base.state import GroupInfo, Link, Refusal
 from jax_overlap._engines.interface import Tuning
 from jax_overlap._engines.peer import HOPS, PeerEngine, completed
 from jax_overlap._engines.problem import Problem
+
+_HOPPER = 90
 
 
 class Pipelined(PeerEngine):
@@ -19,9 +21,19 @@ class Pipelined(PeerEngine):
     uses_blas = True
     knobs = ("hop_bytes", "by_shard", "relay", "shard_pieces")
 
+    def fp8_refusal(self, problem: Problem, group: GroupInfo) -> Refusal | None:
+        lack = super().fp8_refusal(problem, group)
+        if lack or problem.shape.scales in ("none", "tensor") or group.architecture == _HOPPER:
+            return lack
+        return Refusal(
+            f"cuBLASLt has scales by {problem.shape.scales} only on Hopper, and this card is "
+            f"sm_{group.architecture}; use one scale for each tensor",
+            mendable=True,
+        )
+
     def futility(self, problem: Problem, group: GroupInfo) -> str:
         """Without overlap, it only adds launches to what XLA does."""
-        if _layout(problem, {}, group.link).by_shard:
+        if _layout(problem, {}, group.link).repays:
             return ""
         return "the call has too few rows for the pipelined engine to overlap anything"
 

@@ -11,6 +11,8 @@ Where the ranks split the hidden dimension:
     reduce_scatter  x_i [1, rows, K_i], w_i [K_i, N]     -> y [1, rows, N / ranks]
 
 The two reductions sum over their (x_i, w_i) pairs. There is one bias per y, or none at all.
+FP8 operands may have scales, in the forms of `scaling`: that of x, then one for each weight. A
+gather's last result is then the gathered x's scale.
 """
 
 from __future__ import annotations
@@ -25,6 +27,7 @@ import numpy as np
 
 from jax_overlap._base.state import CallShape
 from jax_overlap._engines.collectives import COLLECTIVES, Collective
+from jax_overlap._engines.scaling import E4M3, E5M2, SCALINGS, is_fp8, scale_shape
 
 
 class Shaped(Protocol):
@@ -56,6 +59,10 @@ class Problem:
     partial: Format
     """A reduction's partial products, as they travel."""
     out: Format
+    x_scaling: str
+    w_scaling: str
+    promotes: bool
+    """FP8 products are added in float32 after every 128 of K."""
     biased: bool
     tf32: bool
     """float32 operands may be multiplied as TF32."""
@@ -84,12 +91,16 @@ class Problem:
         hidden: bool = False,
         result: Any = None,
         drops_gathered: bool = False,
+        scalings: tuple[str, str] = ("none", "none"),
+        promotes: bool = False,
     ) -> Problem:
         """The results and the partial products have the dtype `result`, by default that of x."""
         kind, parts = COLLECTIVES[collective], len(ws)
         outer, rows, _ = xs[0].shape
         x, w, bias = (jnp.dtype((*arrays, xs[0])[0].dtype).name for arrays in (xs, ws, biases))
         out = Format(x if result is None else jnp.dtype(result).name)
+        if is_fp8(x) and not biases:
+            bias = out.dtype if out.bytes == 2 else "bfloat16"
         return cls(
             collective,
             x=Format(x),
@@ -97,6 +108,9 @@ class Problem:
             bias=Format(bias),
             partial=out,
             out=out,
+            x_scaling=scalings[0],
+            w_scaling=scalings[1],
+            promotes=is_fp8(x) and (promotes or "block" in scalings),
             biased=bool(biases),
             tf32=tf32 and x == "float32",
             hidden=hidden,
@@ -111,14 +125,25 @@ class Problem:
 
     @classmethod
     def from_shape(cls, shape: CallShape) -> Problem:
-        """A call with no bias."""
+        """A call with no bias. In FP8 it is as `quantize=` makes it, where E5M2 is a gradient."""
         kind = COLLECTIVES[shape.collective]
         rows = shape.m // shape.ranks if kind.gathers else shape.m
         ns, ks = ((size,) if isinstance(size, int) else size for size in (shape.n, shape.k))
-        order = -1 if shape.transposed else 1
+        fp8 = is_fp8(shape.dtype)
+        transposed = shape.transposed or fp8
+        order, w_dtype = -1 if transposed else 1, E4M3 if fp8 else shape.dtype
         xs = [jax.ShapeDtypeStruct((1, rows, k), shape.dtype) for k in ks]
-        ws = [jax.ShapeDtypeStruct((k, n)[::order], shape.dtype) for k in ks for n in ns]
-        return cls.of(shape.collective, shape.ranks, xs, ws, transposed=shape.transposed)
+        ws = [jax.ShapeDtypeStruct((k, n)[::order], w_dtype) for k in ks for n in ns]
+        return cls.of(
+            shape.collective,
+            shape.ranks,
+            xs,
+            ws,
+            transposed=transposed,
+            result="bfloat16" if fp8 else None,
+            scalings=(shape.scales, shape.scales),
+            promotes=shape.dtype == E5M2,
+        )
 
     @property
     def kind(self) -> Collective:
@@ -130,7 +155,7 @@ class Problem:
 
     @property
     def widens(self) -> bool:
-        return self.out.dtype != self.x.dtype
+        return self.out.dtype == "float32" != self.x.dtype
 
     @property
     def m(self) -> int:
@@ -148,14 +173,19 @@ class Problem:
     def shape(self) -> CallShape:
         n, k = (sizes[0] if len(sizes) == 1 else sizes for sizes in (self.n, self.k))
         kind = self.collective, self.x.dtype, self.transposed
-        return CallShape(*kind, self.ranks, self.m, n, k)
+        scales = max(self.x_scaling, self.w_scaling, key=SCALINGS.index)
+        return CallShape(*kind, self.ranks, self.m, n, k, scales)
 
     def results(self) -> list[jax.ShapeDtypeStruct]:
         rows = self.rows * (self.ranks if self.kind.gathers and not self.hidden else 1)
         owners = self.ranks if self.kind.scatters and self.hidden else 1
         arrays = [(n // owners, self.out) for n in self.n]
         arrays += [(self.k[0], self.x)] * self.kind.gathers
-        return [jax.ShapeDtypeStruct((self.outer, rows, n), f.dtype) for n, f in arrays]
+        results = [jax.ShapeDtypeStruct((self.outer, rows, n), f.dtype) for n, f in arrays]
+        if self.kind.gathers and self.x_scaling != "none":
+            columns, _ = scale_shape(self.x_scaling, self.k[0], self.m, of_x=True)
+            results.append(jax.ShapeDtypeStruct((columns, self.m), jnp.float32))
+        return results
 
     def attributes(self) -> dict[str, Any]:
         """As ffi/xla/attributes.h reads them."""

@@ -13,8 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_overlap._base import varying
+from jax_overlap._engines import scaling
 from jax_overlap._engines.collectives import Collective
 from jax_overlap._engines.interface import Engine, Launch
+from jax_overlap._engines.scaling import Scaled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,12 @@ class Exchange:
             x = varying.cast(x, varying.manual(self.axes))
             return lax.concatenate([x] * self.ranks, self.axis)
         return lax.all_gather(x, self.axes, axis=self.axis, tiled=True)
+
+    def scaled_before(self, x: Scaled) -> Scaled:
+        """A shard must be whole blocks."""
+        return Scaled(
+            self.before(x.values), None if x.scale is None else self.before(x.scale), x.block
+        )
 
     def after(self, y: jax.Array) -> jax.Array:
         """What becomes of the matmul's result."""
@@ -80,6 +88,9 @@ class Xla(Engine):
 
     def launch(self, call: Launch) -> list[jax.Array]:
         problem = call.problem
+        exchange = Exchange(problem.kind, call.axes, problem.ranks, axis=2 if problem.hidden else 1)
+        if call.scales:
+            return _launch_scaled(call, exchange)
         times = functools.partial(dot, transposed=problem.transposed, precision=call.precision)
 
         def multiply(*xs: jax.Array) -> list[jax.Array]:
@@ -88,6 +99,22 @@ class Xla(Engine):
             products = [times(x, w, dtype=jnp.float32) for x, w in zip(xs, call.ws, strict=True)]
             return [functools.reduce(operator.add, products).astype(problem.partial.dtype)]
 
-        exchange = Exchange(problem.kind, call.axes, problem.ranks, axis=2 if problem.hidden else 1)
         ys, taken = expression(exchange, call.xs, multiply, call.biases or [None] * len(problem.n))
         return ys + taken * problem.kind.gathers
+
+
+def _launch_scaled(call: Launch, exchange: Exchange) -> list[jax.Array]:
+    problem, scales = call.problem, iter(call.scales)
+    x_scale = None if problem.x_scaling == "none" else next(scales)
+    x = exchange.scaled_before(scaling.scaled_x(call.xs[0], x_scale))
+    results = []
+    for stored, bias in zip(call.ws, call.biases or [None] * problem.parts, strict=True):
+        w = scaling.scaled_w(stored.T, next(scales, None), problem.w_scaling)
+        y = scaling.product(x, w, 1, call.precision, problem.out.dtype)
+        results.append(add_bias(exchange.after(y), bias))
+    if problem.kind.gathers:
+        results.append(x.values)
+        if x_scale is not None:
+            form = "block" if problem.x_scaling == "block" else "row"
+            results.append(scaling.kernel_scale(x, form, 2, of_x=True))
+    return results

@@ -133,6 +133,7 @@ def dot_general(
     mesh: Mesh | AbstractMesh | None = None,
     engine: str = "auto",
     save_gathered: bool = True,
+    quantize: str | None = None,
 ) -> DotGeneral:
     """Returns a `lax.dot_general` that runs as a collective matmul.
 
@@ -158,9 +159,18 @@ def dot_general(
         mesh: By default, that of `jax.set_mesh` or of the arrays.
         engine: As in `collective_matmul`.
         save_gathered: As in `collective_matmul`.
+        quantize: As in `collective_matmul`.
     """
     return DotGeneral(
         LayerOptions(
-            axis_name, collective, activation_spec, kernel_spec, axis, mesh, engine, save_gathered
+            axis_name,
+            collective,
+            activation_spec,
+            kernel_spec,
+            axis,
+            mesh,
+            engine,
+            save_gathered,
+            quantize,
         )
     )

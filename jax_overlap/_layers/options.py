@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jax_overlap._base import compat
 from jax_overlap._engines.collectives import COLLECTIVES
+from jax_overlap._op.quantized import check_recipe
 
 AxisName = str | tuple[str, ...]
 Entries = tuple[tuple[str, ...], ...]
@@ -72,12 +73,14 @@ class LayerOptions:
     mesh: Mesh | AbstractMesh | None = None
     engine: str = "auto"
     save_gathered: bool = True
+    quantize: str | None = None
     axis_argument: str = dataclasses.field(default="axis", compare=False, repr=False)
     """What the layer calls `axis`, for error messages."""
 
     def __post_init__(self) -> None:
         if self.collective not in (known := (*COLLECTIVES, None)):
             raise ValueError(f"collective must be one of {known}, not {self.collective!r}")
+        check_recipe(self.quantize)
         names = self.axis_name if isinstance(self.axis_name, tuple) else (self.axis_name,)
         if not names or not all(isinstance(name, str) for name in names):
             raise TypeError(

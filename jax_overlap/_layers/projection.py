@@ -346,6 +346,7 @@ def _on_shards(call: _CallLayout, x: jax.Array, pairs: tuple[Pair, ...]) -> tupl
             preferred_element_type=arithmetic.preferred_element_type,
             engine=options.engine,
             save_gathered=options.save_gathered,
+            quantize=options.quantize,
         )
     return tuple(ys) if options.splits_output else (ys,)
 

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import jax
 
+from jax_overlap._engines.scaling import FP8, SCALINGS
 from jax_overlap._launch.joining import distributed_init
 from jax_overlap._measure import native
 from jax_overlap._measure.files import require_writable as require_writable
 from jax_overlap._measure.mirror import LINKS
 from jax_overlap._measure.session import Options, use_compilation_cache
-from jax_overlap._measure.shapes import BUILT_IN, UsageError
+from jax_overlap._measure.shapes import BUILT_IN, DTYPES, Shape, UsageError, read_shapes
 
 # Real ranks wait for each other's hosts too.
 _RANKS_TIMEOUT_S = 60.0
@@ -38,6 +39,10 @@ def add_common(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="NAMES",
         help="shapes by name, wildcard or class, such as 'gpt3-*,latency'",
+    )
+    add("--dtype", choices=DTYPES, help=f"of the operands (default: {DTYPES[0]})")
+    add(
+        "--scales", choices=SCALINGS[1:], help="what FP8 operands have scales for (default: tensor)"
     )
     add(
         "--link",
@@ -89,6 +94,15 @@ def add_common(parser: argparse.ArgumentParser) -> None:
     add("--cache", type=Path, metavar="DIR", help="keep compiled programs here for the next run")
     add("--json", type=Path, metavar="FILE", help="write the rows")
     add("--traces", type=Path, metavar="FILE", help="trace one call per row, and write an .npz")
+
+
+def shapes(args: argparse.Namespace) -> list[Shape]:
+    """All of the file's, in the dtype that was asked for."""
+    dtype = args.dtype or DTYPES[0]
+    if args.scales and dtype not in FP8:
+        raise UsageError(f"--scales is for FP8 operands, not {dtype}; add --dtype {FP8[0]}")
+    scales = args.scales or ("tensor" if dtype in FP8 else "none")
+    return [dataclasses.replace(s, dtype=dtype, scales=scales) for s in read_shapes(args.shapes)]
 
 
 def links(args: argparse.Namespace) -> list[str]:

@@ -99,9 +99,9 @@ class Mirror:
         self._native.close()
 
 
-def own_workspace(after: jax.Array, elements: int) -> jax.Array:
-    """Traces a copy of the start of this rank's workspace, in the dtype of `after`."""
-    result = jax.ShapeDtypeStruct((elements,), after.dtype)
+def own_workspace(after: jax.Array, elements: int, dtype: Any = None) -> jax.Array:
+    """Traces a copy of the start of this rank's workspace, by default in the dtype of `after`."""
+    result = jax.ShapeDtypeStruct((elements,), dtype or after.dtype)
     return jax.ffi.ffi_call("jax_overlap_rig_workspace", result)(after)
 
 

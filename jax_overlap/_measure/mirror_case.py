@@ -18,7 +18,7 @@ from jax_overlap._engines import choice, registry
 from jax_overlap._engines.collectives import COLLECTIVES
 from jax_overlap._engines.interface import Launch
 from jax_overlap._engines.problem import Problem
-from jax_overlap._measure import reference
+from jax_overlap._measure import fp8, reference
 from jax_overlap._measure.mirror import LINKS, PACED_ENGINE, Mirror, own_workspace, transfer
 from jax_overlap._measure.results import FORWARD, Row, Timing, TraceKey
 from jax_overlap._measure.session import Lowerings, Options, Programs
@@ -26,8 +26,8 @@ from jax_overlap._measure.shapes import ELEMENT_BYTES, Shape, UsageError
 from jax_overlap._measure.stopwatch import Burst, Stopwatch, calls_per_burst
 
 _seeds = itertools.count()
-_Parts = tuple[list[jax.Array], list[jax.Array]]
-"""The xs and the weights of one call."""
+_Parts = tuple[list[jax.Array], list[jax.Array], Sequence[jax.Array]]
+"""The xs, the weights and the scales of one call."""
 # For the programs that are never timed.
 _UNTUNED = {"xla_gpu_autotune_level": 0}
 
@@ -119,7 +119,7 @@ class MirrorCase:
     def lowerings(self) -> Lowerings:
         shape, calls = self.shape, self._calls
         scalar = jax.ShapeDtypeStruct((), jnp.int32)
-        product = jax.ShapeDtypeStruct((shape.m, shape.n), shape.dtype)
+        product = jax.ShapeDtypeStruct((shape.m, shape.n), shape.result_dtype)
         lowerings: dict[Hashable, Callable[[], jax.stages.Lowered]] = {}
 
         def add(key: Hashable, function: Any, *args: Any, options: Any = None) -> None:
@@ -132,12 +132,16 @@ class MirrorCase:
         }
         for variant in (v for v in self._variants if not self._refusal(v)):
             draw = draws[variant.hidden]
-            x, whole_x, weights, peers = jax.eval_shape(draw, scalar)
-            add("dot", _dots, [whole_x] * calls, [weights[False]] * calls)
+            drawn = jax.eval_shape(draw, scalar)
+            _, whole_x, weights, peers, *_ = drawn
+            dots = functools.partial(_fp8_dots, shape) if shape.fp8 else _dots
+            add("dot", dots, [whole_x] * calls, [weights[shape.fp8]] * calls)
+            if shape.fp8:
+                add("product", self._scaled_product, whole_x, weights, drawn.whole_scales)
             add(("draw", variant.hidden), draw, scalar, options=_UNTUNED)
             if any(not LINKS[link].ns_per_byte for link in self._links):
                 add("link", transfer(shape.link_bytes, calls), scalar)
-            parts = jax.eval_shape(functools.partial(self._cut, variant), x, weights)
+            parts = jax.eval_shape(functools.partial(self._cut, variant), drawn, weights)
             burst = functools.partial(self._burst, variant)
             add(("burst", variant), burst, scalar, [parts] * calls)
             results = variant.problem(shape).results()[: self._kept(variant)]
@@ -224,8 +228,17 @@ class MirrorCase:
         problem = self.shape.problem()
         return len(problem.n) + (variant.backward and problem.kind.gathers)
 
-    def _cut(self, variant: Variant, x: jax.Array, weights: Mapping[bool, jax.Array]) -> _Parts:
-        return reference.cut(self.shape, x, weights[variant.backward], variant.backward)
+    def _cut(
+        self, variant: Variant, drawn: reference.Operands, weights: Mapping[bool, jax.Array]
+    ) -> _Parts:
+        transposed = variant.problem(self.shape).transposed
+        return *reference.cut(self.shape, drawn.x, weights[transposed], transposed), drawn.scales
+
+    def _scaled_product(
+        self, whole_x: jax.Array, weights: Mapping[bool, jax.Array], scales: Sequence[jax.Array]
+    ) -> jax.Array:
+        _, ws = reference.cut(self.shape, whole_x, weights[True], transposed=True)
+        return fp8.product(self.shape, whole_x, ws, scales)
 
     def _check_key(self, variant: Variant) -> Hashable:
         return "check", self._form(variant), self._kept(variant)
@@ -235,8 +248,10 @@ class MirrorCase:
     ) -> list[jax.Array]:
         info = self._mirror.info(self.shape.ranks)
         problem = variant.problem(self.shape)
-        tuning = dict(variant.tuning)
-        call = Launch(info, problem, *parts, tuning=tuning, position=position, traced=trace)
+        tuning, (xs, ws, scales) = dict(variant.tuning), parts
+        call = Launch(
+            info, problem, xs, ws, (), tuning, position=position, traced=trace, scales=scales
+        )
         return registry.ON_PEERS[self._choice(variant).engine].launch(call)
 
     def _burst(
@@ -249,7 +264,8 @@ class MirrorCase:
         self, form: reference.Form, results: list[jax.Array], *operands: jax.Array
     ) -> dict[str, reference.Mismatch]:
         elements = reference.workspace_elements(self.shape, form.hidden)
-        workspace = own_workspace(results[0], elements)
+        staged = self.shape.dtype if self.shape.collective == "all_gather" else None
+        workspace = own_workspace(results[0], elements, staged)
         return reference.check(self.shape, form, results, workspace, *operands)
 
     def _verify(self, programs: Programs, link: str, variant: Variant) -> str:
@@ -264,11 +280,11 @@ class MirrorCase:
             burst = programs["burst", variant]
         except Exception as error:
             return str(error)
-        x, whole_x, weights, peers = _draw(programs, variant.hidden)
+        _, whole_x, weights, peers, *_ = drawn = _draw(programs, variant.hidden)
         mirror.use(link)
         mirror.fill(peers)
         try:
-            results = burst(mirror.position, [self._cut(variant, x, weights)] * calls)
+            results = burst(mirror.position, [self._cut(variant, drawn, weights)] * calls)
             jax.block_until_ready(results)
             fault = mirror.fault()
         except jax.errors.JaxRuntimeError as error:
@@ -276,7 +292,10 @@ class MirrorCase:
         if fault:
             mirror.open(self.shape.ranks)
             return fault
-        product = programs["dot"]([whole_x] * calls, [weights[False]] * calls)[0]
+        if self.shape.fp8:
+            product = programs["product"](whole_x, weights, drawn.whole_scales)
+        else:
+            product = programs["dot"]([whole_x] * calls, [weights[False]] * calls)[0]
         check = programs[self._check_key(variant)]
         found = jax.device_get([check(each, product, whole_x, peers) for each in results])
         return next(filter(None, map(reference.describe, found)), "")
@@ -290,11 +309,11 @@ class MirrorCase:
         hidden = min(drawn)
         weights = [_draw(programs, hidden).weights for _ in range(calls)]
         operands = {
-            form: [self._cut(variant, drawn[variant.hidden].x, w) for w in weights]
+            form: [self._cut(variant, drawn[variant.hidden], w) for w in weights]
             for form, variant in forms.items()
         }
         dot = functools.partial(
-            programs["dot"], [drawn[hidden].whole_x] * calls, [w[False] for w in weights]
+            programs["dot"], [drawn[hidden].whole_x] * calls, [w[self.shape.fp8] for w in weights]
         )
 
         def copy() -> Any:
@@ -347,3 +366,7 @@ def _timing_keys(link: str) -> tuple[Hashable, Hashable, Hashable]:
 
 def _dots(xs: list[jax.Array], ws: list[jax.Array]) -> list[jax.Array]:
     return [jnp.dot(x, w) for x, w in zip(xs, ws, strict=True)]
+
+
+def _fp8_dots(shape: Shape, xs: list[jax.Array], ws: list[jax.Array]) -> list[jax.Array]:
+    return [fp8.dot(shape, x, w) for x, w in zip(xs, ws, strict=True)]

@@ -16,11 +16,13 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jax_overlap._base import extension
-from jax_overlap._measure import reference
+from jax_overlap._base.state import GroupInfo
+from jax_overlap._measure import fp8, reference
 from jax_overlap._measure.results import FORWARD, Row, TraceKey
 from jax_overlap._measure.session import Lowerings, Options, Programs
 from jax_overlap._measure.shapes import Shape, UsageError
 from jax_overlap._measure.stopwatch import Burst, Stopwatch, calls_per_burst
+from jax_overlap._op import primitive
 from jax_overlap._op.op import collective_matmul
 from jax_overlap._peers import machine
 from jax_overlap._peers.group import initialize
@@ -61,8 +63,8 @@ def share_a_card() -> bool:
     return len(np.unique(cards, axis=0)) < len(cards)
 
 
-def _dots(x: jax.Array, ws: Sequence[jax.Array]) -> list[jax.Array]:
-    return [jnp.dot(x, w) for w in ws]
+def _dots(shape: Shape, x: jax.Array, ws: Sequence[jax.Array]) -> list[jax.Array]:
+    return [fp8.dot(shape, x, w) if shape.fp8 else jnp.dot(x, w) for w in ws]
 
 
 def _in_turn(function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
@@ -97,7 +99,7 @@ class RanksCase:
             return {}
         draw, (x, whole_x, w, payload) = self._drawing()
         return {
-            "dot": self._burst_lowering(_dots, whole_x, w),
+            "dot": self._burst_lowering(functools.partial(_dots, self.shape), whole_x, w),
             "link": self._burst_lowering(self._collective, payload),
             "sequence": self._burst_lowering(functools.partial(self._op, "xla"), x, w),
             "measured": self._burst_lowering(functools.partial(self._op, self.engine), x, w),
@@ -184,18 +186,19 @@ class RanksCase:
         return jax.jit(jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=blocks))
 
     def _draw(self, seed: jax.Array) -> tuple[Any, ...]:
-        """The xs, the plain dot's whole x, the weights, and the operand of the collective alone."""
+        """The xs and scales, the dot's whole x, the weights, and the collective's own operand."""
         shape = self.shape
         key = jax.random.fold_in(jax.random.key(seed), lax.axis_index(("replica", _AXIS)))
-        x_key, w_key, payload_key = jax.random.split(key, 3)
+        x_key, w_key, payload_key, scales_key = jax.random.split(key, 4)
         noise = functools.partial(reference.noise, dtype=shape.dtype)
         x = whole_x = noise(x_key, (shape.m, shape.k))
-        w = noise(w_key, (shape.k, shape.n), shape.k**-0.5)
+        w = reference.weight(shape, w_key)
         if shape.collective == "all_gather":
             x = payload = whole_x[: shape.m // shape.ranks]
         else:
-            payload = noise(payload_key, (shape.m, shape.n))
-        xs, ws = reference.cut(shape, x, w)
+            payload = noise(payload_key, (shape.m, shape.n), dtype=shape.result_dtype)
+        xs, ws = reference.cut(shape, x, w.T if shape.fp8 else w, shape.fp8)
+        xs += fp8.draw_scales(shape, scales_key, len(x)) if shape.fp8 else []
         return xs, whole_x, ws, payload
 
     def _collective(self, payload: jax.Array) -> jax.Array:
@@ -206,7 +209,27 @@ class RanksCase:
         return lax.psum(payload, _AXIS)
 
     def _op(self, engine: Any, xs: list[jax.Array], ws: list[jax.Array]) -> list[jax.Array]:
+        if self.shape.fp8:
+            return self._bind(self.group._info, engine, xs, ws, transposed=True)
         collective: Any = self.shape.collective
         (x,), w = xs, tuple(ws) if self.shape.parts else ws[0]
         ys = collective_matmul(x, w, axis_name=_AXIS, collective=collective, engine=engine)
         return jax.tree.leaves(ys)
+
+    def _bind(
+        self,
+        group: GroupInfo,
+        engine: str,
+        xs: list[jax.Array],
+        ws: list[jax.Array],
+        transposed: bool,
+    ) -> list[jax.Array]:
+        """The primitive takes weights as `[n, k]`, and scales in the kernels' forms."""
+        shape, problem = self.shape, self.shape.problem()
+        spec = primitive.Spec(shape.collective, group.axes, group, engine, transposed=transposed)
+        if shape.fp8:
+            form = primitive.Fp8((shape.scales, shape.scales), shape.result_dtype)
+            spec = dataclasses.replace(spec, fp8=form, precision=fp8.precision(shape))
+        inputs, scales = xs[: len(problem.k)], xs[len(problem.k) :]
+        ys = primitive.bind(spec, [x[None] for x in inputs], ws, scales=scales)
+        return [y[0] for y in ys[: len(problem.n)]]

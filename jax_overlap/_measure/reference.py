@@ -17,6 +17,8 @@ import numpy as np
 from jax import lax
 
 from jax_overlap._engines.collectives import COLLECTIVES
+from jax_overlap._engines.scaling import E4M3
+from jax_overlap._measure import fp8
 from jax_overlap._measure.shapes import Shape
 
 DTYPE = jnp.bfloat16
@@ -36,6 +38,10 @@ class Operands(NamedTuple):
     """By whether it is transposed."""
     peers: jax.Array
     """[ranks - 1, elements]: the workspaces of ranks 1 and up."""
+    scales: Sequence[jax.Array] = ()
+    """As the kernel takes them."""
+    whole_scales: Sequence[jax.Array] = ()
+    """With that of `whole_x` in the place of x's."""
 
 
 class Form(NamedTuple):
@@ -75,6 +81,12 @@ def noise(
     return (jax.random.normal(key, shape, jnp.float32) * scale).astype(dtype)
 
 
+def weight(shape: Shape, key: jax.Array) -> jax.Array:
+    """In FP8, its scale keeps the products small."""
+    size, dtype = (1.0, E4M3) if shape.fp8 else (shape.k**-0.5, shape.dtype)
+    return noise(key, (shape.k, shape.n), size, dtype)
+
+
 def cut(
     shape: Shape, x: jax.Array, w: jax.Array, transposed: bool = False
 ) -> tuple[list[jax.Array], list[jax.Array]]:
@@ -88,12 +100,11 @@ def cut(
 
 
 def draw(shape: Shape, layouts: Sequence[bool], seed: jax.Array, hidden: bool = False) -> Operands:
-    x_key, w_key, peers_key = jax.random.split(jax.random.key(seed), 3)
-    w = noise(w_key, (shape.k, shape.n), shape.k**-0.5, shape.dtype)
-    peers = noise(
-        peers_key, (shape.ranks - 1, workspace_elements(shape, hidden)), dtype=shape.dtype
-    )
-    if shape.collective == "all_gather":
+    x_key, w_key, peers_key, own_key, others_key = jax.random.split(jax.random.key(seed), 5)
+    gathers, w = shape.collective == "all_gather", weight(shape, w_key)
+    exchanged = shape.dtype if gathers else shape.result_dtype
+    peers = noise(peers_key, (shape.ranks - 1, workspace_elements(shape, hidden)), dtype=exchanged)
+    if gathers:
         sizes = [shape.m, shape.k]
         sizes[hidden] //= shape.ranks
         x = noise(x_key, tuple(sizes), dtype=shape.dtype)
@@ -101,7 +112,12 @@ def draw(shape: Shape, layouts: Sequence[bool], seed: jax.Array, hidden: bool = 
         whole_x = jnp.moveaxis(shards, 0, int(hidden)).reshape(shape.m, shape.k)
     else:
         x = whole_x = noise(x_key, (shape.m, shape.k), dtype=shape.dtype)
-    return Operands(x[None], whole_x, {t: w.T if t else w for t in {False, *layouts}}, peers)
+    if not shape.fp8:
+        return Operands(x[None], whole_x, {t: w.T if t else w for t in {False, *layouts}}, peers)
+    x_scale, *w_scales = scales = fp8.draw_scales(shape, own_key, len(x))
+    if gathers:
+        x_scale, peers = fp8.gather(shape, others_key, x_scale, peers)
+    return Operands(x[None], whole_x, {True: w.T}, peers, scales, [x_scale, *w_scales])
 
 
 def compare(got: jax.Array, expected: jax.Array, scale: jax.Array | float | None) -> Mismatch:

@@ -97,6 +97,7 @@ class Row:
     paced_gb_s: float | None = 370.0
     """The default is the rate in files that lack the field."""
     load_s: float = 0.0
+    scales: str = "none"
 
     @classmethod
     def of(cls, shape: Shape, **fields: Any) -> Row:

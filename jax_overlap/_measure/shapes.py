@@ -19,13 +19,15 @@ from jax_overlap._base.limits import MOST_PARTS
 from jax_overlap._base.state import CallShape
 from jax_overlap._engines.collectives import COLLECTIVES
 from jax_overlap._engines.problem import Problem
+from jax_overlap._engines.scaling import FP8
 from jax_overlap._measure import files
 from jax_overlap._measure.text import UsageError as UsageError
 from jax_overlap._measure.text import printable, say
 
 BUILT_IN = Path(__file__).with_name("shapes.csv")
-DTYPES = ("bfloat16", "float16")
+DTYPES = ("bfloat16", "float16", *FP8)
 ELEMENT_BYTES = 2
+"""Of a result."""
 
 _COLUMNS = ("name", "collective", "ranks", "m", "n", "k")
 _PLUS = re.compile(r"(?<=\d)\s*\+\s*(?=\d)")
@@ -54,6 +56,16 @@ class Shape:
     parts: tuple[int, ...] = ()
     """With several weights, how they divide `n` in a gather, or `k` in a reduction."""
     dtype: str = DTYPES[0]
+    """Of x. Beside FP8 the weights are E4M3, and the results bfloat16."""
+    scales: str = "none"
+
+    @property
+    def fp8(self) -> bool:
+        return self.dtype in FP8
+
+    @property
+    def result_dtype(self) -> str:
+        return "bfloat16" if self.fp8 else self.dtype
 
     @property
     def flops(self) -> int:
@@ -62,7 +74,7 @@ class Shape:
     @property
     def payload_bytes(self) -> int:
         """The gathered x, or the unreduced result."""
-        return self.m * (self.k if COLLECTIVES[self.collective].gathers else self.n) * ELEMENT_BYTES
+        return self.problem().exchanged_bytes
 
     @property
     def link_bytes(self) -> int:
@@ -73,7 +85,7 @@ class Shape:
         gathers = COLLECTIVES[self.collective].gathers
         n, k = (self.parts or self.n, self.k) if gathers else (self.n, self.parts or self.k)
         kind = self.collective, self.dtype, transposed
-        problem = Problem.from_shape(CallShape(*kind, self.ranks, self.m, n, k))
+        problem = Problem.from_shape(CallShape(*kind, self.ranks, self.m, n, k, self.scales))
         return dataclasses.replace(problem, hidden=True, rows=self.m) if hidden else problem
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from jax import lax
 from jax_overlap._base import varying
 from jax_overlap._base.axes import describe_axes
 from jax_overlap._engines.collectives import COLLECTIVES, Collective
+from jax_overlap._engines.scaling import Scaled, is_fp8
 
 _NAMES = (*COLLECTIVES, None)
 
@@ -35,6 +37,14 @@ class Call:
     precision: Any
     preferred_element_type: Any
     save_gathered: bool
+    scaled: tuple[Scaled, ...] = ()
+    """In a call that multiplies in FP8: `x` and the weights again, with their scales."""
+
+    def in_fp8(self, x: Scaled, ws: Sequence[Scaled], result: Any) -> Call:
+        values = tuple(w.values for w in ws)
+        return dataclasses.replace(
+            self, x=x.values, ws=values, scaled=(x, *ws), preferred_element_type=result
+        )
 
     @property
     def kind(self) -> Collective | None:
@@ -74,7 +84,8 @@ class Call:
     def product_varying(self, w: jax.Array) -> frozenset[Any]:
         """The mesh axes over which the local product with `w` varies when it meets the peers'."""
         own = varying.manual(self.axes) if self.collective else frozenset()
-        return varying.of(self.x, w) | own
+        scales = (array.scale for array in self.scaled if array.scale is not None)
+        return varying.of(self.x, w, *scales) | own
 
     def result_varying(self, w: jax.Array) -> frozenset[Any]:
         """The mesh axes over which the result for `w` varies, before its bias is added."""
@@ -124,6 +135,55 @@ def check(
         if addend is not None:
             _check_bias(call, weight, addend, "bias" + name)
     return call
+
+
+def with_scales(call: Call, x_scale: Any, w_scale: Any, several: bool) -> Call:
+    """FP8 beside a wider operand is cast to that one's dtype. `several`: w is a tuple."""
+    w_scales = [w_scale] * len(call.ws)
+    if w_scale is not None and several:
+        if not isinstance(w_scale, tuple | list) or len(w_scale) != len(call.ws):
+            raise ValueError(
+                f"w holds {len(call.ws)} weights but w_scale is not a tuple of as many; pass one "
+                "entry for each weight"
+            )
+        w_scales = list(w_scale)
+    x = _scaled("x", "", call.x, x_scale)
+    pairs = enumerate(zip(call.ws, w_scales, strict=True))
+    ws = [_scaled("w", f"[{i}]" * several, w, scale) for i, (w, scale) in pairs]
+    result, dtypes = call.preferred_element_type, [v.dtype for v in (call.x, *call.ws)]
+    if all(array.scale is None for array in (x, *ws)):
+        widens = result is not None and not is_fp8(result)
+        return call.in_fp8(x, ws, result) if widens and is_fp8(*dtypes) else call
+    if is_fp8(*dtypes):
+        return call.in_fp8(x, ws, jnp.bfloat16 if result is None else result)
+    wide = jnp.result_type(jnp.bool_, *(dtype for dtype in dtypes if not is_fp8(dtype)))
+    wide = wide if jnp.issubdtype(wide, jnp.floating) else jnp.bfloat16
+    whole_x, *whole_ws = (
+        v.dequantized(wide) if is_fp8(v.values.dtype) else v.values for v in (x, *ws)
+    )
+    return dataclasses.replace(call, x=whole_x, ws=tuple(whole_ws))
+
+
+def _scaled(name: str, index: str, operand: jax.Array, scale: Any) -> Scaled:
+    if scale is None:
+        return Scaled(operand)
+    name, label = name + index, f"{name}_scale{index}"
+    if not is_fp8(operand.dtype):
+        raise ValueError(
+            f"{label} is for an operand in float8_e4m3fn or float8_e5m2, and {name} is "
+            f"{operand.dtype}; multiply it in yourself, or pass quantize= in its place"
+        )
+    scale = _array(label, scale).astype(jnp.float32)
+    if scale.ndim == 0:
+        scale = scale.reshape((1,) * operand.ndim)
+    pairs = list(zip(operand.shape, scale.shape, strict=False))
+    if scale.ndim != operand.ndim or any(size % count if count else size for size, count in pairs):
+        raise ValueError(
+            f"{label} of shape {scale.shape} does not cut {name}, of shape {operand.shape} on this "
+            f"device, into equal blocks; pass a scalar, or {operand.ndim} dimensions that each "
+            f"divide {name}'s, and shard it like {name}"
+        )
+    return Scaled(operand, scale, tuple(size // (count or 1) for size, count in pairs))
 
 
 def _array(name: str, value: Any) -> jax.Array:

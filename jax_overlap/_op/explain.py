@@ -18,6 +18,7 @@ from jax_overlap._base.axes import describe_axes
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import registry
 from jax_overlap._engines.collectives import COLLECTIVES
+from jax_overlap._engines.scaling import is_fp8
 from jax_overlap._op import primitive
 from jax_overlap._op.program import Program
 from jax_overlap._rewrite import hook, report
@@ -43,7 +44,7 @@ class Explanation:
     hidden: bool = False
     """The ranks split K of a gather, or N of a reduce-scatter."""
     widens: bool = False
-    """Operands of 16 bits give partial products and results in float32."""
+    """Narrower operands give partial products and results in float32."""
 
     @property
     def flops(self) -> int:
@@ -56,8 +57,10 @@ class Explanation:
         if not (kind := COLLECTIVES.get(self.collective or "")):
             return 0
         elements = self.m * (self.k if kind.gathers else sum(self.n))
-        dtype = "float32" if self.widens and not kind.gathers else self.dtype
-        return kind.link_bytes(elements * jax.numpy.dtype(dtype).itemsize, self.ranks)
+        size = jax.numpy.dtype(self.dtype).itemsize
+        if not kind.gathers:
+            size = max(size, 4 if self.widens else 2 if is_fp8(self.dtype) else 1)
+        return kind.link_bytes(elements * size, self.ranks)
 
     def __str__(self) -> str:
         form = ", hidden dimension" * self.hidden + f", {self.dtype}" + " to float32" * self.widens
@@ -119,7 +122,7 @@ def _explain_node(node: Node, repeats: int) -> Explanation | None:
         f"rewritten; {reason}" if reason else "the program makes this call itself",
         repeats,
         call["hidden"],
-        call["out_dtype"] != call["x_dtype"],
+        call["out_dtype"] == "float32" != call["x_dtype"],
     )
 
 

@@ -6,7 +6,8 @@
     all_reduce      the same                            local matmuls
 
 A reduction's tangent is a single call, so that its transpose gathers dy once. The dy of a
-float32 result is rounded to the operands' dtype where it enters a call.
+float32 result is rounded to the operands' dtype where it enters a call. Operands that are
+already FP8 take the derivatives of the `lax` expression.
 """
 
 from __future__ import annotations
@@ -25,7 +26,16 @@ from jax.interpreters import ad
 from jax_overlap._base import compat, varying
 from jax_overlap._base.limits import MOST_PARTS
 from jax_overlap._op import checkpoint
-from jax_overlap._op.primitive import Spec, bind, collective_matmul_p, dot, gather, scatter, split
+from jax_overlap._op.primitive import (
+    Spec,
+    bind,
+    collective_matmul_p,
+    dot,
+    gather,
+    on_xla,
+    scatter,
+    split,
+)
 
 
 def _is_zero(value: Any) -> bool:
@@ -39,6 +49,9 @@ def _total(terms: Sequence[jax.Array]) -> jax.Array:
 def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Any], *, spec: Spec, parts: int
 ) -> tuple[list[jax.Array], list[Any]]:
+    if spec.fp8:
+        expression = functools.partial(on_xla, spec=spec, parts=parts)
+        return jax.jvp(expression, list(primals), list(map(ad.instantiate_zeros, tangents)))
     xs, ws, biases = split(primals, spec, parts)
     dxs, dws, dbiases = split(tangents, spec, parts)
     spec = dataclasses.replace(spec, drops_gathered=False)

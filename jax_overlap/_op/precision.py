@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_overlap._base.state import Refusal
+from jax_overlap._engines.scaling import is_fp8
 
 
 def resolve(precision: Any, dtype: Any) -> lax.Precision | Refusal | None:
-    """The level that a float32 call keeps for all its matmuls. Other dtypes have none."""
-    if dtype != jnp.float32:
+    """The level that a float32 or FP8 call keeps for all its matmuls. Other dtypes have none."""
+    if dtype != jnp.float32 and not is_fp8(dtype):
         if _level(precision) == lax.Precision.DEFAULT:
             return None
         return Refusal(f"our engines cannot honour precision={precision} in {dtype}; pass None")
@@ -28,6 +29,10 @@ def resolve(precision: Any, dtype: Any) -> lax.Precision | Refusal | None:
 
 def allows_tf32(precision: lax.Precision | None) -> bool:
     return precision != lax.Precision.HIGHEST
+
+
+def promotes(precision: lax.Precision | None) -> bool:
+    return precision in (lax.Precision.HIGH, lax.Precision.HIGHEST)
 
 
 def _level(precision: Any) -> lax.Precision | None:

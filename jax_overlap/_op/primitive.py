@@ -1,6 +1,6 @@
 """The primitive behind our engines: its types, lowering, batching and dead-code rule.
 
-Operands are the xs, the weights and the biases, in the form that `Problem` describes.
+Operands are the xs, weights, biases and scales, in the form that `Problem` describes.
 `gradients` holds its derivatives. Transformations derive new calls with other shapes, and some of
 those exist only to be transposed, so each call's engine is settled when it is lowered.
 """
@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,12 @@ from jax_overlap._op import precision, program
 T = TypeVar("T")
 
 
+class Fp8(NamedTuple):
+    scalings: tuple[str, str]
+    """Of x and of the weights."""
+    result: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Spec:
     """The static part of a call."""
@@ -43,7 +49,7 @@ class Spec:
     save_gathered: bool = True
     transposed: bool = False
     precision: lax.Precision | None = None
-    """Of float32 calls. It is settled when the call is traced, and its derivatives keep it."""
+    """Of float32 and FP8 calls. It is settled when the call is traced, and derivatives keep it."""
     note: str = ""
     """A remark for `explain`."""
     hidden: bool = False
@@ -51,6 +57,7 @@ class Spec:
     """The results are float32, whatever the operands."""
     drops_gathered: bool = False
     """Nothing reads the gathered x. A rule that starts to read it must clear this."""
+    fp8: Fp8 | None = None
 
     @property
     def kind(self) -> Collective:
@@ -59,7 +66,11 @@ class Spec:
     @property
     def result_dtype(self) -> Any:
         """None for the operands' own."""
-        return jnp.float32 if self.widens else None
+        return self.fp8.result if self.fp8 else jnp.float32 if self.widens else None
+
+    @property
+    def scalings(self) -> tuple[str, str]:
+        return self.fp8.scalings if self.fp8 else ("none", "none")
 
     def exchange(self, kind: Collective) -> xla.Exchange:
         return xla.Exchange(kind, self.axes, self.group.ranks, axis=2 if self.hidden else 1)
@@ -74,18 +85,25 @@ def bind(
     xs: Sequence[jax.Array],
     ws: Sequence[jax.Array],
     biases: Sequence[jax.Array] = (),
+    scales: Sequence[jax.Array] = (),
 ) -> list[jax.Array]:
     """A gather returns a result per weight and then the gathered x; a reduction returns its sum."""
-    axes = varying.of(*xs, *ws, *biases) | varying.manual(spec.axes)
+    axes = varying.of(*xs, *ws, *biases, *scales) | varying.manual(spec.axes)
     operands = [varying.cast(v, axes) for v in (*xs, *ws)]
     operands += [varying.cast(b, _result_varying(spec, axes)) for b in biases]
+    operands += [varying.cast(scale, axes) for scale in scales]
     return collective_matmul_p.bind(*operands, spec=spec, parts=len(ws))
 
 
 def split(operands: Sequence[T], spec: Spec, parts: int) -> tuple[list[T], list[T], list[T]]:
     """The xs, the weights and the biases."""
-    xs = spec.kind.inputs(parts)
-    return list(operands[:xs]), list(operands[xs : xs + parts]), list(operands[xs + parts :])
+    xs, end = spec.kind.inputs(parts), len(operands) - len(_scales(operands, spec, parts))
+    return list(operands[:xs]), list(operands[xs : xs + parts]), list(operands[xs + parts : end])
+
+
+def _scales(operands: Sequence[T], spec: Spec, parts: int) -> list[T]:
+    of_x, of_w = (scaling != "none" for scaling in spec.scalings)
+    return list(operands[len(operands) - of_x - of_w * parts :])
 
 
 def problem_of(operands: Sequence[Shaped], spec: Spec, parts: int) -> Problem:
@@ -98,6 +116,8 @@ def problem_of(operands: Sequence[Shaped], spec: Spec, parts: int) -> Problem:
         hidden=spec.hidden,
         result=spec.result_dtype,
         drops_gathered=spec.drops_gathered,
+        scalings=spec.scalings,
+        promotes=precision.promotes(spec.precision),
     )
 
 
@@ -148,11 +168,13 @@ def _lower(*operands: jax.Array, spec: Spec, parts: int, cuda: bool) -> list[jax
         axes=spec.axes,
         precision=spec.precision,
         one_stream=within.one_stream,
+        scales=_scales(operands, spec, parts),
     )
     return (ENGINES[chosen.engine] if cuda else FALLBACK).launch(call)
 
 
-mlir.register_lowering(collective_matmul_p, mlir.lower_fun(functools.partial(_lower, cuda=False)))
+on_xla = functools.partial(_lower, cuda=False)
+mlir.register_lowering(collective_matmul_p, mlir.lower_fun(on_xla))
 mlir.register_lowering(
     collective_matmul_p, mlir.lower_fun(functools.partial(_lower, cuda=True)), platform="cuda"
 )
@@ -162,16 +184,16 @@ program.watch(collective_matmul_p)
 def _batch(
     operands: Sequence[jax.Array], dims: Sequence[int | None], *, spec: Spec, parts: int
 ) -> tuple[list[jax.Array], list[int | None]]:
-    """A batch of xs is more rows of one call. A batch of weights or biases is a loop of calls."""
+    """A batch of xs is more rows of one call. Any other, or one with scales, is a loop of calls."""
     size = next(v.shape[d] for v, d in zip(operands, dims, strict=True) if d is not None)
     xs, ws, biases = split(operands, spec, parts)
     x_dims, w_dims, bias_dims = split(dims, spec, parts)
 
-    if any(d is not None for d in w_dims + bias_dims):
+    if any(d is not None for d in w_dims + bias_dims) or _scales(operands, spec, parts):
 
         def one(slices: list[jax.Array | None]) -> list[jax.Array]:
             merged = [v if s is None else s for v, s in zip(operands, slices, strict=True)]
-            return bind(spec, *split(merged, spec, parts))
+            return bind(spec, *split(merged, spec, parts), _scales(merged, spec, parts))
 
         stacks = [
             None if d is None else jnp.moveaxis(v, d, 0)
@@ -203,11 +225,15 @@ def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn 
     if not spec.kind.gathers:
         return [True] * len(eqn.invars), eqn
     kept = list(used[:parts])
-    needed = [True, *kept, *kept][: len(eqn.invars)]
+    of_x, of_w = (scaling != "none" for scaling in spec.scalings)
+    biased = bool(split(eqn.invars, spec, parts)[2])
+    needed = [True, *kept, *kept * biased, *[True] * of_x, *kept * of_w]
+    results = [v for v, keep in zip(eqn.outvars, kept, strict=False) if keep]
+    spec = dataclasses.replace(spec, drops_gathered=not any(used[parts:]))
     return needed, eqn.replace(
         invars=[v for v, keep in zip(eqn.invars, needed, strict=True) if keep],
-        outvars=[v for v, keep in zip(eqn.outvars, [*kept, True], strict=True) if keep],
-        params={"spec": dataclasses.replace(spec, drops_gathered=not used[-1]), "parts": sum(kept)},
+        outvars=[*results, *eqn.outvars[parts:]],
+        params={"spec": spec, "parts": sum(kept)},
     )
 
 

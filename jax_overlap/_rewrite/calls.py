@@ -44,25 +44,29 @@ class Call:
 
         `form` has the keywords of `Problem.of`.
         """
-        dtype = products[0].dtype
+        arithmetic = products[0].arithmetic
 
         def weights(transposed: bool) -> list[Matrix]:
             return [Matrix(p.w.node, p.w.stored(transposed)) for p in products]
 
-        transposed = _moved(weights(True)) < _moved(weights(False))
+        transposed = arithmetic.fp8 or _moved(weights(True)) < _moved(weights(False))
         ws = weights(transposed)
-        x_shapes, w_shapes = (
-            [jax.ShapeDtypeStruct(matrix.view.shape, dtype) for matrix in each] for each in (xs, ws)
-        )
-        tf32 = products[0].tf32
         problem = Problem.of(
-            collective, group.ranks, x_shapes, w_shapes, (), transposed, tf32, **form
+            collective,
+            group.ranks,
+            [jax.ShapeDtypeStruct(x.view.shape, arithmetic.x) for x in xs],
+            [jax.ShapeDtypeStruct(w.view.shape, arithmetic.w) for w in ws],
+            transposed=transposed,
+            tf32=arithmetic.tf32,
+            promotes=arithmetic.promotes,
+            **form,
         )
         chosen = choice.choose("auto", problem, group)
         if not chosen.on_peers:
             chosen.warn_if_mendable()
             raise Unfit(chosen.reason)
-        copied_bytes = _moved([*xs, *ws]) * problem.x.bytes + moved_results * problem.out.bytes
+        copied = xs if arithmetic.fp8 else [*xs, *ws]  # XLA transposes an FP8 weight too.
+        copied_bytes = _moved(copied) * problem.x.bytes + moved_results * problem.out.bytes
         if not cost.repays_copying(problem, group, copied_bytes):
             raise Unfit("transposing its matmul's arrays would take longer than it does")
         return cls(group, problem, chosen, [*xs, *ws])
@@ -72,9 +76,11 @@ class Call:
         engine = registry.ON_PEERS[self.chosen.engine]
         custom = engine.describe(self.group, self.problem, dict(self.chosen.knobs))
         operands = [graph.cast(graph.add("partition-id", Shape("uint32", ())), "int32")]
-        operands += [
-            graph.cast(graph.view(m.node, m.view), self.problem.x.dtype) for m in self.operands
-        ]
+        dtypes = [self.problem.x.dtype] * len(self.problem.k) + [
+            self.problem.w.dtype
+        ] * self.problem.parts
+        for matrix, dtype in zip(self.operands, dtypes, strict=True):
+            operands.append(graph.cast(graph.view(matrix.node, matrix.view), dtype))
         shapes = [Shape(r.dtype.name, r.shape) for r in (*self.problem.results(), *custom.scratch)]
         fields: wire.Fields = [
             (Field.TARGET, custom.target.encode()),

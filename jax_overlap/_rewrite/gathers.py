@@ -14,7 +14,15 @@ from jax_overlap._base.limits import MOST_PARTS
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._rewrite.calls import REACH, Call
 from jax_overlap._rewrite.graph import Graph, Node, descendants
-from jax_overlap._rewrite.products import Matrix, Product, Unfit, first_fit, fitting, is_rounding
+from jax_overlap._rewrite.products import (
+    Matrix,
+    Product,
+    Unfit,
+    can_give,
+    first_fit,
+    fitting,
+    is_rounding,
+)
 from jax_overlap._rewrite.views import View
 
 
@@ -22,7 +30,7 @@ from jax_overlap._rewrite.views import View
 class _Reader:
     product: Product
     result: Node
-    """The dot, or the cast that rounds it to its operands' dtype."""
+    """The dot, or the cast that rounds it to 16 bits."""
     whole: View
     """From all ranks' arrays to the matmul's `[M, K]`."""
     shard: View
@@ -149,8 +157,11 @@ def _reader(dot: Node, side: int, operand: View, ranks: int) -> _Reader:
         shard = shard.reshape(1, m, k // ranks)
     else:
         raise Unfit("it gathers an inner one of several dimensions that its matmul contracts")
-    rounds = [(user.opcode, user.dtype) for user in dot.users] == [("convert", product.dtype)]
-    return _Reader(product, dot.users[0] if rounds else dot, whole, shard)
+    (user, *others), operand_dtype = dot.users, product.arithmetic.x
+    rounds = not others and user.opcode == "convert" and is_rounding(dot.dtype, user.dtype)
+    return _Reader(
+        product, user if rounds and can_give(operand_dtype, user.dtype) else dot, whole, shard
+    )
 
 
 def _choices(readers: Sequence[_Reader]) -> list[list[_Reader]]:
@@ -161,7 +172,7 @@ def _choices(readers: Sequence[_Reader]) -> list[list[_Reader]]:
         product = reader.product
         # The call waits for all its weights, and holds all its results.
         if product.dot.level <= ready + 1:
-            form = reader.whole, reader.result.dtype, product.tf32, product.w.view.moves_data
+            form = reader.whole, reader.result.dtype, product.arithmetic, product.w.view.moves_data
             alike[form].append(reader)
     calls = [same[:MOST_PARTS] for same in alike.values()]
     return sorted(calls, key=lambda c: (c[0].shard.moves_data, -sum(r.product.n for r in c)))

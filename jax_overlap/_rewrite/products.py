@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from jax_overlap._base import wire
 from jax_overlap._base.hlo import Field
+from jax_overlap._engines.scaling import FP8
 from jax_overlap._rewrite.graph import Node
 from jax_overlap._rewrite.views import View
 
@@ -23,6 +24,13 @@ class Unfit(Exception):
 
 def is_rounding(source: str, target: str) -> bool:
     return source == "float32" and target in ("bfloat16", "float16")
+
+
+def can_give(operand: str, result: str) -> bool:
+    """Whether our engines return `result` from operands of this dtype."""
+    if operand in FP8:
+        return result in ("bfloat16", "float16", "float32")
+    return result == operand or is_rounding(result, operand)
 
 
 def first_fit(options: Iterable[T], attempt: Callable[[T], R]) -> tuple[T, R]:
@@ -59,6 +67,19 @@ class Matrix:
         return fitting(self.view.transpose((1, 0))) if transposed else self.view
 
 
+class Arithmetic(NamedTuple):
+    """What the matmuls of one call have in common."""
+
+    x: str
+    w: str
+    tf32: bool
+    promotes: bool
+
+    @property
+    def fp8(self) -> bool:
+        return self.x in FP8
+
+
 @dataclasses.dataclass(frozen=True)
 class Product:
     dot: Node
@@ -70,7 +91,7 @@ class Product:
     """`[K, N]`."""
     result: View
     """From `[M, N]` to the dot's result."""
-    tf32: bool
+    arithmetic: Arithmetic
 
     @classmethod
     def of(cls, dot: Node, side: int) -> Product:
@@ -81,12 +102,20 @@ class Product:
         if not all(node.shape.is_plain for node in (dot, *dot.operands)):
             raise Unfit("its matmul is empty, or has a dynamic shape")
         x, w = dot.operands[side], dot.operands[1 - side]
-        if x.dtype != w.dtype:
+        fp8 = x.dtype in FP8 and w.dtype in FP8
+        if x.dtype != w.dtype and not fp8:
             raise Unfit(f"its matmul multiplies {x.dtype} by {w.dtype}")
-        if dot.dtype != x.dtype and not is_rounding(dot.dtype, x.dtype):
+        if not can_give(x.dtype, dot.dtype):
             raise Unfit(f"its matmul returns {dot.dtype} from {x.dtype} operands")
+        if _is_dequantized(x) and _is_dequantized(w):
+            raise Unfit(
+                "XLA multiplies in FP8 what the model dequantizes first; multiply the FP8 values "
+                "themselves, as Flax's Fp8DirectDotGeneralOp does"
+            )
         level = max(wire.unpack(wire.get(precision, 1, b"")), default=_DEFAULT)
-        if wire.get(precision, 2) or level > (_HIGHEST if x.dtype == "float32" else _DEFAULT):
+        if wire.get(precision, 2) or level > (
+            _HIGHEST if fp8 or x.dtype == "float32" else _DEFAULT
+        ):
             raise Unfit("its matmul asks for a precision or an algorithm of its own")
 
         rows, columns = _free_first(x, contracted[side]), _free_first(w, contracted[1 - side])
@@ -97,16 +126,27 @@ class Product:
             rows,
             Matrix.of(w, fitting(columns.transpose((1, 0)))),
             fitting(product.transpose((side, 1 - side))).reshape(*dot.dims),
-            x.dtype == "float32" and level < _HIGHEST,
+            Arithmetic(
+                x.dtype,
+                w.dtype,
+                x.dtype == "float32" and level < _HIGHEST,
+                fp8 and level > _DEFAULT,
+            ),
         )
-
-    @property
-    def dtype(self) -> str:
-        return self.dot.operands[0].dtype
 
     @property
     def n(self) -> int:
         return self.w.view.shape[1]
+
+
+def _is_dequantized(node: Node) -> bool:
+    """FP8 values that are widened, and maybe scaled by one number."""
+    node = node.origin()[0]
+    if node.opcode == "convert":
+        return node.operands[0].dtype in FP8
+    inner = [v for v in node.operands if v.opcode != "broadcast" or v.operands[0].dims]
+    passes = node.opcode in ("all-gather", "multiply", "divide")
+    return passes and len(inner) == 1 and _is_dequantized(inner[0])
 
 
 def _free_first(operand: Node, contracted: list[int]) -> View:

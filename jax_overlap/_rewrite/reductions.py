@@ -16,7 +16,16 @@ from jax_overlap._base.state import GroupInfo
 from jax_overlap._rewrite import merged, ranks
 from jax_overlap._rewrite.calls import REACH, Call
 from jax_overlap._rewrite.graph import Graph, Node
-from jax_overlap._rewrite.products import Matrix, Product, Unfit, first_fit, fitting, is_rounding
+from jax_overlap._rewrite.products import (
+    Arithmetic,
+    Matrix,
+    Product,
+    Unfit,
+    can_give,
+    first_fit,
+    fitting,
+    is_rounding,
+)
 from jax_overlap._rewrite.views import View
 
 
@@ -61,8 +70,7 @@ class _Form(NamedTuple):
     """From the call's result, `[outer, rows, N]`, to the sum that the term is part of."""
     result_shape: tuple[int, int, int]
     hidden: bool
-    dtype: str
-    tf32: bool
+    arithmetic: Arithmetic
 
 
 def rewrite(graph: Graph, collectives: Sequence[Node], group: GroupInfo) -> dict[Node, str]:
@@ -227,7 +235,7 @@ def _terms(reduction: Reduction, onward: View, group: GroupInfo) -> Iterator[dic
         if node.opcode != "dot":
             fitting(None)
         dtype = node.operands[0].dtype
-        if dtype != collective.dtype and not is_rounding(collective.dtype, dtype):
+        if not can_give(dtype, collective.dtype):
             raise Unfit(f"it sums {collective.dtype} products of {dtype} operands")
         options = [_term(Product.of(node, side), view, reduction, onward, group) for side in (0, 1)]
         if not any(options):
@@ -253,4 +261,4 @@ def _term(
     shape = (1, m, own.shape[1]) if hidden else (own.shape[0], own.shape[1] // n, n)
     rows = product.x.reshape(shape[0], m // shape[0], k)
     x = Matrix.of(product.dot.operands[product.side], rows)
-    return _Term(product, x, _Form(to_sum, shape, hidden, product.dtype, product.tf32))
+    return _Term(product, x, _Form(to_sum, shape, hidden, product.arithmetic))

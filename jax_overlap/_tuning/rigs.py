@@ -19,7 +19,6 @@ from jax_overlap._measure.results import Row, TraceKey
 from jax_overlap._measure.session import Case, Lowerings, Options, Programs
 from jax_overlap._measure.shapes import Shape, UsageError
 from jax_overlap._measure.stopwatch import Burst
-from jax_overlap._op import primitive
 from jax_overlap._peers import machine
 from jax_overlap._tuning.contest import Job, candidates
 
@@ -167,9 +166,7 @@ class _Rivals(RanksCase):
         if rival.engine == "xla" and not problem.transposed:
             return self._op("xla", xs, ws)
         group = dataclasses.replace(self.group._info, tuned=frozenset({(problem.shape, rival)}))
-        spec = primitive.Spec(
-            problem.collective, group.axes, group, rival.engine, transposed=problem.transposed
-        )
-        # Any noise serves as a transposed weight, and a reshape costs no time.
-        ws = [w.reshape(w.shape[::-1]) if problem.transposed else w for w in ws]
-        return [y[0] for y in primitive.bind(spec, [x[None] for x in xs], ws)[: len(problem.n)]]
+        if problem.transposed and not self.shape.fp8:
+            # Any noise serves as a transposed weight, and a reshape costs no time.
+            ws = [w.reshape(w.shape[::-1]) for w in ws]
+        return self._bind(group, rival.engine, xs, ws, problem.transposed)

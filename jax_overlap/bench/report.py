@@ -40,6 +40,8 @@ def print_report(rows: Sequence[Row]) -> None:
         say(printable(rig_title(rig, card)))
     if timed:
         say("Times are medians in us per call; +- is half the interquartile range.")
+    for dtype, scales in dict.fromkeys((r.dtype, r.scales) for r in timed if r.scales != "none"):
+        say(printable(f"x is {dtype}, with scales by {scales}; dot is XLA's FP8 matmul, unscaled."))
     for seconds in dict.fromkeys(row.load_s for row in timed if row.load_s):
         say(f"Each program was timed under {seconds:g} s of its own load.")
     for group in grouped(timed, lambda row: f"{row.link} {row.engine}").values():
@@ -68,7 +70,7 @@ def print_problems(rows: Sequence[Row]) -> None:
         for which, group in late.items():
             say(f"  {which}: {_places(group)}")
     if any(not row.crosses_link for row in rows):
-        say("\n- A one-hop all-reduce lands in the mirror's own inbox: it does not cross pcie.")
+        say("\n- A small all-reduce's packets land in the mirror's own inbox: they cross no pcie.")
     failed = grouped((row for row in rows if row.error), lambda row: row.error or "")
     for error, group in failed.items():
         reason = textwrap.shorten(error[: 100 * _LONGEST_ERROR], _LONGEST_ERROR)

@@ -27,7 +27,7 @@ _WORK = {
     "decode_batch": "sequences in a decode step",
 }
 _OF_SHAPES = (
-    *("only", "link", "paced_gb_s", "load_s", "backward", "hidden"),
+    *("only", "link", "paced_gb_s", "load_s", "backward", "hidden", "dtype", "scales"),
     *("traces", "timeline", "from_json", "from_traces"),
 )
 

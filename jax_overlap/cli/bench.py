@@ -16,7 +16,7 @@ from jax_overlap._measure import arguments, session
 from jax_overlap._measure.mirror_case import Variant, mirror_cases
 from jax_overlap._measure.ranks_case import ranks_cases
 from jax_overlap._measure.results import BACKWARD, HIDDEN, Row, Traces, read_records, read_traces
-from jax_overlap._measure.shapes import UsageError, matches, read_shapes, select
+from jax_overlap._measure.shapes import UsageError, matches, select
 from jax_overlap.bench.model.rows import StepRow
 from jax_overlap.bench.report import print_report
 from jax_overlap.cli import _bench_model
@@ -131,7 +131,7 @@ def _engines(args: argparse.Namespace, default: str) -> list[str]:
 
 
 def _measured(args: argparse.Namespace) -> tuple[list[Row], Traces]:
-    shapes = select(read_shapes(args.shapes), args.only)
+    shapes = select(arguments.shapes(args), args.only)
     links = arguments.links(args)
     options = arguments.options(args)
     options = dataclasses.replace(options, trace=options.trace or args.timeline is not None)

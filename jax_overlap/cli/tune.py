@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -19,7 +18,7 @@ import jax
 from jax_overlap._engines import cache
 from jax_overlap._measure import arguments, session
 from jax_overlap._measure.results import Timing
-from jax_overlap._measure.shapes import DTYPES, UsageError, read_shapes, select
+from jax_overlap._measure.shapes import UsageError, select
 from jax_overlap._measure.text import printable, say
 from jax_overlap._peers import machine
 from jax_overlap._tuning import contest, rigs
@@ -29,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_common(parser)
     add = parser.add_argument
     add("--backward", action="store_true", help="also tune the call that gives each shape's dx")
-    add("--dtype", choices=DTYPES, default=DTYPES[0], help="of the calls (default: %(default)s)")
     add(
         "--tuning-cache",
         type=Path,
@@ -59,9 +57,7 @@ def run(args: argparse.Namespace) -> int:
 def _prepare(
     args: argparse.Namespace,
 ) -> tuple[session.Options, contextlib.AbstractContextManager[list[rigs.Contest]]]:
-    chosen = select(read_shapes(args.shapes), args.only)
-    shapes = [dataclasses.replace(shape, dtype=args.dtype) for shape in chosen]
-    jobs = contest.jobs_for(shapes, args.backward)
+    jobs = contest.jobs_for(select(arguments.shapes(args), args.only), args.backward)
     if args.rounds < contest.LEAST_ROUNDS:
         raise UsageError(
             f"--rounds {args.rounds} is too few to tell a gain from noise; pass "

@@ -8,12 +8,12 @@
 
 namespace jax_overlap {
 
-enum class DType : int { kBFloat16, kFloat16, kFloat32 };
+enum class DType : int { kBFloat16, kFloat16, kFloat32, kE4M3, kE5M2 };
 enum class Layout : int { kRowMajor, kColumnMajor };
 
 // Each enumerator's name in Python, in the enumeration's order.
-constexpr std::array<std::string_view, 3> names_of(DType) {
-  return {"bfloat16", "float16", "float32"};
+constexpr std::array<std::string_view, 5> names_of(DType) {
+  return {"bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2"};
 }
 constexpr std::array<std::string_view, 2> names_of(Layout) { return {"row_major", "column_major"}; }
 
@@ -25,6 +25,9 @@ constexpr std::string_view name_of(Enum value) {
 // Switches over DType have no default, so that the compiler lists those that a new one must join.
 JO_HOST_DEVICE constexpr int element_bytes(DType dtype) {
   switch (dtype) {
+    case DType::kE4M3:
+    case DType::kE5M2:
+      return 1;
     case DType::kBFloat16:
     case DType::kFloat16:
       return 2;
@@ -33,6 +36,8 @@ JO_HOST_DEVICE constexpr int element_bytes(DType dtype) {
   }
   return 0;
 }
+
+JO_HOST_DEVICE constexpr bool is_fp8(DType dtype) { return element_bytes(dtype) == 1; }
 
 // Kernels move memory in vectors of this many bytes, and every row is a whole number of them.
 inline constexpr int kVectorBytes = 16;

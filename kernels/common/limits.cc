@@ -36,6 +36,25 @@ std::string check_width(const std::string& engine, const char* name, int64_t siz
   return check_extent(engine, name, size);
 }
 
+std::string check_scales(const Problem& problem, const std::string& engine) {
+  const bool x_blocks = problem.x_scaling == Scaling::kBlock;
+  const bool w_blocks = problem.w_scaling == Scaling::kBlock;
+  if (problem.x_scaling == Scaling::kNone && problem.w_scaling == Scaling::kNone) return {};
+  if (problem.inputs() > 1) return engine + " sums no scaled products; concatenate their operands";
+  if (problem.gathers() && problem.hidden && problem.x_scaling != Scaling::kNone) {
+    return engine + " takes no x_scale where it gathers the hidden dimension; split the tokens";
+  }
+  if ((x_blocks || w_blocks) && !problem.promotes) {
+    return engine + " adds blocks in float32; pass precision='highest'";
+  }
+  if (w_blocks && problem.hidden && problem.scatters() &&
+      problem.output_columns(0) % kScaleBlock != 0) {
+    return engine + " needs each rank's share of the hidden dimension to be whole blocks of " +
+           to_string(kScaleBlock) + "; pad it, or scale by rows";
+  }
+  return {};
+}
+
 struct Hash {
   u64 value = 0;
 
@@ -76,18 +95,27 @@ std::string check_sizes(const Problem& problem, const std::string& engine) {
   return check_width(engine, "the split hidden dimension", width / problem.ranks, {problem.x});
 }
 
-std::string check_uniform(const Problem& problem, const std::string& engine,
+std::string check_formats(const Problem& problem, const std::string& engine,
                           std::initializer_list<DType> dtypes) {
-  const DType dtype = problem.x.dtype;
-  if (std::ranges::count(dtypes, dtype) == 0) {
-    return engine + " does not take " + std::string(name_of(dtype)) + "; pass dtype=jnp." +
-           std::string(name_of(*dtypes.begin()));
+  const bool fp8 = is_fp8(problem.x.dtype) && is_fp8(problem.w.dtype);
+  if (!fp8 && std::ranges::count(dtypes, problem.x.dtype) == 0) {
+    return engine + " does not take " + std::string(name_of(problem.x.dtype)) +
+           "; pass dtype=jnp." + std::string(name_of(*dtypes.begin()));
   }
-  Problem uniform = problem;
-  uniform.set_formats(dtype, problem.w.layout);
-  if (uniform == problem) return {};
-  uniform.partial.dtype = uniform.out.dtype = DType::kFloat32;
-  if (uniform == problem && !problem.biased) return {};
+  Problem served = problem;
+  if (fp8) {
+    const DType others = problem.bias.bytes() == 2 ? problem.bias.dtype : DType::kBFloat16;
+    served.set_formats(others, Layout::kColumnMajor);
+    served.x.dtype = problem.x.dtype;
+    served.w.dtype = problem.w.dtype;
+  } else {
+    served.set_formats(problem.x.dtype, problem.w.layout);
+    served.x_scaling = served.w_scaling = Scaling::kNone;
+    served.promotes = false;
+  }
+  if (served != problem && !problem.biased)
+    served.partial.dtype = served.out.dtype = DType::kFloat32;
+  if (served == problem) return check_scales(problem, engine);
   return engine + " takes row-major arrays of one dtype; pass dtype= to cast them";
 }
 

@@ -17,9 +17,10 @@ inline constexpr int kOldestArchitecture = 80;
 
 // Each says why no engine can take `problem`, with the remedy, or nothing. `engine` starts it.
 std::string check_sizes(const Problem& problem, const std::string& engine);
-// For an engine whose arrays all have one of `dtypes`, and are row-major but for the weight.
-// Without a bias, the partial products and the results may be float32 instead.
-std::string check_uniform(const Problem& problem, const std::string& engine,
+// For an engine whose arrays all have one of `dtypes`, and are row-major but for the weight. Or x
+// and a column-major w are FP8, maybe with scales, and the other arrays have 16 bits. Without a
+// bias, the partial products and the results may be float32 instead.
+std::string check_formats(const Problem& problem, const std::string& engine,
                           std::initializer_list<DType> dtypes);
 
 // The bytes that a rank may receive, beyond the least that an all-reduce needs, to save a hop.

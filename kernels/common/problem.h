@@ -4,7 +4,7 @@
 #include <array>
 #include <compare>
 
-#include "kernels/common/dtype.h"
+#include "kernels/common/scaling.h"
 
 namespace jax_overlap {
 
@@ -28,6 +28,9 @@ using PartSizes = std::array<std::int64_t, kMaxParts>;
   FIELD(Format, bias)    /* If `biased`, there is one [n] for each output. */         \
   FIELD(Format, partial) /* A reduction's partial products, as they travel. */        \
   FIELD(Format, out)                                                                  \
+  FIELD(Scaling, x_scaling)                                                           \
+  FIELD(Scaling, w_scaling)                                                           \
+  FIELD(bool, promotes) /* FP8 products are added in float32 after every 128 of K. */ \
   FIELD(bool, biased)                                                                 \
   FIELD(bool, tf32)           /* float32 operands may be multiplied as TF32. */       \
   FIELD(bool, hidden)         /* The ranks split K of a gather, or N of a scatter. */ \
@@ -92,8 +95,31 @@ struct Problem {
     return n[output] / (hidden && scatters() ? ranks : 1);
   }
 
-  // Operands of 16 bits give partial products and results of 32.
-  JO_HOST_DEVICE constexpr bool widens() const { return out.dtype != x.dtype; }
+  // Narrower operands give partial products and results in float32.
+  JO_HOST_DEVICE constexpr bool widens() const { return out.bytes() == 4 && x.bytes() < 4; }
+
+  // How many scales each operand has, and a gather stages and returns. See scaling.h.
+  JO_HOST_DEVICE constexpr std::int64_t scale_columns() const {
+    return x_scaling == Scaling::kBlock ? scale_blocks(k[0]) : x_scaling != Scaling::kNone;
+  }
+  JO_HOST_DEVICE constexpr std::int64_t x_scales() const {
+    return x_scaling == Scaling::kTensor ? 1 : scale_columns() * input_rows();
+  }
+  JO_HOST_DEVICE constexpr std::int64_t w_scales(int part) const {
+    if (w_scaling == Scaling::kBlock) return scale_blocks(k_of(part)) * scale_blocks(n_of(part));
+    return w_scaling == Scaling::kRow ? n_of(part) : w_scaling == Scaling::kTensor;
+  }
+  JO_HOST_DEVICE constexpr std::int64_t staged_scales() const {
+    return gathers() ? scale_columns() * input_rows() : 0;
+  }
+
+  // A gather stages its shard, and after it the scales.
+  JO_HOST_DEVICE constexpr u64 shard_bytes() const {
+    return input_rows() * input_columns(0) * x.bytes();
+  }
+  JO_HOST_DEVICE constexpr u64 staged_bytes() const {
+    return shard_bytes() + staged_scales() * sizeof(float);
+  }
 
   // A whole row of what the ranks exchange: the gathered x, or a partial product.
   JO_HOST_DEVICE constexpr u64 exchanged_row_bytes() const {

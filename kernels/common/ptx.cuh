@@ -46,6 +46,24 @@ JO_DEVICE uint4 load_fresh(const std::byte* address) {
   return value;
 }
 
+// These give 1 where the condition fails.
+JO_DEVICE float load_fresh_if(bool condition, const float* address) {
+  float value = 1;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.relaxed.sys.global.f32 %0, [%1]; }"
+               : "+f"(value)
+               : "l"(address), "r"(u32(condition)));
+  return value;
+}
+
+JO_DEVICE float load_if(bool condition, const float* address) {
+  float value = 1;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.f32 %0, [%1]; }"
+               : "+f"(value)
+               : "l"(address), "r"(u32(condition))
+               : "memory");
+  return value;
+}
+
 JO_DEVICE void store_vector(std::byte* address, uint4 value) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.x),
                "r"(value.y), "r"(value.z), "r"(value.w));

@@ -15,15 +15,23 @@ struct Job {
   Realignment realignment;
 };
 
-// The operands' dtype and the weight's layout, for which a kernel is compiled. A bias has that
-// dtype too, and so have the partial products and the outputs unless the plan is `wide`.
-template <DType kInput, Layout kWeight>
+// How the tensor cores' sums become a tile's.
+enum class Arithmetic { k16Bit, kFp8, kPromotedFp8 };
+
+// What a kernel is compiled for. A bias has the dtype `kNarrow`, and so have the partial products
+// and the outputs unless the plan is `wide`. So have the operands, unless they are FP8.
+template <DType kNarrow, Layout kWeight, Arithmetic kArithmetic>
 struct Formats {
-  static constexpr DType kX = kInput, kOut = kInput;
+  static constexpr DType kOut = kNarrow;
   static constexpr bool kTransposed = kWeight == Layout::kColumnMajor;
+  static constexpr bool kFp8 = kArithmetic != Arithmetic::k16Bit;
+  static constexpr bool kPromotes = kArithmetic == Arithmetic::kPromotedFp8;
+  // Vectors that a mover's lane has in flight. A second set of sums leaves it fewer registers.
+  static constexpr int kBatch = kPromotes ? 8 : 16;
 
   static constexpr bool describe(const Problem& problem) {
-    return problem.x.dtype == kX && problem.w == Format{kX, kWeight};
+    return problem.bias.dtype == kOut && problem.w.layout == kWeight &&
+           is_fp8(problem.x.dtype) == kFp8 && problem.promotes == kPromotes;
   }
 };
 

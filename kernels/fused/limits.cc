@@ -39,8 +39,8 @@ bool has_enough_flags(const Problem& problem) {
 
 std::string check_limits(const Problem& problem) {
   const std::string engine = "the fused kernel";
-  std::string reason = check_uniform(problem, engine, {DType::kBFloat16, DType::kFloat16});
-  if (reason.empty()) reason = check_sizes(problem, engine);
+  std::string reason = check_sizes(problem, engine);
+  if (reason.empty()) reason = check_formats(problem, engine, {DType::kBFloat16, DType::kFloat16});
   if (reason.empty() && !has_enough_flags(problem)) {
     reason = "the fused kernel has too few flags for " + std::to_string(problem.gemm_rows()) +
              " rows of this width (it exchanges 2 GiB, or a few times that, at most); split the "
@@ -50,7 +50,7 @@ std::string check_limits(const Problem& problem) {
 }
 
 u64 workspace_needed(const Problem& problem) {
-  if (problem.gathers()) return problem.input_rows() * problem.input_columns(0) * problem.x.bytes();
+  if (problem.gathers()) return problem.staged_bytes();
   return problem.gemm_rows() * all_strips(problem) * panels_per_strip(problem) * kPanelRowBytes;
 }
 

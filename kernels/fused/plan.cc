@@ -106,6 +106,12 @@ Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& targe
   plan.route = route_of(problem, tuning);
   plan.hidden = problem.hidden;
   plan.wide = problem.out.dtype == DType::kFloat32;
+  plan.x_dtype = problem.x.dtype;
+  plan.w_dtype = problem.w.dtype;
+  plan.x_scaling = problem.x_scaling;
+  plan.w_scaling = problem.w_scaling;
+  plan.scale_columns = int(problem.scale_columns());
+  plan.promotes = problem.promotes;
   measure_rows(problem, plan);
   measure_columns(problem, plan);
   split_depth(problem, tuning, target.clusters, plan);

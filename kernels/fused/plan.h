@@ -23,6 +23,8 @@ inline constexpr int kGatherRows = 32;
 inline constexpr int kSliceBytes = 512;
 inline constexpr int kStepsPerSlice = kSliceBytes / kStepBytes;
 
+static_assert(kStepBytes == kScaleBlock, "a step of FP8 is one block of scales");
+
 inline constexpr int kCellsPerPiece = 32;  // Of a pushed all-reduce.
 
 // Division of numbers below 2^31 by a fixed divisor, as a multiplication. A real one costs a lone
@@ -92,6 +94,10 @@ struct Plan {
   Route route;
   bool hidden;  // The ranks split a gather's K, or a reduction's columns.
   bool wide;    // Partial products and outputs are float32, so a strip is two panels.
+  DType x_dtype, w_dtype;
+  Scaling x_scaling, w_scaling;
+  int scale_columns;  // Of x.
+  bool promotes;
   int ranks;
   Divisor by_ranks;
   u64 signature;  // A hash of the problem and of this plan.

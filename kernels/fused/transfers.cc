@@ -17,8 +17,9 @@ int count_movers(const Plan& plan, const Tuning& tuning, const Target& target) {
   if (tuning.movers > 0) return std::min(tuning.movers, blocks * kMoverWarps);
   if (plan.pushes()) return 0;
   const Costs& costs = *target.costs;
-  const double wanted =
-      kMargin * moved_bytes(plan) / costs.mover_bytes_per_cycle / tiles_cycles(plan, target);
+  const double rate =
+      costs.mover_bytes_per_cycle / (plan.promotes ? 2 : 1);  // See Formats::kBatch.
+  const double wanted = kMargin * moved_bytes(plan) / rate / tiles_cycles(plan, target);
   return std::min(int(std::clamp<double>(wanted, costs.fewest_movers, costs.most_movers)),
                   blocks * kMoverWarps);
 }

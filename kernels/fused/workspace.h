@@ -1,6 +1,6 @@
 // How a call lays out its rank's workspace, or its slots in the inboxes.
 //
-// An all-gather stages its shard in the workspace as it is, row-major.
+// An all-gather stages its shard in the workspace as it is, row-major, and then its scales.
 //
 // A reduction stores its partial product, [all ranks' rows, n], in panels that are 128 bytes wide:
 // a strip of 64 columns is one panel, or two in float32. A panel is contiguous, and each of its

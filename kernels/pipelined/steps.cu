@@ -65,6 +65,15 @@ __global__ void copy_runs(const __grid_constant__ Copies copies) {
   });
 }
 
+__global__ void copy_scales(const __grid_constant__ ScaleCopies copies) {
+  const ScaleCopy& copy = copies.each[blockIdx.y];
+  for (std::int64_t i = blockIdx.x * kThreads + threadIdx.x; i < copy.count();
+       i += gridDim.x * kThreads) {
+    copy.to[copy.offset(copy.to_steps, i)] =
+        copy.from != nullptr ? __ldcv(copy.from + copy.offset(copy.from_steps, i)) : 1;
+  }
+}
+
 template <DType kDType>
 __global__ void sum_runs(const __grid_constant__ Sum sum) {
   for_each_vector(sum.runs, sum.width, [&](u64 run, u64 offset) {
@@ -107,6 +116,9 @@ SumKernel sum_kernel(DType dtype) {
       return sum_runs<DType::kFloat16>;
     case DType::kFloat32:
       return sum_runs<DType::kFloat32>;
+    case DType::kE4M3:
+    case DType::kE5M2:
+      break;
   }
   return nullptr;
 }
@@ -130,8 +142,10 @@ cudaError_t load_steps() {
     cudaFuncAttributes attributes;
     ((error = error != cudaSuccess ? error : cudaFuncGetAttributes(&attributes, kernels)), ...);
   };
-  load(signal_peers, copy_runs, leave);
-  for (std::size_t i = 0; i < names_of(DType{}).size(); ++i) load(sum_kernel(DType(i)));
+  load(signal_peers, copy_runs, copy_scales, leave);
+  for (std::size_t i = 0; i < names_of(DType{}).size(); ++i) {
+    if (const SumKernel kernel = sum_kernel(DType(i))) load(kernel);
+  }
   return error;
 }
 
@@ -142,6 +156,14 @@ cudaError_t launch_signal(const CallName& name, const Signal& signal, cudaStream
 cudaError_t launch_copies(const Copies& copies, cudaStream_t stream) {
   const u64 widest = *std::max_element(copies.width, copies.width + copies.count);
   return launch(copy_runs, dim3(blocks_for(copies.runs * widest), copies.count), kThreads, stream,
+                copies);
+}
+
+cudaError_t launch_scale_copies(const ScaleCopies& copies, cudaStream_t stream) {
+  const u64 most = std::max_element(copies.each, copies.each + copies.count, [](auto& a, auto& b) {
+                     return a.count() < b.count();
+                   })->count();
+  return launch(copy_scales, dim3(blocks_for(most * kVectorBytes), copies.count), kThreads, stream,
                 copies);
 }
 

@@ -49,6 +49,28 @@ struct Sum {
   std::byte *to, *also_to;
 };
 
+// Element [i, j, k] of `from` goes to the same of `to`. A null `from` stands for ones.
+struct ScaleCopy {
+  using Steps = std::array<std::int64_t, 3>;
+
+  Steps sizes;
+  const float* from;
+  Steps from_steps;
+  float* to;
+  Steps to_steps;
+
+  JO_HOST_DEVICE std::int64_t count() const { return sizes[0] * sizes[1] * sizes[2]; }
+  JO_HOST_DEVICE std::int64_t offset(const Steps& steps, std::int64_t element) const {
+    const std::int64_t line = element / sizes[2];
+    return line / sizes[1] * steps[0] + line % sizes[1] * steps[1] + element % sizes[2] * steps[2];
+  }
+};
+
+struct ScaleCopies {
+  int count;
+  ScaleCopy each[kMaxRanks];
+};
+
 // What a failed call fills with NaN.
 struct Results {
   int count;
@@ -61,6 +83,7 @@ cudaError_t load_steps();
 
 cudaError_t launch_signal(const CallName& name, const Signal& signal, cudaStream_t stream);
 cudaError_t launch_copies(const Copies& copies, cudaStream_t stream);
+cudaError_t launch_scale_copies(const ScaleCopies& copies, cudaStream_t stream);
 cudaError_t launch_sum(const Sum& sum, cudaStream_t stream);
 cudaError_t launch_leave(const CallName& name, const Results& results, cudaStream_t stream);
 

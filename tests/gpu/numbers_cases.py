@@ -20,6 +20,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jax_overlap
+from fp8_support import ScaledLayer
 from gpu.numbers_rig import relative_errors
 from jax_overlap import collective_matmul
 from jax_overlap._base import state
@@ -29,7 +30,7 @@ from op_support import COLLECTIVES, Layer, put, with_gradients, xla_collectives
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 PRECISIONS = (lax.Precision.DEFAULT, lax.Precision.HIGHEST)
-# An all-reduce with a larger result takes two hops, whatever the ranks and the link.
+# The pipelined engine takes two hops for a larger all-reduce, whatever the ranks and the link.
 ONE_HOP_BYTES = 512 << 10
 SKEWED_CALLS = 120
 # Longer than a turn of each of 8 processes on one GPU.
@@ -94,8 +95,18 @@ def kinds(rig, bias):
     ]
 
 
+def fp8_kinds(rig):
+    return [
+        ScaledLayer.matrix("all_gather", 72, 144, 208, scaling="tensor"),
+        ScaledLayer.matrix("all_gather", 264, 640, 128, scaling="block"),
+        ScaledLayer.matrix("reduce_scatter", 72, 144, 208, scaling="row"),
+        ScaledLayer.matrix("all_reduce", 8 * rig.ranks, 128, 128, scaling="block"),
+    ]
+
+
 def describe(layer):
     shapes = f"{layer.leading} axis {layer.axis} k {layer.contracted} n {layer.features}"
+    shapes += f" scales {layer.scalings}" if isinstance(layer, ScaledLayer) else ""
     return f"{layer.collective} {shapes}{' bias' * layer.bias}{' to float32' * layer.widens}"
 
 
@@ -341,7 +352,7 @@ def run_under_skew(rig, checks):
 @case(2, first_sequence=2**32 - SKEWED_CALLS // 2)
 def skew(rig):
     """The sequence number passes 2^32 on the way. The streams rig has the long form."""
-    run_under_skew(rig, [forward(rig, layer) for layer in kinds(rig, bias=False)])
+    run_under_skew(rig, [forward(rig, layer) for layer in kinds(rig, False) + fp8_kinds(rig)])
     rig.expect_forms("whole", "by_shard", "one_hop")
 
 
@@ -354,7 +365,7 @@ def skew_alternating(rig):
 @case(2)
 def late_ranks(rig):
     """Each rank is late for each kind of call, and for the engines taking turns."""
-    checks = [forward(rig, layer) for layer in kinds(rig, bias=False)]
+    checks = [forward(rig, layer) for layer in kinds(rig, False) + fp8_kinds(rig)]
     if rig.engine == "pipelined":
         checks.append(taking_turns(rig, 259, ("pipelined", "fused")))
     batches = [Batch(rig, [check]) for check in checks]
@@ -370,7 +381,8 @@ def command_buffers(rig):
     """
     if rig.engine == "fused":
         layers = [matrix(collective, 24, 16, 72) for collective in COLLECTIVES]
-        checks = [forward(rig, layer) for layer in (*layers, matrix("all_reduce", 2056, 8, 72))]
+        layers += [matrix("all_reduce", 2056, 8, 72), *fp8_kinds(rig)[::3]]
+        checks = [forward(rig, layer) for layer in layers]
     else:
         engines = ("pipelined", "fused")
         checks = [taking_turns(rig, 24, engines), taking_turns(rig, 256, engines[::-1])]

@@ -28,7 +28,7 @@ def calls_passed(streams_rig, capsys):
 
 @pytest.mark.parametrize("engines", ["fused", "pipelined"])
 def test_ragged_sizes_stay_inside_their_buffers(calls_passed, engines):
-    assert calls_passed(engines, "edges") == 4 * 6 * 4 * 3
+    assert calls_passed(engines, "edges") == 4 * 6 * 4 * 3 * 2
 
 
 @pytest.mark.parametrize("engines", ["fused", "pipelined"])
@@ -75,4 +75,4 @@ def test_compute_sanitizer_finds_nothing_on_the_mirror(calls_passed, tool):
     sanitizer = shutil.which("compute-sanitizer")
     assert sanitizer, "compute-sanitizer is not on the PATH; it comes with the CUDA toolkit"
     under = [sanitizer, "--tool", tool, "--error-exitcode", "1"]
-    assert calls_passed("fused", "mirror", under) == 15
+    assert calls_passed("fused", "mirror", under) == 18

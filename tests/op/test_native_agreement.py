@@ -9,6 +9,7 @@ from jax_overlap._base.state import CallShape
 from jax_overlap._engines import registry
 from jax_overlap._engines.collectives import COLLECTIVES
 from jax_overlap._engines.problem import Format, Problem
+from jax_overlap._engines.scaling import FP8, SCALINGS
 
 pytestmark = pytest.mark.skipif(bool(extension.missing()), reason="this is a build without CUDA")
 
@@ -29,6 +30,7 @@ def test_both_languages_know_the_same_engines_and_collectives():
     assert list(registry.ON_PEERS) == list(extension.load().ENGINES)
     assert {*registry.FFI_TARGETS, "jax_overlap_gate"} == set(extension.load().handlers())
     assert list(COLLECTIVES) == extension.load().COLLECTIVES
+    assert list(SCALINGS) == extension.load().SCALINGS
 
 
 @ENGINES
@@ -36,7 +38,7 @@ def test_an_engine_takes_the_same_dtypes_in_both(engine):
     def takes(dtype):
         return not engine.call_refusal(Problem.from_shape(PROBLEM.shape._replace(dtype=dtype)))
 
-    assert tuple(filter(takes, extension.load().DTYPES)) == engine.dtypes
+    assert tuple(filter(takes, extension.load().DTYPES)) == (*engine.dtypes, *FP8)
 
 
 @ENGINES

@@ -13,7 +13,7 @@ import jax_overlap
 import op_support
 
 FLAVOURS = ("nnx", "linen", "nnx_hook", "linen_hook")
-_OURS = ("axis_name", "collective", "activation_spec", "kernel_spec", "mesh", "engine")
+_OURS = ("axis_name", "collective", "activation_spec", "kernel_spec", "mesh", "engine", "quantize")
 
 
 def make_mesh(kind, **sizes):

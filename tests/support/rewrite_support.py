@@ -117,7 +117,12 @@ def _flat(types):
 
 def _aval(tensor):
     names = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "i1": "bool", "i32": "int32"}
-    names |= {"ui8": "uint8", "ui32": "uint32"}
+    names |= {
+        "ui8": "uint8",
+        "ui32": "uint32",
+        "f8E4M3FN": "float8_e4m3fn",
+        "f8E5M2": "float8_e5m2",
+    }
     return jax.core.ShapedArray(tuple(tensor.shape), jnp.dtype(names[str(tensor.element_type)]))
 
 
@@ -157,13 +162,13 @@ def _replace_by_lax(ctx, op):
     def with_lax(position, *arrays):
         xs, ws = arrays[: -stated["parts"]], arrays[-stated["parts"] :]
         transposed = stated["w_layout"] == "column_major"
-        form = {name: stated[name] for name in ("tf32", "hidden", "drops_gathered")}
+        form = {name: stated[name] for name in ("tf32", "hidden", "drops_gathered", "promotes")}
         form |= {"transposed": transposed, "result": stated["out_dtype"]}
         problem = Problem.of(stated["collective"], group.ranks, xs, ws, **form)
         assert all(np.array_equal(stated[k], v) for k, v in problem.attributes().items())
         call = Launch(group, problem, xs, ws, axes=group.axes)
-        placed = (position == call.mesh_position()).astype(xs[0].dtype)
-        ys = [y * placed for y in registry.FALLBACK.launch(call)]
+        placed = position == call.mesh_position()
+        ys = [jnp.where(placed, y, jnp.zeros_like(y)) for y in registry.FALLBACK.launch(call)]
         if problem.drops_gathered:
             ys[-1] = jnp.full_like(ys[-1], jnp.nan)
         return ys + [jnp.zeros(r.shape, r.dtype) for r in results[len(ys) :]]

@@ -66,7 +66,7 @@ def test_every_collective_on_every_link(double, capsys):
         "up": 15 * 16 * 2,
         "down": 20 * 72 * 2,
         "wide": 37 * 136 * 2 * 3 // 2,
-        "decode": 3 * 2 * 64 * 2,
+        "decode": 2 * (3 * 2 * 64 * 2),
     }
     assert timed["decode", "pcie", "forward"]["hidden"] is None
     kept = [timed["up", "card", form]["output_bytes"] for form in ("forward", "backward")]
@@ -291,7 +291,7 @@ def test_sweep_times_each_override_beside_the_planner(double, capsys):
         ("decode", "forward", 120),
         ("decode", "hop_bytes=-1", 120),
     ]
-    assert [row["bytes_moved"] for row in rows[3:]] == [768, 384]
+    assert [row["bytes_moved"] for row in rows[3:]] == [1536, 384]
     assert "1.250" in capsys.readouterr().out
 
 

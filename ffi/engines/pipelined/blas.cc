@@ -37,6 +37,10 @@ cudaDataType_t type_of(DType dtype) {
       return CUDA_R_16F;
     case DType::kFloat32:
       return CUDA_R_32F;
+    case DType::kE4M3:
+      return CUDA_R_8F_E4M3;
+    case DType::kE5M2:
+      return CUDA_R_8F_E5M2;
   }
   throw std::logic_error("an unknown dtype");
 }
@@ -62,6 +66,26 @@ Owned preference() {
     set(api().set_preference, wishes, operand, u32{kVectorBytes});
   }
   return wishes;
+}
+
+// To cuBLAS, w is A and x is B.
+void describe_fp8(const Owned& description, const Gemm& gemm) {
+  const cublas::SetAttribute describe = api().set_description;
+  set(describe, description, cublas::kDescFastAccumulation, std::int8_t{!gemm.promotes});
+  if (gemm.scaling < Scaling::kRow) return;
+  const bool blocks = gemm.scaling == Scaling::kBlock;
+  set(describe, description, cublas::kDescScaleModeA,
+      blocks ? cublas::kScaleBy128x128 : cublas::kScaleByLine);
+  set(describe, description, cublas::kDescScaleModeB,
+      blocks ? cublas::kScaleBy1x128 : cublas::kScaleByLine);
+}
+
+void point_at(const Owned& description, const Gemm& gemm, const GemmOperands& operands) {
+  const cublas::SetAttribute describe = api().set_description;
+  if (gemm.biased) set(describe, description, cublas::kDescBiasPointer, operands.bias);
+  if (gemm.scaling == Scaling::kNone) return;
+  set(describe, description, cublas::kDescScaleA, operands.w_scale);
+  set(describe, description, cublas::kDescScaleB, operands.x_scale);
 }
 
 }  // namespace
@@ -96,10 +120,9 @@ void Blas::prepare(const Gemm& gemm, const GemmOperands& operands, cudaStream_t 
   const cublas::SetAttribute describe = api().set_description;
   set(describe, recipe.description, cublas::kDescTransposeA, std::int32_t{transposed});
   if (sms_ != 0) set(describe, recipe.description, cublas::kDescSmCountTarget, std::int32_t{sms_});
-  if (gemm.biased) {
-    set(describe, recipe.description, cublas::kDescEpilogue, cublas::kEpilogueBias);
-    set(describe, recipe.description, cublas::kDescBiasPointer, operands.bias);
-  }
+  if (gemm.biased) set(describe, recipe.description, cublas::kDescEpilogue, cublas::kEpilogueBias);
+  if (is_fp8(gemm.x)) describe_fp8(recipe.description, gemm);
+  point_at(recipe.description, gemm, operands);
   const std::string what = "to find a kernel for " + std::to_string(gemm.m) + " x " +
                            std::to_string(gemm.n) + " x " + std::to_string(gemm.k);
   int found = 0;
@@ -132,9 +155,7 @@ void Blas::prepare(const Gemm& gemm, const GemmOperands& operands, cudaStream_t 
 
 void Blas::enqueue(const Gemm& gemm, const GemmOperands& operands, cudaStream_t stream) {
   const Recipe& recipe = *recipes_.at(gemm);
-  if (gemm.biased) {
-    set(api().set_description, recipe.description, cublas::kDescBiasPointer, operands.bias);
-  }
+  point_at(recipe.description, gemm, operands);
   const float alpha = 1, beta = gemm.adds;
   check_blas(
       api().matmul(handle_.get(), recipe.description.get(), &alpha, operands.w, recipe.w.get(),

@@ -18,7 +18,9 @@ inline constexpr u64 kBlasWorkspaceBytes = 4 << 20;
 struct Gemm {
   DType x;
   Format w;
-  DType out;  // And the bias.
+  DType out;        // And the bias.
+  Scaling scaling;  // Of both operands.
+  bool promotes;
   bool tf32;
   bool biased;
   bool adds;  // To what the result holds. cuBLAS has other kernels for that.
@@ -34,7 +36,13 @@ struct Gemm {
 struct GemmOperands {
   const void *x, *w, *bias;
   void *out, *workspace;
+  // As in kernels/common/scaling.h, except that w's blocks are [n / 128, padded_blocks(k)].
+  const float *x_scale, *w_scale;
 };
+
+inline std::int64_t padded_blocks(std::int64_t k) {
+  return ceil_div<std::int64_t>(k / kScaleBlock, 4) * 4;
+}
 
 // Why cuBLASLt cannot be used, with the remedy. Empty when it can.
 std::string blas_trouble();

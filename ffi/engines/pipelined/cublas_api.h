@@ -15,6 +15,10 @@ using Object = void*;
 inline constexpr int kCompute32F = 68, kCompute32FFastTf32 = 77;
 inline constexpr int kDescTransposeA = 3, kDescEpilogue = 7, kDescBiasPointer = 8;
 inline constexpr int kDescSmCountTarget = 15;
+inline constexpr int kDescScaleA = 17, kDescScaleB = 18, kDescFastAccumulation = 25;
+// These came with version 12.9, and only Hopper has kernels for them.
+inline constexpr int kDescScaleModeA = 31, kDescScaleModeB = 32;
+inline constexpr std::int32_t kScaleByLine = 3, kScaleBy1x128 = 4, kScaleBy128x128 = 5;
 inline constexpr std::uint32_t kEpilogueBias = 4;
 inline constexpr int kLayoutBatchCount = 5, kLayoutBatchOffset = 6;
 inline constexpr int kPreferMostWorkspace = 1, kPreferReductions = 3;

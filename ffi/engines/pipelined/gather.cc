@@ -18,7 +18,11 @@ void Run::gather() {
   if (sends_later) order(main_, out_);
   hold_back(call_.instruments.delayed_transfer == 0, sends_later ? out_ : main_);
   copy_on_sms(staging);
-  if (!sends_later) exchange(kOfferedFlag);
+  stage_scales();
+  if (!sends_later) {
+    exchange(kOfferedFlag);
+    pull_scales();
+  }
   if (in_pieces) return gather_in_pieces();
   pull_into_gathered(layout_.all());
   multiply(own_[0]);
@@ -38,6 +42,7 @@ void Run::gather_in_pieces() {
     if (is_sent(pulled)) {
       order(out_, main_);
       exchange(kOfferedFlag + pulled);
+      if (pulled == 0) pull_scales();
     }
     if (is_sent(pulled) || pulled == first_on_engine) order(main_, in_);
     if (pulled > 0) order(in_, main_);
@@ -67,6 +72,32 @@ void Run::pull_into_gathered(const Piece& piece) {
   hold_back(call_.instruments.delayed_transfer == (alone ? 1 : piece.step), alone ? main_ : in_);
   if (alone) return copy_on_sms(pulls);
   for (const Transfer& pull : pulls) copy_on_engine(pull, in_);
+}
+
+void Run::stage_scales() {
+  if (problem_.staged_scales() == 0) return;
+  const std::int64_t rows = problem_.input_rows();
+  auto* staged = reinterpret_cast<float*>(own_workspace() + problem_.shard_bytes());
+  copy_scales({1,
+               {{{1, problem_.scale_columns(), rows},
+                 call_.operands.x_scale,
+                 {0, rows, problem_.x_scaling != Scaling::kTensor},
+                 staged,
+                 {0, rows, 1}}}});
+}
+
+void Run::pull_scales() {
+  if (problem_.staged_scales() == 0) return;
+  ScaleCopies copies{problem_.ranks};
+  for (int owner = 0; owner < problem_.ranks; ++owner) {
+    copies.each[owner] = {
+        {problem_.scale_columns(), problem_.outer, problem_.rows},
+        reinterpret_cast<float*>(member_.workspaces[owner] + problem_.shard_bytes()),
+        {problem_.input_rows(), problem_.rows, 1},
+        call_.operands.gathered_scale + owner * problem_.rows,
+        {problem_.gemm_rows(), layout_.batch_rows, 1}};
+  }
+  copy_scales(copies);
 }
 
 }  // namespace jax_overlap::pipelined

@@ -18,21 +18,53 @@ constexpr std::int64_t kMostBatches = 65535;
 // first, nor on a slow link the matmul of the last, and each range costs a copy from every peer.
 constexpr std::array kRangeEnds{1, 3, 6, 8};
 
+// One matmul of cuBLAS's has one scale for all its rows, where a gather's shards have one each.
+bool needs_shards(const Problem& problem) {
+  return problem.gathers() && problem.x_scaling == Scaling::kTensor &&
+         problem.w_scaling <= Scaling::kTensor;
+}
+
+std::string check_fp8(const Problem& problem, const std::string& engine) {
+  constexpr int kBlockRowUnit = 8;
+  const std::string remedy = ", since cuBLASLt has none; use engine='fused' or 'xla'";
+  if (problem.x.dtype == DType::kE5M2 && problem.w.dtype == DType::kE5M2) {
+    return engine + " has no matmul of float8_e5m2 by float8_e5m2" + remedy;
+  }
+  const bool blocks = problem.x_scaling == Scaling::kBlock;
+  if (blocks != (problem.w_scaling == Scaling::kBlock)) {
+    return engine + " has no matmul with scales in blocks for one operand alone" + remedy;
+  }
+  if (blocks && problem.rows % (kBlockRowUnit * (problem.all_reduces() ? problem.ranks : 1)) != 0) {
+    return engine +
+           " has no matmul with scales in blocks unless each rank's rows are a multiple of " +
+           std::to_string(kBlockRowUnit) + remedy;
+  }
+  const auto ragged = [](std::int64_t size) { return size % kScaleBlock != 0; };
+  if (blocks && (ragged(problem.k[0]) || std::ranges::any_of(problem.n, ragged))) {
+    return engine + " has no matmul with scales in blocks unless they divide K and N" + remedy;
+  }
+  if (needs_shards(problem) && !ShardLayout(problem, {}).by_shard) {
+    return engine + " has no matmul for so many batches of scaled shards" + remedy;
+  }
+  return {};
+}
+
 }  // namespace
 
-std::pair<std::int64_t, std::int64_t> Piece::columns_of(std::int64_t n) const {
+std::pair<std::int64_t, std::int64_t> Piece::columns_of(std::int64_t n, bool fp8) const {
   if (columns == Columns::kAll) return {0, n};
   constexpr std::int64_t kWidestTile = 256, kVector = 8;
-  const std::int64_t unit = n >= 2 * kWidestTile ? kWidestTile : kVector;
-  const std::int64_t half = ceil_div(n, 2 * unit) * unit;
+  const std::int64_t unit = n >= 2 * kWidestTile ? kWidestTile : fp8 ? kScaleBlock : kVector;
+  const std::int64_t half = std::min(n, ceil_div(n, 2 * unit) * unit);
   return columns == Columns::kLeft ? std::pair(std::int64_t{0}, half) : std::pair(half, n - half);
 }
 
 std::string check_pipelined_limits(const Problem& problem) {
   const std::string engine = "the pipelined engine";
-  const std::string reason =
-      check_uniform(problem, engine, {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
-  return reason.empty() ? check_sizes(problem, engine) : reason;
+  std::string reason = check_sizes(problem, engine);
+  if (reason.empty())
+    reason = check_formats(problem, engine, {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
+  return reason.empty() ? check_fp8(problem, engine) : reason;
 }
 
 ShardLayout::ShardLayout(const Problem& problem, const Tuning& tuning)
@@ -45,22 +77,31 @@ ShardLayout::ShardLayout(const Problem& problem, const Tuning& tuning)
   share = whole ? ceil_div<std::int64_t>(problem.rows, problem.ranks) : problem.rows;
   batch_rows = whole ? problem.rows : problem.rows * problem.ranks;
   row_bytes = problem.exchanged_row_bytes() / (problem.hidden ? problem.ranks : 1);
-  workspace_bytes = problem.outer * (gathers ? share : batch_rows) * row_bytes;
+  workspace_bytes = gathers ? problem.staged_bytes() : problem.outer * batch_rows * row_bytes;
   one_hop = whole && fits_one_hop(workspace_bytes, problem.ranks, tuning);
 
   // An owner's columns take all of x, as its rows take all of the weight.
   const std::int64_t thickness = interleaves      ? share / std::ssize(kRangeEnds)
                                  : problem.hidden ? std::min(share, problem.output_columns(0))
                                                   : problem.outer * share;
-  const bool repays = share >= kFewestBatchRows && thickness >= kFewestShardRows;
   const bool possible = !one_hop && rows_of(problem.ranks - 1) > 0 &&
                         problem.outer <= kMostBatches &&
                         (problem.outer == 1 || batch_rows * row_bytes <= kLargestPitch);
-  by_shard = possible && (tuning.by_shard != 0 ? tuning.by_shard > 0 : repays);
+  repays = possible && share >= kFewestBatchRows && thickness >= kFewestShardRows;
+  by_shard =
+      possible && (needs_shards(problem) || (tuning.by_shard != 0 ? tuning.by_shard > 0 : repays));
   const int cuts = by_shard ? std::clamp(tuning.shard_pieces, 1, kMostPieces) : 1;
   piece_rows = std::min(share, ceil_div(share, cuts * kFewestBatchRows) * kFewestBatchRows);
   const int slots = gathers ? 0 : relays ? ranks : by_shard ? ranks - 1 : 0;
-  scratch_bytes = kBlasWorkspaceBytes + slots * problem.outer * share * row_bytes;
+  scaling = std::max(problem.x_scaling, problem.w_scaling);
+  const auto room = [&](std::int64_t by_row, std::int64_t by_block) {
+    const std::int64_t counts[] = {0, 1, by_row, by_block};
+    return ceil_div<u64>(counts[int(scaling)] * sizeof(float), kVectorBytes) * kVectorBytes;
+  };
+  const std::int64_t widest = std::ranges::max(problem.n);
+  x_scales_at = kBlasWorkspaceBytes + slots * problem.outer * share * row_bytes;
+  w_scales_at = x_scales_at + room(gemm_rows, gemm_rows * problem.scale_columns());
+  scratch_bytes = w_scales_at + room(widest, widest / kScaleBlock * padded_blocks(problem.k[0]));
   hash = hash_call(problem,
                    {/*no fused plan has this*/ -1, one_hop, by_shard, relays, int(piece_rows)});
 }

@@ -34,7 +34,7 @@ struct Piece {
   enum class Columns { kAll, kLeft, kRight } columns = Columns::kAll;
 
   // The first of a product's `n` columns that its matmul gives, and how many.
-  std::pair<std::int64_t, std::int64_t> columns_of(std::int64_t n) const;
+  std::pair<std::int64_t, std::int64_t> columns_of(std::int64_t n, bool fp8) const;
 };
 
 struct ShardLayout {
@@ -63,13 +63,18 @@ struct ShardLayout {
   std::int64_t batch_rows;  // Of all ranks.
   u64 row_bytes;            // Of a shard of what is exchanged: x, or the partial product.
   bool one_hop;             // An all-reduce in which every rank sums every row.
+  bool repays;              // Its shards are large enough to overlap.
   bool by_shard;            // One matmul for each shard, with the copies beside them.
   // On a slow link nothing hides the matmul of a gather's last shard, or of a reduction's first. It
   // is cut into pieces of these rows, the shard beside it into pieces of twice as many, and so on.
   // A relay cuts every shard alike.
   std::int64_t piece_rows;
+  Scaling scaling;  // What cuBLAS is told. The coarser operand's scales are repeated to match.
   u64 workspace_bytes;
-  u64 scratch_bytes;  // cuBLAS's workspace, then the partial products that are pulled or relayed.
+  // The scratch holds cuBLAS's workspace, the partial products that are pulled or relayed, and from
+  // these offsets on, one matmul's scales.
+  u64 x_scales_at, w_scales_at;
+  u64 scratch_bytes;
   u64 hash;
 };
 

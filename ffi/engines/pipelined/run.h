@@ -1,5 +1,6 @@
 // One call of the pipelined engine: cuBLASLt multiplies piece by piece while the copy engines move
-// the next. gather.cc and reduce.cc have the two schedules, and run.cc their steps.
+// the next. gather.cc and reduce.cc have the two schedules, matmuls.cc their matmuls, and run.cc
+// their other steps.
 //
 // Every wait is a signal on the caller's stream, between two matmuls, since a matmul leaves no room
 // on any SM. The other streams only copy. All is enqueued in the order of its dependencies, so the
@@ -7,6 +8,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "ffi/engines/engine.h"
 #include "ffi/engines/pipelined/blas.h"
@@ -37,9 +39,17 @@ class Run {
     u64 width, runs;
   };
 
+  struct Matmul {
+    Gemm gemm;
+    GemmOperands operands;
+    ScaleCopies scales;  // Into the scratch, in the form that cuBLAS takes.
+  };
+
   void gather();
   void gather_in_pieces();
   void pull_into_gathered(const Piece& piece);
+  void stage_scales();
+  void pull_scales();
 
   void reduce();
   void reduce_in_pieces(Runs (&partials)[kMaxRanks]);
@@ -54,8 +64,9 @@ class Run {
   std::byte* scratch() const;
   Runs slot(int step) const;
 
-  template <typename Visit>
-  void for_each_gemm(const Piece& piece, Visit visit) const;
+  std::vector<Matmul> matmuls_of(const Piece& piece) const;
+  Matmul matmul_of(const Piece& piece, int part) const;
+  void add_scales(Matmul& matmul, int part, bool own) const;
   void multiply(const Piece& piece);
 
   void signal(const Signal& what, cudaStream_t stream);
@@ -69,6 +80,7 @@ class Run {
   void copy_on_engine(const Transfer& what, cudaStream_t stream);
   // With nothing to overlap, one kernel is quicker than a copy for each.
   void copy_on_sms(std::span<const Transfer> all);
+  void copy_scales(const ScaleCopies& copies);
   void copy_stand_ins(std::span<const Realignment::Copy> copies);
 
   const Member& member_;

@@ -18,7 +18,7 @@ JO_DEVICE void run_mover(const Job& job, Exchange& exchange, bool stages, bool t
   turn.join_queue(stages);
   if (!await_peers(exchange)) return;
   if (stages) {
-    while (turn.start(transfer) && stage_rows(turn, transfer)) turn.finish();
+    while (turn.start(transfer) && stage_rows<Formats>(turn, transfer)) turn.finish();
     if (!transfers) return;
     turn.join_queue(false);
   }
@@ -26,7 +26,7 @@ JO_DEVICE void run_mover(const Job& job, Exchange& exchange, bool stages, bool t
     while (turn.start(transfer) && move()) turn.finish();
   };
   if (job.plan.gathers()) {
-    serve([&] { return pull_rows(turn, transfer); });
+    serve([&] { return pull_rows<Formats>(turn, transfer); });
   } else if (job.plan.pushes()) {
     serve([&] { return CellPiece<Formats>(turn, transfer).run(); });
   } else {

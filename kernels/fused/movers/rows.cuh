@@ -11,7 +11,7 @@ static_assert(kGatherRows == 32 && kSliceBytes == 32 * kVectorBytes, "one of eac
 // Calls store(i, vector) for this lane's vector of each row i. Row i's is at lane i's `row_part`
 // plus this lane's `lane_part`. Lanes past an edge repeat a load that exists, so that no load needs
 // a branch.
-template <typename Store>
+template <int kBatch, typename Store>
 JO_DEVICE void copy_rows(int rows, u64 row_part, u64 lane_part, Store store) {
 #pragma unroll 1
   for (int first = 0; first < rows; first += kBatch) {
@@ -26,6 +26,44 @@ JO_DEVICE void copy_rows(int rows, u64 row_part, u64 lane_part, Store store) {
   }
 }
 
+// The scales that travel with one row of a piece. They are in flight while its data is copied.
+template <typename Formats>
+class RowScales {
+ public:
+  // Those of an owner's `row`, if it `exists`.
+  JO_DEVICE RowScales(const Turn& turn, int slice, bool exists, int owner, int row)
+      : first_(first_scale_column(turn.plan, slice)),
+        count_(exists ? first_scale_column(turn.plan, slice + 1) - first_ : 0) {
+    const Plan& plan = turn.plan;
+    const bool own = owner == turn.call.rank;
+    const float* from = own ? turn.job.operands.x_scale : staged(turn, owner);
+    from += x_scale_index(own ? plan.x_scaling : Scaling::kRow, plan.owned_rows, row, first_);
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) {
+      values_[i] = ptx::load_fresh_if(i < count_, from + i * plan.owned_rows);
+    }
+  }
+
+  JO_DEVICE static float* staged(const Turn& turn, int owner) {
+    const u64 shard_bytes = u64(turn.plan.owned_rows) * turn.plan.row_bytes;
+    return reinterpret_cast<float*>(turn.call.workspace[owner] + shard_bytes);
+  }
+
+  JO_DEVICE void store(float* to, int rows, int row) const {
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) {
+      if (i < count_) to[(first_ + i) * rows + row] = values_[i];
+    }
+  }
+
+ private:
+  static constexpr int kMost = Formats::kPromotes ? kMostSliceScales : Formats::kFp8;
+
+  const int first_, count_;
+  float values_[kMostSliceScales];
+};
+
+template <typename Formats>
 JO_DEVICE bool stage_rows(Turn& turn, const Transfer& transfer) {
   const Plan& plan = turn.plan;
   if (!turn.begin(true, 0)) return false;
@@ -46,16 +84,20 @@ JO_DEVICE bool stage_rows(Turn& turn, const Transfer& transfer) {
 
   std::byte* staged = turn.call.workspace[rank] + transfer.row * pitch + byte;
   const u64 shard = reinterpret_cast<u64>(turn.job.operands.x[0]);
-  copy_rows(rows, row * pitch, shard + byte, [&](int i, uint4 vector) {
+  const RowScales<Formats> scales(turn, transfer.column, lane < rows, rank, row);
+  copy_rows<Formats::kBatch>(rows, row * pitch, shard + byte, [&](int i, uint4 vector) {
     const u64 to = __shfl_sync(ptx::kAllLanes, gathered_row, i);
     if (i < my_rows) ptx::store_vector(staged + i * pitch, vector);
     if (i < my_rows && (kept >> i & 1)) ptx::store_vector(gathered + to * plan.row_bytes, vector);
   });
+  scales.store(scales.staged(turn, rank), plan.owned_rows, row);
+  if (in_place) scales.store(turn.job.operands.gathered_scale, plan.total_rows, gathered_row);
   turn.flag_peers(staged_flag(plan, transfer.row, transfer.column));
   return true;
 }
 
 // A lane awaits the owner of its row, or where the ranks split K, that of its vector.
+template <typename Formats>
 JO_DEVICE bool pull_rows(Turn& turn, const Transfer& transfer) {
   const Plan& plan = turn.plan;
   Call& call = turn.call;
@@ -81,10 +123,13 @@ JO_DEVICE bool pull_rows(Turn& turn, const Transfer& transfer) {
   const u64 pitch = plan.row_bytes;
   std::byte* to = static_cast<std::byte*>(turn.job.operands.gathered) + transfer.row * pitch + byte;
   const int my_rows = lane < vectors ? rows : 0;
-  copy_rows(rows, row_part, source.byte + (plan.hidden ? shard : 0), [&](int i, uint4 vector) {
-    if (i < my_rows) ptx::store_vector(to, vector);
-    to += pitch;
-  });
+  const RowScales<Formats> scales(turn, transfer.column, lane < rows, source.owner, source.row);
+  copy_rows<Formats::kBatch>(rows, row_part, source.byte + (plan.hidden ? shard : 0),
+                             [&](int i, uint4 vector) {
+                               if (i < my_rows) ptx::store_vector(to, vector);
+                               to += pitch;
+                             });
+  scales.store(turn.job.operands.gathered_scale, plan.total_rows, transfer.row + lane);
   __syncwarp();
   if (lane == 0)
     count_arrival(call, arrival_counter(plan, transfer.row / kBlockRows, transfer.column));

@@ -64,7 +64,7 @@ class PanelPiece {
 
   template <int kRanks>
   JO_DEVICE void sum() const {
-    constexpr int kLoads = kBatch / kRanks;
+    constexpr int kLoads = Formats::kBatch / kRanks;
     const int rank = call_.rank;
     // An all-reduce's last owners may hold fewer rows than they were dealt.
     const int output_row = spreads() ? row_of(plan_, rank, 0) : 0;
@@ -106,7 +106,7 @@ class PanelPiece {
 
   template <int kRanks>
   JO_DEVICE void spread() const {
-    constexpr int kLoads = kBatch / (kRanks - 1);
+    constexpr int kLoads = Formats::kBatch / (kRanks - 1);
     const int rank = call_.rank;
 #pragma unroll 1
     for (int first = first_; first < end_; first += kLoads * kRowsPerLoad) {

@@ -5,9 +5,6 @@
 
 namespace jax_overlap {
 
-// Vectors that a lane has in flight: 8 KB a warp.
-inline constexpr int kBatch = 16;
-
 class Turn {
  public:
   JO_DEVICE Turn(const Job& job, Exchange& exchange)

@@ -25,8 +25,8 @@ Corner corner_of(const Problem& problem, const Plan& plan) {
   const u32 depth = plan.prefetched_steps * kStepDepth, columns = plan.columns[0];
   const u64 range = u64(plan.steps) * kStepBytes;
   if (problem.transposed()) {
-    return {int(depth > 0 ? columns : 0), depth * kOperandBytes, u32(problem.k[0] * kOperandBytes),
-            range};
+    return {int(depth > 0 ? columns : 0), depth * kOperandBytes,
+            u32(problem.k[0] * problem.w.bytes()), range};
   }
   return {int(depth), columns * kOperandBytes, u32(problem.n[0] * kOperandBytes),
           range * problem.n[0]};
@@ -59,14 +59,16 @@ cudaError_t make_arguments(const Problem& problem, const Job& job, Arguments& ar
   arguments.corner = corner_of(problem, plan);
 
   const bool gather = problem.gathers();
+  const auto depth = [&](u64 k) { return k * problem.x.bytes() / kOperandBytes; };
   bool encoded = true;
   if (gather) {
-    encoded &= encode(arguments.x[0], operands.gathered, plan.total_rows, problem.k[0], box_rows);
     encoded &=
-        encode(arguments.x[1], operands.x[0], plan.owned_rows, problem.input_columns(0), box_rows);
+        encode(arguments.x[0], operands.gathered, plan.total_rows, depth(problem.k[0]), box_rows);
+    encoded &= encode(arguments.x[1], operands.x[0], plan.owned_rows,
+                      depth(problem.input_columns(0)), box_rows);
   }
   for (int i = 0; i < problem.parts; ++i) {
-    const u64 n = problem.n_of(i), k = problem.k_of(i);
+    const u64 n = problem.n_of(i), k = depth(problem.k_of(i));
     encoded &= problem.transposed() ? encode(arguments.w[i], operands.w[i], n, k, kStripColumns)
                                     : encode(arguments.w[i], operands.w[i], k, n, kStepDepth);
     encoded &= gather ? encode(arguments.out[i], operands.out[i], plan.total_rows, n << plan.wide,

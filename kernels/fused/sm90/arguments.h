@@ -8,7 +8,8 @@
 
 namespace jax_overlap::sm90 {
 
-// The tensor maps and the multiplications here are for x and w of 16 bits.
+// The tensor maps count elements of 16 bits. FP8 operands are contiguous along K, so two of their
+// elements pass for one.
 inline constexpr int kOperandBytes = 2;
 inline constexpr int kStepDepth = kStepBytes / kOperandBytes;
 

@@ -14,8 +14,9 @@ inline constexpr int kWarpRows = 16;
 static_assert(kMaxTileStrips <= 2 * kOutboxPanels, "16-bit tiles leave in at most two rounds");
 
 // A tile's last round waits in registers until the next tile's multiplications are under way, so
-// the tensor cores never wait for the store of a 16-bit tile.
-template <DType kOut>
+// the tensor cores never wait for the store of a 16-bit tile. That takes `kHolds`, and registers to
+// spare.
+template <DType kOut, bool kHolds>
 class Delivery {
  public:
   JO_DEVICE Delivery(const Arguments& arguments, int warp) : arguments_(arguments), warp_(warp) {}
@@ -31,6 +32,7 @@ class Delivery {
     } else {
       hand_over(sums);
     }
+    if constexpr (!kHolds) hand_over_held();
   }
 
   JO_DEVICE void hand_over_held() {

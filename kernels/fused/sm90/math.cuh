@@ -1,8 +1,8 @@
-// The math warps: the main loop, and a gather's epilogue.
+// The math warps: the main loop, and what follows it for each tile.
 #pragma once
 
 #include "kernels/common/epilogue.cuh"
-#include "kernels/fused/sm90/delivery.cuh"
+#include "kernels/fused/sm90/scales.cuh"
 
 namespace jax_overlap::sm90 {
 
@@ -37,53 +37,144 @@ class MathWarp {
   }
 
  private:
-  static_assert(element_bytes(Formats::kX) == kOperandBytes);
   static constexpr bool kTransposed = Formats::kTransposed;
+  // Promoted sums leave the tensor cores in shares of this many strips.
+  static constexpr int kShareStrips = 2;
   using Terms = ColumnTerms<Formats::kOut, u32>;
 
   template <int kStrips>
   JO_DEVICE void multiply(const Tile& tile) {
-    // Descriptors count 16 bytes. One wgmma goes 16 elements along a row, or 16 rows down.
-    constexpr int kAlongRow = 16 * kOperandBytes / 16, kDownRows = 16 * kPanelRowBytes / 16;
-    Shared& block = shared();
+    const Plan& plan = arguments_.plan;
     // A reduction's epilogue follows its sum, in the movers.
-    const bool finishes = arguments_.plan.gathers() && has_work(arguments_.operands.epilogue[0]);
+    const bool finishes = plan.gathers() && has_work(arguments_.operands.epilogue[0]);
     Terms terms[kStrips] = {};
-    if (finishes) load_terms(tile, terms);
+    if (finishes && !Formats::kFp8) load_terms(tile, terms);
 
     auto& sums = reinterpret_cast<float (&)[kStrips * kStripSums]>(sums_);
+    int last_slot;
+    if constexpr (!Formats::kFp8) {
+      last_slot = run_steps<Formats::kOut, Formats::kOut>(sums, tile);
+    } else if (plan.x_dtype == DType::kE4M3) {
+      last_slot = plan.w_dtype == DType::kE4M3 ? run_steps<DType::kE4M3, DType::kE4M3>(sums, tile)
+                                               : run_steps<DType::kE4M3, DType::kE5M2>(sums, tile);
+    } else {
+      last_slot = plan.w_dtype == DType::kE4M3 ? run_steps<DType::kE5M2, DType::kE4M3>(sums, tile)
+                                               : run_steps<DType::kE5M2, DType::kE5M2>(sums, tile);
+    }
+    const auto end_steps = [&] {
+      next_ = next_tile(tiles_);
+      if constexpr (Formats::kPromotes) return;
+      ptx::mma_wait<0>();
+      ptx::settle(sums);
+      release_stage(last_slot);
+    };
+    if constexpr (Formats::kFp8) {
+      const TileScales<kStrips> scales(arguments_, tile, warp_);
+      if (finishes) load_terms(tile, terms);
+      end_steps();
+      if (scales.applies(plan.x_scaling) || scales.applies(plan.w_scaling)) scales.apply(sums);
+    } else {
+      end_steps();
+    }
+    if (finishes) apply_terms(sums, terms);
+    delivery_.deliver(sums, tile);
+  }
+
+  // Where a step's operands lie, in the 16 bytes that descriptors count.
+  struct Stages {
+    u32 x, w, pitch;
+  };
+
+  JO_DEVICE Stages stages_of(const Tile& tile) const {
+    const u32 ring = ptx::matrix_position(shared().ring);
+    const int skipped = skipped_rows(arguments_, tile) % kBlockRows;
+    return {ring + (skipped + warp_ / 4 * kBlockRows / 2) * (kStepBytes / 16),
+            ring + u32(arguments_.rows_bytes) / 16, u32(arguments_.stage_bytes) / 16};
+  }
+
+  // Starts one step's multiplications, from `first_strip` on.
+  template <DType kX, DType kW, int kSums>
+  JO_DEVICE void start_step(float (&sums)[kSums], const Stages& stages, int first_strip,
+                            bool adds) {
+    // One wgmma goes 32 bytes along a row, or 16 rows down.
+    constexpr int kAlongRow = 32 / 16, kDownRows = 16 * kPanelRowBytes / 16;
+    const u32 stage = ring_.slot * stages.pitch;
+    const u32 x = stages.x + stage, w = stages.w + stage + first_strip * (kStageStripBytes / 16);
+    ptx::mma_begin();
+#pragma unroll
+    for (int i = 0; i < kStepBytes / 32; ++i) {
+      ptx::mma<kX, kW, !kTransposed>(
+          sums, ptx::matrix_descriptor(x + i * kAlongRow),
+          ptx::matrix_descriptor(w + i * (kTransposed ? kAlongRow : kDownRows)), adds || i > 0);
+    }
+    ptx::mma_commit();
+  }
+
+  // Returns the slot of the step that is still under way.
+  template <DType kX, DType kW, int kSums>
+    requires(!Formats::kPromotes)
+  JO_DEVICE int run_steps(float (&sums)[kSums], const Tile& tile) {
     const int steps = arguments_.plan.steps,
               hand_over_step = min(warp_ < 4 ? kFirstHandOverStep : kLastHandOverStep, steps - 1);
-    const u32 ring = ptx::matrix_position(block.ring);
-    const int skipped = skipped_rows(arguments_, tile) % kBlockRows;
-    const u32 own_rows = (skipped + warp_ / 4 * kBlockRows / 2) * (kStepBytes / 16);
-    const u32 pitch = u32(arguments_.stage_bytes) / 16, rows_size = u32(arguments_.rows_bytes) / 16;
+    const Stages stages = stages_of(tile);
     int previous_slot = -1;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      wait_for(block.stage_loaded[ring_.slot], ring_.parity);
-      const u32 stage = ring + ring_.slot * pitch, x = stage + own_rows, w = stage + rows_size;
-      ptx::mma_begin();
-#pragma unroll
-      for (int i = 0; i < kStepDepth / 16; ++i) {
-        ptx::mma<Formats::kX == DType::kBFloat16, !kTransposed>(
-            sums, ptx::matrix_descriptor(x + i * kAlongRow),
-            ptx::matrix_descriptor(w + i * (kTransposed ? kAlongRow : kDownRows)), step + i > 0);
-      }
-      ptx::mma_commit();
+      wait_for(shared().stage_loaded[ring_.slot], ring_.parity);
+      start_step<kX, kW>(sums, stages, 0, step > 0);
       ptx::mma_wait<1>();
       release_stage(previous_slot);
       if (step == hand_over_step) delivery_.hand_over_held();
       previous_slot = ring_.slot;
       ring_.advance(arguments_.stages);
     }
-    next_ = next_tile(tiles_);
-    ptx::mma_wait<0>();
-    ptx::settle(sums);
-    release_stage(previous_slot);
+    return previous_slot;
+  }
 
-    if (finishes) apply_terms(sums, terms);
-    delivery_.deliver(sums, tile);
+  // The tensor cores keep about 14 bits of a sum of FP8 products. Here each step's is added in
+  // float32, by one warpgroup while the other multiplies.
+  template <DType kX, DType kW, int kSums>
+    requires(Formats::kPromotes)
+  JO_DEVICE int run_steps(float (&sums)[kSums], const Tile& tile) {
+    constexpr int kStrips = kSums / kStripSums;
+    const Stages stages = stages_of(tile);
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+    wait_for(shared().stage_loaded[ring_.slot], ring_.parity);
+    // Were the two one array, ptxas would serialise the multiplications.
+    float share[lesser(kStrips, kShareStrips) * kStripSums] = {}, odd_share[kStripSums] = {};
+    StepScales scales(arguments_, tile, warp_);
+#pragma unroll 1
+    for (int left = arguments_.plan.steps; left > 0; --left) {
+      wait_for(shared().stage_loaded[ring_.slot], ring_.parity);
+      add_share<kX, kW, 0>(sums, share, stages, scales, left);
+      if constexpr (kStrips == kShareStrips + 1) {
+        add_share<kX, kW, kShareStrips>(sums, odd_share, stages, scales, left);
+      } else if constexpr (kStrips > kShareStrips) {
+        add_share<kX, kW, kShareStrips>(sums, share, stages, scales, left);
+      }
+      ring_.advance(arguments_.stages);
+    }
+    return -1;
+  }
+
+  template <DType kX, DType kW, int kFirst, int kSums, int kShareSums>
+  JO_DEVICE void add_share(float (&sums)[kSums], float (&share)[kShareSums], const Stages& stages,
+                           StepScales& scales, int left) {
+    constexpr int kCount = kShareSums / kStripSums, kStrips = kSums / kStripSums;
+    start_step<kX, kW>(share, stages, kFirst, false);
+    if constexpr (kFirst == 0) scales.advance(left);
+    float2 factors[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) factors[i] = scales.of_strip(kFirst + i);
+    ptx::mma_wait<0>();
+    ptx::settle(share);
+    if constexpr (kFirst + kCount == kStrips) release_stage(ring_.slot);
+#pragma unroll
+    for (int i = 0; i < kCount * kStripSums; ++i) {
+      const float2 factor = factors[i / kStripSums];
+      sums[kFirst * kStripSums + i] += share[i] * (i % 4 < 2 ? factor.x : factor.y);
+    }
   }
 
   // A negative slot is none.
@@ -138,7 +229,7 @@ class MathWarp {
 
   const Arguments& arguments_;
   const int warp_;
-  Delivery<Formats::kOut> delivery_;
+  Delivery<Formats::kOut, !Formats::kPromotes> delivery_;
   const u32 consumed_ = first_consumed_barrier();
   Cursor tiles_;
   Tile next_;

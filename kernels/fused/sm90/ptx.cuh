@@ -4,6 +4,7 @@
 
 #include <cuda.h>
 
+#include "kernels/common/dtype.h"
 #include "kernels/common/ptx.cuh"
 
 namespace jax_overlap::ptx {
@@ -235,17 +236,24 @@ JO_DEVICE u32 matrix_position(const void* pointer) {
 #define JO_NAMES_128 JO_TEN() JO_TEN(1) JO_TEN(2) JO_TEN(3) JO_TEN(4) JO_TEN(5) "%60,%61,%62,%63"
 #define JO_NAMES_192 JO_NAMES_128 ",%64,%65,%66,%67,%68,%69," JO_TEN(7) JO_TEN(8) "%90,%91,%92,%93,%94,%95"
 #define JO_NAMES_256 JO_NAMES_192 ",%96,%97,%98,%99," JO_TEN(10) JO_TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127"
-#define JO_MMA_OF(type, columns, a_, b_, add_, major_)                                            \
+#define JO_MMA_OF(kind, layouts, columns, a_, b_, add_)                                           \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #add_ ", 0;\n"                                  \
-               "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {"         \
-               JO_NAMES_##columns "}, %" #a_ ", %" #b_ ", p, 1, 1, 0, %" #major_ "; }"            \
+               "wgmma.mma_async.sync.aligned.m64n" #columns kind " {"                             \
+               JO_NAMES_##columns "}, %" #a_ ", %" #b_ ", p, 1, 1" layouts "; }"                  \
                : JO_SUMS_##columns##_COLUMNS                                                      \
                : "l"(a), "l"(b), "r"(int(add)), "n"(kColumnsContiguous ? 1 : 0))
-#define JO_MMA(...) if constexpr (kBFloat16) JO_MMA_OF("bf16", __VA_ARGS__); else JO_MMA_OF("f16", __VA_ARGS__)
+#define JO_MMA(columns, a_, b_, add_, major_)                                                                  \
+  if constexpr (kA == DType::kBFloat16) JO_MMA_OF("k16.f32.bf16.bf16", ", 0, %" #major_, columns, a_, b_, add_); \
+  else if constexpr (kA == DType::kFloat16) JO_MMA_OF("k16.f32.f16.f16", ", 0, %" #major_, columns, a_, b_, add_); \
+  else if constexpr (kA == DType::kE4M3 && kB == kA) JO_MMA_OF("k32.f32.e4m3.e4m3", "", columns, a_, b_, add_);  \
+  else if constexpr (kA == DType::kE4M3) JO_MMA_OF("k32.f32.e4m3.e5m2", "", columns, a_, b_, add_);              \
+  else if constexpr (kB == kA) JO_MMA_OF("k32.f32.e5m2.e5m2", "", columns, a_, b_, add_);                        \
+  else JO_MMA_OF("k32.f32.e5m2.e4m3", "", columns, a_, b_, add_)
 
-// d (+)= a [64, 16] times b [16, 2 * kSums], by one warpgroup.
-template <bool kBFloat16, bool kColumnsContiguous, int kSums>
+// d (+)= a [64, 32 bytes] times b [32 bytes, 2 * kSums], by one warpgroup.
+template <DType kA, DType kB, bool kColumnsContiguous, int kSums>
 JO_DEVICE void mma(float (&d)[kSums], u64 a, u64 b, bool add) {
+  static_assert(!(is_fp8(kB) && kColumnsContiguous), "FP8 operands are contiguous along K");
   static_assert(kSums % 32 == 0 && kSums <= 128, "a tile is one to four strips wide");
   if constexpr (kSums == 32) { JO_MMA(64, 32, 33, 34, 35); }
   if constexpr (kSums == 64) { JO_MMA(128, 64, 65, 66, 67); }

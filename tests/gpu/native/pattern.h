@@ -14,6 +14,9 @@ namespace jax_overlap::streams {
 inline constexpr int kMoatBytes = 1024;
 inline constexpr int kNanByte = 0xff;
 
+// The results that follow the outputs.
+inline constexpr int kGathered = kMaxParts, kGatheredScales = kMaxParts + 1;
+
 // One rank's view of one call. `parts` is zero for no call.
 struct Drawn {
   Problem problem;
@@ -25,7 +28,7 @@ struct Drawn {
 struct Verdict {
   u64 epoch;  // Calls in the programs that have ended.
   unsigned long long checked, wrong, nans, moat_hits;
-  // The first wrong element. Array kMaxParts is the gathered x.
+  // The first wrong element.
   int index, array, row, column;
   float got, expected;
 };
@@ -33,7 +36,7 @@ struct Verdict {
 // How many elements each array of a call has.
 struct Sizes {
   int inputs, outputs;
-  u64 x[kMaxParts], w[kMaxParts], out[kMaxParts], gathered;
+  u64 x[kMaxParts], w[kMaxParts], out[kMaxParts], gathered, gathered_scales;
 };
 
 JO_HOST_DEVICE Sizes sizes_of(const Problem& problem) {
@@ -44,6 +47,7 @@ JO_HOST_DEVICE Sizes sizes_of(const Problem& problem) {
     sizes.out[i] = problem.output_rows() * problem.output_columns(i);
   }
   sizes.gathered = problem.gathers() ? problem.gemm_rows() * problem.k[0] : 0;
+  sizes.gathered_scales = problem.ranks * problem.staged_scales();
   return sizes;
 }
 

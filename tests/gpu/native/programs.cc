@@ -11,7 +11,11 @@ Program on(Engines engines, Program program) {
   for (CallSpec& call : program) {
     call.pipelined =
         engines == Engines::kAlternating ? random() % 2 : engines == Engines::kPipelined;
-    if (call.pipelined && random() % 3 == 0) {
+    const bool fp8 = is_fp8(call.problem.x.dtype);
+    if (call.pipelined &&
+        (fp8 ? !kPipelinedEngine.refusal(call.problem).empty() : random() % 3 == 0)) {
+      call.problem.x_scaling = call.problem.w_scaling = Scaling::kNone;
+      call.problem.promotes = false;
       call.problem.set_formats(DType::kFloat32, call.problem.w.layout);
       call.problem.tf32 = random() % 2;
     }
@@ -26,14 +30,36 @@ CallSpec plain_call(Collective collective, int ranks, int rows, int n, int k) {
   return {problem};
 }
 
+CallSpec in_fp8(CallSpec call, Scaling x_scaling, Scaling w_scaling, bool whole_blocks) {
+  Problem& problem = call.problem;
+  problem.x.dtype = DType::kE4M3;
+  problem.w = {DType::kE4M3, Layout::kColumnMajor};
+  if (problem.inputs() > 1) x_scaling = w_scaling = Scaling::kNone;
+  if (problem.hidden && problem.gathers()) x_scaling = Scaling::kNone;
+  problem.x_scaling = x_scaling;
+  problem.w_scaling = w_scaling;
+  problem.promotes = x_scaling == Scaling::kBlock || w_scaling == Scaling::kBlock;
+  const auto round_up = [&](PartSizes& sizes, bool to_blocks, bool split) {
+    const std::int64_t unit =
+        (to_blocks ? kScaleBlock : kVectorBytes) * (split ? problem.ranks : 1);
+    for (std::int64_t& size : sizes) size = ceil_div(size, unit) * unit;
+  };
+  round_up(problem.k, problem.promotes && whole_blocks, problem.hidden && problem.gathers());
+  round_up(problem.n, w_scaling == Scaling::kBlock && (whole_blocks || problem.hidden),
+           problem.hidden && problem.scatters());
+  return call;
+}
+
 Program edge_calls(int ranks) {
   Program program;
   for (int rows : {256, 500, 1, 8, 127, 129}) {
     for (auto [n, k] : {std::pair{512, 512}, {8, 8}, {328, 200}, {1096, 840}}) {
       for (Collective collective : kCollectives) {
         CallSpec& call = program.emplace_back(plain_call(collective, ranks, rows, n, k));
-        call.problem.biased = program.size() % 2 == 0;
+        call.problem.biased = program.size() % 4 == 1;
         call.problem.set_formats(DType(program.size() % 7 >= 4), Layout(program.size() % 5 >= 3));
+        const Scaling scaling = Scaling(1 + program.size() / 6 % 3);
+        program.push_back(in_fp8(call, scaling, scaling, rows % 8 == 0));
       }
     }
   }
@@ -73,6 +99,14 @@ CallSpec random_call(std::mt19937& random, int ranks, int most_rows, int most_wi
     const int tile = problem.gathers() ? kSliceBytes / element_bytes(dtype) : kStripColumns;
     const int most = one_in(2) ? most_width : std::max(8, most_width / ranks);
     (problem.gathers() ? problem.k : problem.n)[0] = ranks * size(std::min(most, 600), 8, tile);
+  }
+
+  if (one_in(3)) {
+    const Scaling scaling = Scaling(between(0, 3));
+    call = in_fp8(call, scaling, one_in(3) ? Scaling(between(0, 3)) : scaling, one_in(2));
+    problem.promotes |= one_in(3);
+    for (Format* format : {&problem.x, &problem.w})
+      format->dtype = one_in(3) ? DType::kE5M2 : DType::kE4M3;
   }
 
   Tuning& tuning = call.tuning;

@@ -17,7 +17,8 @@ constexpr u64 kWorkspaceBytes = 96 << 20, kArenaBytes = 256 << 20;
 auto carver(const rig::Memory& arena, int offset) {
   return [base = static_cast<std::byte*>(arena.get()), offset, arrays = 0,
           used = u64{kMoatBytes + kVectorBytes}](u64 bytes) mutable {
-    const u64 start = std::exchange(used, used + bytes + kMoatBytes + (offset ? kMoatBytes : 0));
+    const u64 start = std::exchange(used, used + ceil_div<u64>(bytes, kVectorBytes) * kVectorBytes +
+                                              kMoatBytes + (offset ? kMoatBytes : 0));
     if (used > kArenaBytes) throw std::invalid_argument("a call outgrows the rig's memory");
     return base + start + (arrays++ % 3 != 2 ? offset : 0);
   };
@@ -41,6 +42,11 @@ std::string describe(const CallSpec& call) {
        << (problem.drops_gathered ? " dropped" : "") << " ranks=" << problem.ranks
        << " rows=" << problem.outer << "x" << problem.rows << " offsets=" << call.offsets[0] << ","
        << call.offsets[1];
+  if (is_fp8(problem.x.dtype)) {
+    text << " by " << name_of(problem.w.dtype) << " to " << name_of(problem.out.dtype) << " scales "
+         << name_of(problem.x_scaling) << "," << name_of(problem.w_scaling)
+         << (problem.promotes ? " promoted" : "");
+  }
   for (int i = 0; i < problem.parts; ++i) text << " n,k=" << problem.n[i] << "," << problem.k[i];
   Tuning::for_each_field(call.tuning, [&](const char* name, int knob) {
     if (knob != 0) text << " " << name << "=" << knob;
@@ -88,8 +94,9 @@ Ranks::~Ranks() {
 Drawn Ranks::place(int rank, std::span<const CallSpec> program, int index) const {
   if (index < 0 || index >= std::ssize(program)) return {};
   const CallSpec& call = program[index];
+  const int operand_unit = is_fp8(call.problem.x.dtype) ? sizeof(float) : call.problem.x.bytes();
   Drawn job{call.problem,
-            lay_out(call, carver(ranks_[rank].operands, call.offsets[0] * call.problem.x.bytes()),
+            lay_out(call.problem, carver(ranks_[rank].operands, call.offsets[0] * operand_unit),
                     carver(ranks_[rank].results, call.offsets[1] * call.problem.out.bytes())),
             index};
   job.operands.position = static_cast<const int*>(ranks_[rank].operands.get());  // Zero.

@@ -79,13 +79,4 @@ class Ranks {
   std::vector<Rank> ranks_;
 };
 
-// Gives each array of `call` the memory that `operand` or `result` returns for its bytes.
-template <typename Take, typename TakeResult>
-Operands lay_out(const CallSpec& call, Take operand, TakeResult result) {
-  Operands operands{};
-  for_each_input(call.problem, operands, [&](auto& array, u64 bytes) { array = operand(bytes); });
-  for_each_result(call.problem, operands, [&](auto& array, u64 bytes) { array = result(bytes); });
-  return operands;
-}
-
 }  // namespace jax_overlap::streams

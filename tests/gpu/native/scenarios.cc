@@ -104,6 +104,10 @@ u64 delays(Engines engines) {
       shapes.push_back(plain_call(collective, ranks, 72, 192, 640));
       shapes.back().problem.hidden = true;
     }
+    for (Scaling scaling : {Scaling::kTensor, Scaling::kBlock}) {
+      shapes.push_back(
+          in_fp8(plain_call(Collective::kAllGather, ranks, 40, 128, 640), scaling, scaling));
+    }
     if (engines != Engines::kFused) {
       // Shards of 385 rows make four pieces. An all-reduce's last owner has none for the fourth.
       for (Collective collective : kCollectives) {
@@ -216,8 +220,8 @@ u64 faults(Engines engines) {
     for (int rows : {8, 512}) {
       for (FaultKind kind : {FaultKind::kAbsent, FaultKind::kMismatch}) {
         Ranks ranks({.ranks = kRanks, .timeout_s = 0.05});
-        const Program program =
-            on(engines, Program(2, plain_call(collective, kRanks, rows, 1024, 64)));
+        const CallSpec call = plain_call(collective, kRanks, rows, 1024, 64);
+        const Program program = on(engines, {call, in_fp8(call, Scaling::kRow, Scaling::kNone)});
         const Program other =
             on(engines, Program(2, plain_call(collective, kRanks, rows, 1024, 72)));
         for (int rank = 0; rank < kRanks; ++rank)
@@ -252,6 +256,7 @@ u64 mirror(Engines engines) {
   for (Collective collective : kCollectives) {
     program.push_back(plain_call(collective, kRanks, 256, 1096, 328));
     program.back().tuning.tile_strips = kMaxTileStrips;
+    program.push_back(in_fp8(program.back(), Scaling::kBlock, Scaling::kBlock));
   }
   for (const CallSpec& call : on(engines, program)) {
     std::cout << describe(call) << std::endl;
@@ -278,7 +283,7 @@ u64 mirror(Engines engines) {
       endpoint->connect(rank, Window{endpoint->window().mailbox, take(bytes)});
     }
     endpoint->activate();
-    Operands operands = lay_out(call, take, take_result);
+    Operands operands = lay_out(call.problem, take, take_result);
     operands.position = reinterpret_cast<int*>(take(sizeof(int)));
     void* scratch = needs.scratch_bytes != 0 ? take(needs.scratch_bytes) : nullptr;
     endpoint->launch(call.engine(), {call.problem, operands, call.tuning, {}, scratch}, {},

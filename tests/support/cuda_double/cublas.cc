@@ -89,7 +89,24 @@ struct Matmul {
     return biased ? reinterpret_cast<const void*>(description.get(kDescBiasPointer)) : nullptr;
   }
 
+  // That of element `k` of one of an operand's `lines`.
+  float scale(bool of_a, int64_t line, int64_t lines, int64_t k) const {
+    const auto* scales =
+        reinterpret_cast<const float*>(description.get(of_a ? kDescScaleA : kDescScaleB));
+    const int mode = description.get(of_a ? kDescScaleModeA : kDescScaleModeB);
+    if (scales == nullptr) return 1;
+    if (mode == kScaleBy1x128) return scales[k / 128 * lines + line];
+    if (mode == kScaleBy128x128)
+      return scales[line / 128 * ((b_layout.rows + 511) / 512 * 4) + k / 128];
+    return scales[mode == kScaleByLine ? line : 0];
+  }
+
   cudaError_t check() const {
+    if (is_fp8(a_layout.dtype) && (!transposes() || machine().settings.architecture < 89)) {
+      return violation("an FP8 matmul that the card lacks");
+    }
+    RETURN_IF_FAILED(
+        require_aligned("a matmul", description.get(kDescScaleA) | description.get(kDescScaleB)));
     const int64_t m = transposes() ? a_layout.columns : a_layout.rows;
     const int64_t k = transposes() ? a_layout.rows : a_layout.columns;
     if (m != d_layout.rows || k != b_layout.rows || b_layout.columns != d_layout.columns ||
@@ -106,14 +123,15 @@ struct Matmul {
   }
 
   // One batch of an operand, with K innermost. TF32 keeps 10 bits of the mantissa.
-  std::vector<float> unpack(const void* array, const Matrix& layout, int64_t batch,
-                            bool k_is_rows) const {
+  std::vector<float> unpack(const void* array, const Matrix& layout, int64_t batch, bool k_is_rows,
+                            bool is_a) const {
     const bool rounds = description.compute == kCompute32FFastTf32;
     std::vector<float> values(layout.rows * layout.columns);
     for (int64_t column = 0; column < layout.columns; ++column) {
       for (int64_t row = 0; row < layout.rows; ++row) {
         const float value =
-            widen(layout.dtype, array, layout.start(batch) + column * layout.leading + row);
+            widen(layout.dtype, array, layout.start(batch) + column * layout.leading + row) *
+            scale(is_a, column, layout.columns, row);
         values[k_is_rows ? column * layout.rows + row : row * layout.columns + column] =
             rounds ? std::bit_cast<float>((std::bit_cast<u32>(value) + 0x1000) & ~0x1fffu) : value;
       }
@@ -126,8 +144,8 @@ struct Matmul {
     const DType dtype = d_layout.dtype;
     const void* added = bias();
     for (int64_t batch = 0; batch < d_layout.batches(); ++batch) {
-      const auto left = unpack(a, a_layout, batch, transposes());
-      const auto right = unpack(b, b_layout, batch, true);
+      const auto left = unpack(a, a_layout, batch, transposes(), true);
+      const auto right = unpack(b, b_layout, batch, true, false);
       for (int64_t column = 0; column < d_layout.columns; ++column) {
         const int64_t top = d_layout.start(batch) + column * d_layout.leading;
         for (int64_t row = 0; row < d_layout.rows; ++row) {
@@ -169,9 +187,11 @@ const Api kLibrary{
     .create_layout =
         [](Object* object, cudaDataType_t type, std::uint64_t rows, std::uint64_t columns,
            int64_t leading) {
-          const DType dtype = type == CUDA_R_16BF  ? DType::kBFloat16
-                              : type == CUDA_R_16F ? DType::kFloat16
-                                                   : DType::kFloat32;
+          const DType dtype = type == CUDA_R_16BF      ? DType::kBFloat16
+                              : type == CUDA_R_16F     ? DType::kFloat16
+                              : type == CUDA_R_8F_E4M3 ? DType::kE4M3
+                              : type == CUDA_R_8F_E5M2 ? DType::kE5M2
+                                                       : DType::kFloat32;
           return create(object, Matrix{{}, dtype, int64_t(rows), int64_t(columns), leading});
         },
     .create_preference = [](Object* object) { return create(object, Attributes{}); },

@@ -46,12 +46,29 @@ class FusedCall {
     }
   }
 
+  float x_scale(int row, int k) const {
+    const int depth = p_.x_scaling == Scaling::kBlock ? k / kScaleBlock : 0;
+    if (p_.x_scaling == Scaling::kNone) return 1;
+    if (p_.gathers()) return io_.gathered_scale[depth * p_.gemm_rows() + row];
+    return io_.x_scale[x_scale_index(p_.x_scaling, p_.input_rows(), row, depth)];
+  }
+
+  float w_scale(int part, int column, int k) const {
+    if (p_.w_scaling == Scaling::kNone) return 1;
+    return io_.w_scale[part][w_scale_index(p_.w_scaling, p_.n_of(part), column, k / kScaleBlock)];
+  }
+
+  float* staged_scales(int rank) const {
+    return reinterpret_cast<float*>(call_.workspace[rank] + p_.shard_bytes());
+  }
+
   float dot(const void* x, int part, int64_t row, int64_t column) const {
     const int64_t k = p_.k_of(part), n = p_.n_of(part);
     float sum = 0;
     for (int64_t i = 0; i < k; ++i) {
-      sum += widen(p_.x.dtype, x, row * k + i) *
-             widen(p_.w.dtype, io_.w[part], p_.transposed() ? column * k + i : i * n + column);
+      sum += widen(p_.x.dtype, x, row * k + i) * x_scale(row, i) *
+             widen(p_.w.dtype, io_.w[part], p_.transposed() ? column * k + i : i * n + column) *
+             w_scale(part, column, i);
     }
     return sum;
   }
@@ -66,7 +83,10 @@ class FusedCall {
   void offer() const {
     std::byte* workspace = call_.workspace[call_.rank];
     if (p_.gathers()) {
-      std::memcpy(workspace, io_.x[0], p_.input_rows() * p_.input_columns(0) * p_.x.bytes());
+      std::memcpy(workspace, io_.x[0], p_.shard_bytes());
+      for (int64_t i = 0; i < p_.staged_scales(); ++i) {
+        staged_scales(call_.rank)[i] = io_.x_scale[p_.x_scaling == Scaling::kTensor ? 0 : i];
+      }
       return;
     }
     for (int64_t i = 0; i < p_.input_rows() * p_.n[0]; ++i) {
@@ -86,6 +106,10 @@ class FusedCall {
     for (int64_t i = 0; i < runs() * p_.ranks; ++i) {
       std::memcpy(static_cast<std::byte*>(io_.gathered) + i * shard,
                   call_.workspace[i % p_.ranks] + i / p_.ranks * shard, shard);
+    }
+    for (int64_t i = 0; i < p_.ranks * p_.staged_scales(); ++i) {
+      const int64_t run = i / p_.rows;
+      io_.gathered_scale[i] = staged_scales(run % p_.ranks)[run / p_.ranks * p_.rows + i % p_.rows];
     }
     for (int part = 0; part < p_.parts; ++part) {
       for (int64_t i = 0; i < p_.output_rows() * p_.n[part]; ++i) {

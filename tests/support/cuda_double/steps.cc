@@ -91,6 +91,23 @@ cudaError_t launch_copies(const Copies& copies, cudaStream_t stream) {
   return cudaSuccess;
 }
 
+cudaError_t launch_scale_copies(const ScaleCopies& copies, cudaStream_t stream) {
+  for (const ScaleCopy& copy : std::span(copies.each, copies.count)) {
+    const auto require = [&](const float* array, const ScaleCopy::Steps& steps) {
+      return require_reachable("a step", array, (copy.offset(steps, copy.count() - 1) + 1) * 4);
+    };
+    if (copy.from != nullptr) RETURN_IF_FAILED(require(copy.from, copy.from_steps));
+    RETURN_IF_FAILED(require(copy.to, copy.to_steps));
+    RETURN_IF_FAILED(launch(stream, [=] {
+      for (std::int64_t i = 0; i < copy.count(); ++i) {
+        copy.to[copy.offset(copy.to_steps, i)] =
+            copy.from ? copy.from[copy.offset(copy.from_steps, i)] : 1;
+      }
+    }));
+  }
+  return cudaSuccess;
+}
+
 cudaError_t launch_sum(const Sum& sum, cudaStream_t stream) {
   for (const Runs& term : std::span(sum.from, sum.count)) {
     RETURN_IF_FAILED(require_runs(term, sum.runs, sum.width));

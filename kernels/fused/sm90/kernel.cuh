@@ -1,19 +1,19 @@
 // The fused kernel: one persistent launch multiplies tiles and exchanges them with the peers.
-
+#pragma once
 #include "kernels/fused/ends.cuh"
-#include "kernels/fused/fused.h"
 #include "kernels/fused/movers/mover.cuh"
-#include "kernels/fused/sm90/costs.h"
 #include "kernels/fused/sm90/loader.cuh"
 #include "kernels/fused/sm90/math.cuh"
 #include "kernels/fused/sm90/steward.cuh"
 
 namespace jax_overlap::sm90 {
-namespace {
 
 // Per thread. The three warpgroups start with equal shares of the SM's, and then trade.
-constexpr int kLightRegisters = 120, kMathRegisters = 192;
-constexpr int kLaunchRegisters = (kLightRegisters + 2 * kMathRegisters) / 3;
+inline constexpr int kLaunchRegisters = 168;
+template <typename Formats>
+inline constexpr int kMathRegisters = Formats::kPromotes ? 216 : 192;
+template <typename Formats>
+inline constexpr int kLightRegisters = 3 * kLaunchRegisters - 2 * kMathRegisters<Formats>;
 static_assert(sizeof(Shared) <= 227 << 10, "a Hopper block has 227 KB of shared memory");
 
 JO_DEVICE void prefetch_maps(const Arguments& arguments) {
@@ -78,10 +78,10 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
 
   bool stages = false, moves = true;
   if (warp >= kFirstMathWarp) {
-    ptx::grow_registers<kMathRegisters>();
+    ptx::grow_registers<kMathRegisters<Formats>>();
     MathWarp<Formats>(arguments, warp - kFirstMathWarp).run();
   } else {
-    ptx::shrink_registers<kLightRegisters>();
+    ptx::shrink_registers<kLightRegisters<Formats>>();
     if (warp == kStewardWarp) run_steward(arguments, first_ticket);
     if (warp == kLoaderWarp && ptx::elected()) {
       arguments.plan.side_by_side ? run_loader<kTransposed, true>(arguments)
@@ -117,55 +117,17 @@ struct Variant {
   void (*kernel)(Arguments);
 };
 
-template <DType kDType, Layout kWeight>
-constexpr Variant kVariant{Formats<kDType, kWeight>::describe,
-                           fused_collective_matmul<Formats<kDType, kWeight>>};
+using Variants = std::array<Variant, 2>;
 
-// check_limits() admits these and no others.
-constexpr Variant kVariants[] = {
-    kVariant<DType::kBFloat16, Layout::kRowMajor>, kVariant<DType::kBFloat16, Layout::kColumnMajor>,
-    kVariant<DType::kFloat16, Layout::kRowMajor>, kVariant<DType::kFloat16, Layout::kColumnMajor>};
-
-cudaLaunchConfig_t launch_config(int clusters, cudaStream_t stream) {
-  cudaLaunchConfig_t config{};
-  config.gridDim = clusters * kClusterBlocks;
-  config.blockDim = kBlockThreads;
-  config.dynamicSmemBytes = sizeof(Shared);
-  config.stream = stream;
-  return config;
+template <Layout kWeight, Arithmetic kArithmetic>
+constexpr Variants variants_of() {
+  using BFloat16 = Formats<DType::kBFloat16, kWeight, kArithmetic>;
+  using Float16 = Formats<DType::kFloat16, kWeight, kArithmetic>;
+  return {Variant{BFloat16::describe, fused_collective_matmul<BFloat16>},
+          Variant{Float16::describe, fused_collective_matmul<Float16>}};
 }
 
-cudaError_t load(int* clusters) {
-  cudaError_t error = load_map_encoder();
-  for (const auto& [describes, kernel] : kVariants) {
-    const cudaLaunchConfig_t config = launch_config(1, nullptr);
-    if (error != cudaSuccess) return error;
-    error =
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared));
-    if (error != cudaSuccess) return error;
-    cudaFuncAttributes attributes;
-    error = cudaFuncGetAttributes(&attributes, kernel);
-    if (error != cudaSuccess) return error;
-    // With fewer, the math warps would wait for theirs for ever.
-    if (attributes.numRegs != kLaunchRegisters) return cudaErrorInvalidKernelImage;
-    error = cudaOccupancyMaxActiveClusters(clusters, kernel, &config);
-  }
-  return error;
-}
-
-cudaError_t launch(const Problem& problem, const Job& job, int clusters, cudaStream_t stream) {
-  Arguments arguments{};
-  const cudaError_t error = make_arguments(problem, job, arguments);
-  if (error != cudaSuccess) return error;
-  const cudaLaunchConfig_t config = launch_config(clusters, stream);
-  for (const auto& [describes, kernel] : kVariants) {
-    if (describes(problem)) return cudaLaunchKernelEx(&config, kernel, arguments);
-  }
-  return cudaErrorInvalidDeviceFunction;
-}
-
-}  // namespace
-
-const FusedKernel kKernel{90, &kCosts, load, launch};
+// In a file of their own, so that they compile beside the others.
+extern const Variants kFp8Variants, kPromotedFp8Variants;
 
 }  // namespace jax_overlap::sm90

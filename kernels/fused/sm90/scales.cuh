@@ -1,0 +1,155 @@
+// How a math warp applies the scales of FP8 operands: those in blocks to each step's sums, and the
+// others to the tile's. No branch here may differ between lanes.
+#pragma once
+
+#include "kernels/fused/sm90/delivery.cuh"
+
+namespace jax_overlap::sm90 {
+
+// Where the scales of a warp's rows lie. They are there once the tile's first step has been loaded.
+class WarpRows {
+ public:
+  JO_DEVICE WarpRows(const Arguments& arguments, const Tile& tile, int warp) {
+    const Plan& plan = arguments.plan;
+    const int start = plan.splits > 1 ? 0 : block_start(plan, tile.block);
+    const bool own = plan.gathers() && tile.block < plan.blocks &&
+                     lies_in_own_shard(plan, shared().exchange.call.rank, tile.block);
+    const bool pulled = plan.gathers() && !own;
+    scales_ = pulled ? arguments.operands.gathered_scale : arguments.operands.x_scale;
+    scaling_ = pulled ? Scaling::kRow : plan.x_scaling;
+    rows_ = own ? plan.owned_rows : plan.total_rows;
+    first_ = (own ? owner_of(plan, start).local : start) + warp * kWarpRows;
+  }
+
+  JO_DEVICE const float* at(int row, int depth) const {
+    return scales_ + x_scale_index(scaling_, rows_, min(first_ + row, rows_ - 1), depth);
+  }
+  JO_DEVICE int pitch() const { return rows_; }
+
+ private:
+  const float* scales_;
+  Scaling scaling_;
+  int rows_, first_;
+};
+
+struct StripScales {
+  const float* scales;
+  int n, column;
+
+  JO_DEVICE StripScales(const Arguments& arguments, int strip) {
+    const Plan& plan = arguments.plan;
+    const StripPlace place = locate_strip(plan, strip);
+    scales = arguments.operands.w_scale[place.output];
+    n = plan.columns[place.output] * (plan.hidden && !plan.gathers() ? plan.ranks : 1);
+    column = place.column;
+  }
+
+  JO_DEVICE const float* at(Scaling scaling, int offset, int depth) const {
+    return scales + w_scale_index(scaling, n, min(column + offset, n - 1), depth);
+  }
+};
+
+// Scales for a whole operand, a row or a column. Each lane loads two columns of each strip.
+template <int kStrips>
+class TileScales {
+ public:
+  JO_DEVICE TileScales(const Arguments& arguments, const Tile& tile, int warp)
+      : by_column_(arguments.plan.w_scaling == Scaling::kRow) {
+    const Plan& plan = arguments.plan;
+    const WarpRows rows(arguments, tile, warp);
+    const int lane = ptx::lane_now();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      rows_[i] = ptx::load_if(applies(plan.x_scaling), rows.at(lane / 4 + 8 * i, 0));
+    }
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const StripScales scales(arguments, tile.strip + strip);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const float* scale = scales.at(plan.w_scaling, 2 * lane + i, 0);
+        columns_[strip][i] = ptx::load_if(applies(plan.w_scaling), scale);
+      }
+    }
+  }
+
+  JO_DEVICE static bool applies(Scaling scaling) {
+    return scaling == Scaling::kTensor || scaling == Scaling::kRow;
+  }
+
+  JO_DEVICE void apply(float (&sums)[kStrips * kStripSums]) const {
+    if (by_column_) {
+      multiply(sums, [](float scale, int eighth) {
+        return __shfl_sync(ptx::kAllLanes, scale, eighth * 4 + ptx::lane() % 4);
+      });
+    } else {
+      multiply(sums, [](float scale, int) { return scale; });
+    }
+  }
+
+ private:
+  template <typename Spread>
+  JO_DEVICE void multiply(float (&sums)[kStrips * kStripSums], Spread spread) const {
+#pragma unroll
+    for (int eighth = 0; eighth < 8 * kStrips; ++eighth) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const float column = spread(columns_[eighth / 8][i], eighth % 8);
+        sums[4 * eighth + i] *= rows_[0] * column;
+        sums[4 * eighth + 2 + i] *= rows_[1] * column;
+      }
+    }
+  }
+
+  const bool by_column_;
+  float rows_[2], columns_[kStrips][2];
+};
+
+// Scales in blocks, loaded kScaleLead steps ahead. The first lanes follow the warp's rows, and the
+// next the tile's strips.
+class StepScales {
+ public:
+  JO_DEVICE StepScales(const Arguments& arguments, const Tile& tile, int warp) {
+    const Plan& plan = arguments.plan;
+    const int lane = ptx::lane_now(), depth = first_step(plan, tile);
+    const bool of_x = lane < kWarpRows;
+    const WarpRows rows(arguments, tile, warp);
+    const StripScales strip(arguments, tile.strip + lane % kMaxTileStrips);
+    const bool blocks = (of_x ? plan.x_scaling : plan.w_scaling) == Scaling::kBlock;
+    const float *of_row = rows.at(lane, depth), *of_strip = strip.at(Scaling::kBlock, 0, depth);
+    from_ = of_x ? of_row : of_strip;
+    pitch_ = !blocks ? 0 : of_x ? rows.pitch() : scale_blocks(strip.n);
+#pragma unroll
+    for (int i = 0; i < kScaleLead; ++i) load(i < plan.steps);
+  }
+
+  // Takes up those of a step that is `left` from the end.
+  JO_DEVICE void advance(int left) {
+    current_ = coming_[0];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      rows_[i] = __shfl_sync(ptx::kAllLanes, current_, ptx::lane() / 4 + 8 * i);
+    }
+    load(left > kScaleLead);
+  }
+
+  // For this lane's upper and lower row.
+  JO_DEVICE float2 of_strip(int strip) const {
+    const float column = __shfl_sync(ptx::kAllLanes, current_, kWarpRows + strip);
+    return {rows_[0] * column, rows_[1] * column};
+  }
+
+ private:
+  JO_DEVICE void load(bool exists) {
+#pragma unroll
+    for (int i = 1; i < kScaleLead; ++i) coming_[i - 1] = coming_[i];
+    coming_[kScaleLead - 1] = ptx::load_if(exists && pitch_ != 0, from_);
+    from_ += pitch_;
+  }
+
+  const float* from_;
+  int pitch_;
+  float coming_[kScaleLead] = {}, current_, rows_[2];
+};
+
+}  // namespace jax_overlap::sm90

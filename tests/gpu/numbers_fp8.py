@@ -1,0 +1,74 @@
+"""Number cases in FP8. Those under skew, with late ranks and in graphs are with the others."""
+
+import itertools
+
+from fp8_support import SCALINGS, ScaledLayer, every_form
+from gpu.numbers_cases import PRECISIONS, Batch, case, describe, forward, matrix
+from gpu.numbers_rig import relative_errors
+from op_support import COLLECTIVES, with_gradients
+
+RANKS = (2, 3, 4, 8)
+
+
+@case(*RANKS, pipelined=RANKS)
+def fp8_forms(rig):
+    layers = every_form(rig.ranks, rig.engine)
+    checks = [forward(rig, layer) for layer in layers]
+    checks += [forward(rig, layer, precision=PRECISIONS[1]) for layer in layers[:3]]
+    Batch(rig, checks).run()
+
+
+def compare_with_xla(rig, labels, program, placed, expected, calls):
+    ours = rig.compile(program(rig.engine), placed, calls=calls)(placed)
+    theirs = rig.compile(program("xla"), placed, calls=0)(placed)
+    ratios, largest = [], 0
+    for label, *found, reference in zip(labels, ours, theirs, expected, strict=True):
+        errors, allowed = (relative_errors(each, reference) for each in found)
+        for path, error in errors.items():
+            ratios.append(round(error / allowed[path], 2))
+            largest = max(largest, error)
+            rig.expect(ratios[-1] <= 1.5, f"{label}{path}: {error:.3g}, xla's {allowed[path]:.3g}")
+    rig.figures |= {"error_over_xla": [min(ratios), max(ratios)], "largest_error": largest}
+    return largest
+
+
+@case(*RANKS, pipelined=(2,))
+def fp8_accuracy(rig):
+    """On random data, as close as XLA's FP8 matmul at the same precision."""
+    k = 256 if rig.on_cpu else 2048
+    arithmetic = [*itertools.product(SCALINGS[:2], PRECISIONS), ("block", PRECISIONS[1])]
+    pairs = [
+        (ScaledLayer.matrix(collective, 96, k, 128, scaling=scaling), precision)
+        for collective, (scaling, precision) in itertools.product(COLLECTIVES, arithmetic)
+    ]
+    host = [layer.inputs(rig.mesh, rig.normal, sparse=False) for layer, _ in pairs]
+    placed = [layer.place_inputs(rig.mesh, i) for (layer, _), i in zip(pairs, host, strict=True)]
+
+    def program(engine):
+        fns = [layer.function(rig.mesh, engine=engine, precision=p) for layer, p in pairs]
+        return lambda placed: [fn(*inputs) for fn, inputs in zip(fns, placed, strict=True)]
+
+    labels = [f"{describe(layer)} {precision}" for layer, precision in pairs]
+    expected = [layer.results(i) for (layer, _), i in zip(pairs, host, strict=True)]
+    compare_with_xla(rig, labels, program, placed, expected, calls=len(pairs))
+
+
+@case(2, pipelined=())
+def fp8_training(rig):
+    """Results and gradients of each recipe. The last blocks along K and N are short."""
+    layers = [matrix(collective, 72, 336, 208) for collective in COLLECTIVES]
+    pairs = list(itertools.product(layers, SCALINGS))
+    host = [layer.arrays(rig.mesh, rig.normal) for layer, _ in pairs]
+    placed = [layer.place(rig.mesh, a) for (layer, _), a in zip(pairs, host, strict=True)]
+
+    def program(engine):
+        steps = [
+            with_gradients(layer.function(rig.mesh, engine=engine, quantize=r))
+            for layer, r in pairs
+        ]
+        return lambda placed: [step(*a) for step, a in zip(steps, placed, strict=True)]
+
+    labels = [f"{describe(layer)} {recipe}" for layer, recipe in pairs]
+    expected = [layer.reference(*a) for (layer, _), a in zip(pairs, host, strict=True)]
+    largest = compare_with_xla(rig, labels, program, placed, expected, calls=5 * len(SCALINGS))
+    rig.expect(largest < 0.08, f"an error of {largest:.3g} is more than FP8's rounding")
