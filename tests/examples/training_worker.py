@@ -1,7 +1,7 @@
-"""One of 4 processes: trains the Llama on the fused engine on a 2x2 mesh, then runs multihost.py.
+"""One process: trains the Llama on the fused engine on an N x 2 mesh, then runs multihost.py.
 
-Arguments: STEPS. The stock layers train on one device, because processes that share a GPU take
-as long over XLA's collectives as over ours.
+Arguments: STEPS, then any FP8 recipes to train with instead. The stock layers train on one device,
+because processes that share a GPU take as long over XLA's collectives as over ours.
 """
 
 import contextlib
@@ -31,12 +31,17 @@ def train(config):
     return train_llama.train(config, text, steps=steps, batch=16, sequence=64, learning_rate=2e-3)
 
 
-def ours():
-    mesh = jax.make_mesh((2, 2), AXES)
+def ours(config=CONFIG):
+    mesh = jax.make_mesh((jax.device_count() // 2, 2), AXES)
     with jax.set_mesh(mesh), jax_overlap.initialize(mesh, "tensor", timeout_s=20):
-        model = jax.eval_shape(lambda: Llama(CONFIG, train_llama.nnx.Rngs(0)))
+        model = jax.eval_shape(lambda: Llama(config, train_llama.nnx.Rngs(0)))
         calls = jax_overlap.explain(Llama.__call__, model, np.zeros((16, 64), np.int32))
-        return {"engines": [call.engine for call in calls], "losses": train(CONFIG).tolist()}
+        found = {"engines": [c.engine for c in calls], "dtypes": sorted({c.dtype for c in calls})}
+        return found | {"losses": train(config).tolist()}
+
+
+def quantized():
+    return {recipe: ours(dataclasses.replace(CONFIG, quantize=recipe)) for recipe in sys.argv[2:]}
 
 
 def several_hosts():
@@ -50,7 +55,8 @@ def stock():
 
 def main():
     jax_overlap.distributed_init()
-    parts = (ours, several_hosts, stock) if jax.process_index() == 0 else (ours, several_hosts)
+    parts = [quantized] if sys.argv[2:] else [ours, several_hosts]
+    parts += [stock] * (jax.process_index() == 0)
     with groups_that_serve() if jax.default_backend() == "cpu" else contextlib.nullcontext():
         for part in parts:
             started = time.monotonic()

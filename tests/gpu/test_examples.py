@@ -4,6 +4,7 @@ import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from example_support import (
@@ -56,6 +57,18 @@ def test_200_steps_on_a_2x2_mesh_stay_within_1_percent_of_the_stock_layers(train
     assert all(ours) and stock, training.output
     assert ours[0][0]["engines"] == ["fused"] * 4 and len(ours[0][0]["losses"]) == 200
     check_losses(ours[0][0]["losses"], stock[0])
+
+
+def test_200_steps_with_each_fp8_recipe_stay_within_3_percent_of_bfloat16():
+    recipes = "tensor", "row", "block"
+    done = launch_worker("training_worker.py", 2, 200, *recipes, gpu=True, timeout_s=120)
+    (found,), (stock,) = done.results("quantized")[0], done.results("stock")[0]
+    for recipe in recipes:
+        run = found[recipe]
+        assert (run["engines"], run["dtypes"]) == (["fused"] * 4, ["float8_e4m3fn"])
+        difference = np.abs(np.divide(run["losses"], stock) - 1).max()
+        print(f"{recipe}: loss {run['losses'][-1]:.3f}, within {difference:.2%} of bfloat16's")
+        assert len(stock) == 200 and difference <= 0.03
 
 
 def test_multihost_with_4_processes(training):
