@@ -15,6 +15,9 @@ from jax import lax
 from jax_overlap._engines import scaling
 from jax_overlap._measure.shapes import Shape
 
+ON_CUBLAS = {"xla_gpu_enable_triton_gemm": False}
+"""Trying Triton's FP8 kernels too takes XLA tens of seconds for each shape."""
+
 
 def precision(shape: Shape) -> lax.Precision:
     return lax.Precision.HIGHEST if shape.problem().promotes else lax.Precision.DEFAULT
@@ -46,8 +49,10 @@ def gather(
 ) -> tuple[jax.Array, jax.Array]:
     """The gathered x's scale, and the peers' workspaces. `shards` are theirs, one in each row."""
     rows = shape.m // shape.ranks
-    drawn = [draw_scales(shape, k, rows)[0] for k in jax.random.split(key, shape.ranks - 1)]
-    each = jnp.stack([jnp.broadcast_to(s, (len(s), rows)) for s in (own_scale, *drawn)])
+    drawn = jax.vmap(lambda k: draw_scales(shape, k, rows)[0])(jax.random.split(key, len(shards)))
+    each = jnp.broadcast_to(
+        jnp.vstack([own_scale[None], drawn]), (shape.ranks, len(own_scale), rows)
+    )
     parts = (lax.bitcast_convert_type(part, jnp.uint8) for part in (shards, each[1:]))
     return jnp.hstack(list(each)), jnp.hstack([part.reshape(len(shards), -1) for part in parts])
 

@@ -29,7 +29,7 @@ _seeds = itertools.count()
 _Parts = tuple[list[jax.Array], list[jax.Array], Sequence[jax.Array]]
 """The xs, the weights and the scales of one call."""
 # For the programs that are never timed.
-_UNTUNED = {"xla_gpu_autotune_level": 0}
+_UNTUNED = {"xla_gpu_autotune_level": 0, **fp8.ON_CUBLAS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,9 +135,22 @@ class MirrorCase:
             drawn = jax.eval_shape(draw, scalar)
             _, whole_x, weights, peers, *_ = drawn
             dots = functools.partial(_fp8_dots, shape) if shape.fp8 else _dots
-            add("dot", dots, [whole_x] * calls, [weights[shape.fp8]] * calls)
+            add(
+                "dot",
+                dots,
+                [whole_x] * calls,
+                [weights[shape.fp8]] * calls,
+                options=fp8.ON_CUBLAS if shape.fp8 else None,
+            )
             if shape.fp8:
-                add("product", self._scaled_product, whole_x, weights, drawn.whole_scales)
+                add(
+                    "product",
+                    self._scaled_product,
+                    whole_x,
+                    weights,
+                    drawn.whole_scales,
+                    options=_UNTUNED,
+                )
             add(("draw", variant.hidden), draw, scalar, options=_UNTUNED)
             if any(not LINKS[link].ns_per_byte for link in self._links):
                 add("link", transfer(shape.link_bytes, calls), scalar)

@@ -41,8 +41,10 @@ std::string check_scales(const Problem& problem, const std::string& engine) {
   const bool w_blocks = problem.w_scaling == Scaling::kBlock;
   if (problem.x_scaling == Scaling::kNone && problem.w_scaling == Scaling::kNone) return {};
   if (problem.inputs() > 1) return engine + " sums no scaled products; concatenate their operands";
-  if (problem.gathers() && problem.hidden && problem.x_scaling != Scaling::kNone) {
-    return engine + " takes no x_scale where it gathers the hidden dimension; split the tokens";
+  if (problem.gathers() && problem.hidden && (problem.x_scaling != Scaling::kNone || w_blocks)) {
+    return engine +
+           " takes no scale that may change along a gathered hidden dimension; split the tokens "
+           "instead";
   }
   if ((x_blocks || w_blocks) && !problem.promotes) {
     return engine + " adds blocks in float32; pass precision='highest'";

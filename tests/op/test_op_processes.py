@@ -3,6 +3,10 @@
 import re
 from pathlib import Path
 
+import pytest
+
+import cuda_double
+from jax_overlap._base import extension
 from launching import launch
 from numbers_report import run_worker
 
@@ -21,3 +25,14 @@ def test_the_quickstart_prints_its_engine_and_its_errors():
 
 def test_the_accuracy_case_passes_on_the_lax_lowering():
     run_worker(2, ["fused-accuracy"], gpu=False, timeout_s=240).check("fused-accuracy")
+
+
+@pytest.mark.skipif(bool(extension.missing()), reason="this is a build without CUDA")
+@pytest.mark.timeout(900)
+def test_every_form_of_fp8_is_exact_on_the_cuda_double():
+    cases = ["fused-fp8_forms", "pipelined-fp8_forms"]
+    report = run_worker(
+        2, cases, gpu=False, timeout_s=240, env={"CUDA_DOUBLE": cuda_double.build()}
+    )
+    for case in cases:
+        report.check(case)

@@ -32,18 +32,27 @@ def element_index(rows, columns, owners=1):
     return offset // 2 + column % 8
 
 
+def spread(scale, shape, scaling, lines_in_block):
+    """Each element's scale in a `[K, lines]` operand."""
+    if scaling == "block":
+        return scale.repeat(128, 0).repeat(lines_in_block, 1)[: shape[0], : shape[1]]
+    return np.broadcast_to(scale, shape)
+
+
 def decode(attributes):
     p = types.SimpleNamespace(**attributes)
     p.ns, p.ks, p.transposed = p.n.tolist(), p.k.tolist(), p.w_layout == "column_major"
     p.n, p.k = sum(p.ns), sum(p.ks)
     p.owners = p.ranks if p.hidden else 1
+    p.scaled = p.x_scaling != "none"
     return p
 
 
 def needs(attributes, knobs):
     p = decode(attributes)
     if p.collective == "all_gather":
-        workspace_bytes = p.rows * p.k // p.owners * 2
+        workspace_bytes = p.rows * p.k // p.owners * jnp.dtype(p.x_dtype).itemsize
+        workspace_bytes += 4 * p.rows * -(-p.k // 128) * p.scaled
     else:
         rows = p.rows * (p.ranks if p.collective == "reduce_scatter" else 1)
         workspace_bytes = rows * -(-p.n // p.owners // 64) * 128
@@ -96,6 +105,7 @@ class Double:
         monkeypatch.setattr(native, "require_gpu", lambda: None)
         monkeypatch.setattr(jax.ffi, "ffi_call", self._ffi_call)
         monkeypatch.setattr("jax_overlap._measure.mirror_case._dots", self._dots)
+        monkeypatch.setattr("jax_overlap._measure.mirror_case._fp8_dots", self._fp8_dots)
         monkeypatch.setattr("jax_overlap._measure.stopwatch._MOST_CALLS", 2)
 
     # The native Mirror.
@@ -143,6 +153,9 @@ class Double:
         io_callback(lambda: self._advance(len(xs) * DOT_US), None, ordered=True)
         return [jnp.dot(x, w) for x, w in zip(xs, ws, strict=True)]
 
+    def _fp8_dots(self, shape, xs, ws):
+        return self._dots(xs, [w.T.astype(xs[0].dtype) for w in ws])
+
     def _advance(self, us):
         self.clock_us += us
 
@@ -165,33 +178,54 @@ class Double:
         return np.zeros(result.shape, result.dtype)
 
     def _rig_workspace(self, result, after):
-        return self.workspace[: result.size].view(result.dtype).copy()
+        return self.workspace.view(result.dtype)[: result.size].copy()
 
     def _fused(self, results, position, *operands, group, tuning, traced, **problem):
         assert position == 0 and group == self.opened[-1]
         self.tuning = collections.Counter(tuning)
+        p = decode(problem)
+        operands, scales = (operands[: len(p.ks) + p.parts], operands[len(p.ks) + p.parts :])
         self.weights_in_burst.append(operands[-1].tobytes())
         self._advance(CALL_US[self.link] + self.tuning["movers"] + HIDDEN_US * problem["hidden"])
-        p = decode(problem)
         xs, ws = operands[: len(p.ks)], [w.T if p.transposed else w for w in operands[len(p.ks) :]]
         assert [w.shape for w in ws] == [(k, n) for k in p.ks for n in p.ns]
-        assert {each.dtype.name for each in operands} == {p.x_dtype}
+        assert {each.dtype.name for each in xs} == {p.x_dtype}
+        assert {each.dtype.name for each in ws} == {p.w_dtype}
+        if p.scaled:
+            ws = [
+                w * spread(s, w.shape, p.w_scaling, 128)
+                for w, s in zip(ws, scales[1:], strict=True)
+            ]
         x, w = np.concatenate(xs, -1)[0], np.concatenate(ws, int(len(p.ns) > 1)).astype(np.float64)
-        y, *rest = self._compute(p, needs(problem, tuning), x, w)
+        y, *rest = self._compute(p, needs(problem, tuning), x, w, *scales[:1])
         outputs = [out[None] for out in (*np.split(y, np.cumsum(p.ns)[:-1], axis=1), *rest)]
+        if p.scaled and p.collective == "all_gather":
+            outputs.append(np.ones(results[len(outputs)].shape, np.float32))
         if traced:
             outputs.append(trace().view(np.uint32))
         self.tamper(self, outputs)
         return outputs
 
-    def _compute(self, p, route, x, w):
-        peers, workspace = self.peers[self.on_host].view(x.dtype), self.workspace.view(x.dtype)
+    def _gather(self, p, x, w, scale):
+        peers = self.peers[self.on_host].view(x.dtype)
+        self.workspace.view(x.dtype)[: x.size] = x.ravel()
+        shards = [x, *(peer[: x.size].reshape(x.shape) for peer in peers)]
+        gathered = np.concatenate(shards, int(p.hidden))
+        values = gathered.astype(np.float64)
+        if p.scaled:
+            staged = [peer[x.size :].view(np.float32).reshape(-1, len(x)) for peer in peers]
+            values *= np.concatenate(
+                [spread(s, x.shape[::-1], p.x_scaling, 1).T for s in (scale, *staged)]
+            )
+        y = (values @ w).astype(p.out_dtype)
+        return [y, np.full_like(gathered, np.nan) if p.drops_gathered else gathered]
+
+    def _compute(self, p, route, x, w, scale=None):
         if p.collective == "all_gather":
-            workspace[: x.size] = x.ravel()
-            shards = [x, *(peer[: x.size].reshape(x.shape) for peer in peers)]
-            gathered = np.concatenate(shards, int(p.hidden))
-            y = (gathered.astype(np.float64) @ w).astype(x.dtype)
-            return [y, np.full_like(gathered, np.nan) if p.drops_gathered else gathered]
+            return self._gather(p, x, w, scale)
+        if p.scaled:
+            x = (x * spread(scale, x.shape[::-1], p.x_scaling, 1).T).astype(p.out_dtype)
+        peers, workspace = self.peers[self.on_host].view(x.dtype), self.workspace.view(x.dtype)
         partial = (x.astype(np.float64) @ w).astype(x.dtype)
         if route.one_hop:
             return [(p.ranks * partial.astype(np.float32)).astype(x.dtype)]

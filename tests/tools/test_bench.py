@@ -99,6 +99,18 @@ def test_the_hidden_form_is_checked_and_timed_beside_the_token_form(double, caps
     assert "class big fused 1.100" in " ".join(capsys.readouterr().out.split())
 
 
+@pytest.mark.parametrize("scales", ["tensor", "row", "block"])
+def test_fp8_is_checked_and_timed_beside_xlas_fp8_matmul(double, capsys, scales):
+    Path("shapes.csv").write_text(SHAPES + "deep,all_gather,2,8,144+16,272,big\n")
+    flags = "--only", "big,wide,decode", "--link", "card", "--dtype", "float8_e4m3fn"
+    status, rows = bench(*flags, "--scales", scales)
+    assert status == 0 and {(r["scales"], r["dot_us"]) for r in rows} == {(scales, DOT_US)}
+    assert [row["link_bytes"] for row in rows[:2]] == [15 * 16, 20 * 72 * 2]
+    assert f"with scales by {scales}" in capsys.readouterr().out
+    double.tamper = spoil_result
+    assert all("wrong result" in row["error"] for row in bench(*flags, "--scales", scales)[1])
+
+
 def test_a_wrong_column_of_a_hidden_partial_product_is_seen(double):
     def tamper(double, results):
         if results[0].shape[1] == 30:
@@ -264,6 +276,7 @@ def test_several_devices_run_real_ranks(double):
     ("flags", "message"),
     [
         ([], "the benchmark times an NVIDIA GPU|has no CUDA kernels"),
+        (["--scales", "row"], "--scales is for FP8 operands, not bfloat16; add --dtype"),
         (["--only", "gpt4"], "no shape has the name or class 'gpt4'"),
         (["--link", "nvlink"], "--link is 'nvlink'; choose from card, pcie, paced"),
         (["--plot", "speed.txt"], "end its name in .png"),

@@ -1,4 +1,4 @@
-"""The real-ranks rig of `jax-overlap tune`, for a tuple of weights in float16."""
+"""The real-ranks rig of `jax-overlap tune`, for a tuple of weights in float16 and in FP8."""
 
 import concurrent.futures
 import types
@@ -20,9 +20,10 @@ from jax_overlap._tuning import contest, rigs
 from preview_support import abstract, collectives, needs_preview, our_calls, preview_mesh
 
 QKV = Shape("qkv", "all_gather", 8, 64, 48, 32, parts=(24, 8, 16), dtype="float16")
-JOBS = contest.jobs_for([QKV], backward=True)
+FP8 = Shape("fp8", "all_gather", 8, 64, 48, 32, "", (32, 16), "float8_e4m3fn", "row")
+JOBS = contest.jobs_for([QKV, FP8], backward=True)
 RIVALS = [Winner.of("fused", tile_strips=1), Winner("xla")]
-each_job = pytest.mark.parametrize("job", JOBS, ids=["forward", "dx"])
+each_job = pytest.mark.parametrize("job", JOBS, ids=["forward", "dx", "fp8", "fp8-dx"])
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +41,7 @@ def test_each_rival_is_checked_and_timed(job):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         rows = case.measure(Programs(case.lowerings(), pool), Options())
     assert [(row.error, row.measured_us, row.parts, row.dtype) for row in rows] == [
-        (None, 7, "24+8+16", "float16")
+        (None, 7, "+".join(map(str, job.shape.parts)), job.shape.dtype)
     ] * 2
 
 

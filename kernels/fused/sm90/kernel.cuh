@@ -94,11 +94,13 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
     moves = warp >= kFirstMoverWarp && place < arguments.plan.movers;
   }
   __syncwarp();
-  if (stages || moves) run_mover<Formats>(arguments, block.exchange, stages, moves);
   // A block stays until the other has stopped signalling its barriers and loading into its ring.
-  // Arriving before the transfers would do, but under compute-sanitizer it holds the movers up.
+  // Under compute-sanitizer arriving blocks, so only warps that no tile waits for do it early.
+  const bool arrives_early = arguments.plan.pushes();
+  if (arrives_early) ptx::cluster_arrive();
+  if (stages || moves) run_mover<Formats>(arguments, block.exchange, stages, moves);
   __syncwarp();
-  ptx::cluster_arrive();
+  if (!arrives_early) ptx::cluster_arrive();
   ptx::cluster_wait();
   __syncthreads();
 

@@ -35,7 +35,10 @@ CallSpec in_fp8(CallSpec call, Scaling x_scaling, Scaling w_scaling, bool whole_
   problem.x.dtype = DType::kE4M3;
   problem.w = {DType::kE4M3, Layout::kColumnMajor};
   if (problem.inputs() > 1) x_scaling = w_scaling = Scaling::kNone;
-  if (problem.hidden && problem.gathers()) x_scaling = Scaling::kNone;
+  if (problem.hidden && problem.gathers()) {
+    x_scaling = Scaling::kNone;
+    w_scaling = std::min(w_scaling, Scaling::kRow);
+  }
   problem.x_scaling = x_scaling;
   problem.w_scaling = w_scaling;
   problem.promotes = x_scaling == Scaling::kBlock || w_scaling == Scaling::kBlock;
