@@ -80,6 +80,7 @@ def main() -> None:
     add("--tokens", type=int, default=64, help="most tokens to generate (default: %(default)s)")
     add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     add("--engine", default="auto", help="auto, or an engine to insist on, such as fused")
+    add("--transport", choices=("auto", "peer", "host"), default="auto", help="of initialize")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add("--no-stop", action="store_true", help="go on past the end-of-text token")
     add("--json", action="store_true", help="print one JSON object a prompt, with the token ids")
@@ -102,7 +103,10 @@ def main() -> None:
     jax_overlap.distributed_init()
     leader = jax.process_index() == 0
     mesh = jax.make_mesh((1, jax.device_count()), ("data", "tensor"))
-    with jax.set_mesh(mesh), jax_overlap.initialize(mesh, "tensor") as group:
+    with (
+        jax.set_mesh(mesh),
+        jax_overlap.initialize(mesh, "tensor", transport=args.transport) as group,
+    ):
         with loading():
             folder: Path = find_checkpoint(args.model)
             model, stop_tokens = load_model(folder, args.dtype, args.engine)

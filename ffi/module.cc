@@ -172,12 +172,13 @@ std::shared_ptr<Endpoint> create_endpoint(int device, std::string key, int posit
                                           u64 first_sequence, float link_ns_per_byte,
                                           u32 link_latency_ns, int clusters, int reserved_sms,
                                           std::string name, std::vector<std::string> rank_labels,
-                                          const Endpoint* housemate) {
+                                          const Endpoint* housemate, bool through_host) {
   const nb::gil_scoped_release unlocked;
   return Endpoint::create({device, std::move(key), position, rank, ranks, workspace_bytes,
                            timeout_s, first_sequence, link_ns_per_byte, link_latency_ns, clusters,
                            reserved_sms, std::move(name), std::move(rank_labels),
-                           housemate ? housemate->options().household : nullptr});
+                           housemate ? housemate->options().household : nullptr,
+                           through_host ? &kHostTransport : &kPeerTransport});
 }
 
 void connect_remote(Endpoint& endpoint, int rank, const nb::bytes& bytes) {
@@ -194,12 +195,14 @@ void bind_endpoint(nb::module_& module) {
       .def_ro("call", &Fault::call);
   nb::class_<LinkProof>(module, "LinkProof")
       .def_ro("store_arrived", &LinkProof::store_arrived)
-      .def_ro("load_matched", &LinkProof::load_matched);
+      .def_ro("load_matched", &LinkProof::load_matched)
+      .def_ro("packets_arrived", &LinkProof::packets_arrived);
   nb::class_<Endpoint>(module, "Endpoint")
       .def(nb::new_(&create_endpoint), "device"_a, "key"_a, "position"_a, "rank"_a, "ranks"_a,
            "workspace_bytes"_a, "timeout_s"_a, "first_sequence"_a = 1, "link_ns_per_byte"_a = 0.0f,
            "link_latency_ns"_a = 0, "clusters"_a = 0, "reserved_sms"_a = 0, "name"_a = "",
-           "rank_labels"_a = std::vector<std::string>(), "housemate"_a.none() = nb::none())
+           "rank_labels"_a = std::vector<std::string>(), "housemate"_a.none() = nb::none(),
+           "through_host"_a = false)
       .def_prop_ro("clusters", [](const Endpoint& self) { return self.options().clusters; })
       .def("handle",
            [](Endpoint& self) {
@@ -210,7 +213,7 @@ void bind_endpoint(nb::module_& module) {
       .def("connect_remote", connect_remote)
       .def("send_probe", &Endpoint::send_probe, WithoutGil())
       .def("read_probe", &Endpoint::read_probe, WithoutGil())
-      .def("pull_bandwidth", &Endpoint::pull_bandwidth, WithoutGil())
+      .def("pull_rate", &Endpoint::pull_rate, WithoutGil())
       .def("activate", &Endpoint::activate, WithoutGil())
       .def("meetings", &Endpoint::meetings)
       .def("fault", &Endpoint::fault)

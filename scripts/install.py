@@ -32,7 +32,10 @@ def pip_install(python: str | Path, constraints: list[str], *arguments: str | Pa
 def editable_wheel(sources: list[Path]) -> Path:
     """Builds in an environment of our own, since pip's isolation would not keep to the pins."""
     constraints = pins.constraints("")
-    inputs = [pins.ROOT, os.getenv("JAX_OVERLAP_NO_CUDA"), os.getenv("CUDACXX"), constraints]
+    settings = [
+        os.getenv(name) for name in ("JAX_OVERLAP_NO_CUDA", "JAX_OVERLAP_CUDA_HOME", "CUDACXX")
+    ]
+    inputs: list[object] = [pins.ROOT, settings, constraints]
     inputs += [(path, path.read_bytes()) for path in sources]
     builds = pins.ROOT / "build" / "editable" / sys.implementation.cache_tag
     folder = builds / hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]

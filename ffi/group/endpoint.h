@@ -55,8 +55,9 @@ struct Origin {
 
 // What a probe found out about one peer.
 struct LinkProof {
-  bool store_arrived;  // The peer's store reached our mailbox.
-  bool load_matched;   // Our load from the peer's workspace gave what the peer had put there.
+  bool store_arrived;    // The peer's store reached our mailbox.
+  bool load_matched;     // Our load from the peer's workspace gave what the peer had put there.
+  bool packets_arrived;  // So did the burst that it stored before.
 };
 
 class Endpoint : public std::enable_shared_from_this<Endpoint> {
@@ -83,8 +84,8 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   // Every rank sends; once all have, every rank reads. Both use SMs. The result is by rank.
   void send_probe(u64 nonce);
   std::vector<LinkProof> read_probe(u64 nonce);
-  // Bytes per second of SM loads from `rank`'s workspace into ours, which it overwrites.
-  double pull_bandwidth(int rank);
+  // Bytes per second of SM loads from all of `ranks` at once, kept up for about `seconds`.
+  double pull_rate(const std::vector<int>& ranks, double seconds);
 
   // Writes group() and enters the registry, which keeps this endpoint alive until it detaches.
   void activate();

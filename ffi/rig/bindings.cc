@@ -29,10 +29,11 @@ ffi::Error mark(cudaStream_t stream, ffi::AnyBuffer, Result) {
   return reporting_errors([&] { (Stopwatch::on(current_device()).*kStep)(stream); });
 }
 
-ffi::Error transfer(cudaStream_t stream, ffi::AnyBuffer, Result to, std::int64_t copies) {
+ffi::Error transfer(cudaStream_t stream, ffi::AnyBuffer, Result to, std::int64_t copies,
+                    std::int64_t sent) {
   return reporting_errors([&] {
     for (std::int64_t i = 0; i < copies; ++i) {
-      Mirror::live().transfer(to->untyped_data(), to->size_bytes(), stream);
+      Mirror::live().transfer(to->untyped_data(), to->size_bytes(), sent, stream);
     }
   });
 }
@@ -53,7 +54,8 @@ auto on_stream() {
 XLA_FFI_DEFINE_HANDLER(kHold, mark<&Stopwatch::hold>, on_stream());
 XLA_FFI_DEFINE_HANDLER(kStart, mark<&Stopwatch::start>, on_stream());
 XLA_FFI_DEFINE_HANDLER(kStop, mark<&Stopwatch::stop>, on_stream());
-XLA_FFI_DEFINE_HANDLER(kTransfer, transfer, on_stream().Attr<std::int64_t>("copies"));
+XLA_FFI_DEFINE_HANDLER(kTransfer, transfer,
+                       on_stream().Attr<std::int64_t>("copies").Attr<std::int64_t>("sent"));
 XLA_FFI_DEFINE_HANDLER(kWorkspace, copy_workspace, on_stream());
 
 nb::dict handlers() {
@@ -85,7 +87,7 @@ void bind_rig(nb::module_& parent) {
       .def("arrives", &rig::Crowd::arrives, WithoutGil())
       .def("release", &rig::Crowd::release, WithoutGil());
   nb::class_<Mirror>(module, "Mirror")
-      .def(nb::init<int, int, u64, double>())
+      .def(nb::init<int, int, u64, double, bool>())
       .def("open", &Mirror::open, WithoutGil())
       .def("use", &Mirror::use, WithoutGil())
       .def(

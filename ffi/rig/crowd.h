@@ -18,8 +18,6 @@ class Crowd {
   // Waits for the kernel to end. Returns false if it had given up before, after 20 s.
   bool release();
 
-  struct Board;
-
  private:
   void tell(u32 released);
 

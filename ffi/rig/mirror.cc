@@ -1,5 +1,6 @@
 #include "ffi/rig/mirror.h"
 
+#include <algorithm>
 #include <atomic>
 #include <stdexcept>
 
@@ -24,14 +25,15 @@ void require_room(u64 bytes, u64 room) {
 
 }  // namespace
 
-Mirror::Mirror(int device, int peers, u64 workspace_bytes, double timeout_s)
+Mirror::Mirror(int device, int peers, u64 workspace_bytes, double timeout_s, bool through_host)
     : peers_(peers),
       stride_(ceil_div(workspace_bytes, kWorkspaceAlignment) * kWorkspaceAlignment),
       options_{.device = device,
                .workspace_bytes = workspace_bytes,
                .timeout_s = timeout_s,
                .clusters = fused_clusters(device),
-               .name = "of the mirror rig"} {
+               .name = "of the mirror rig",
+               .transport = through_host ? &kHostTransport : &kPeerTransport} {
   if (options_.clusters == 0) {
     throw std::runtime_error("the fused kernel needs an sm_90 card such as the H100, and this is " +
                              device_facts(device).name);
@@ -135,17 +137,22 @@ void Mirror::close() {
   host_memory_.reset();
 }
 
-void Mirror::transfer(void* to, u64 bytes, cudaStream_t stream) const {
+void Mirror::transfer(void* to, u64 bytes, u64 sent, cudaStream_t stream) const {
   require_room(bytes, peers_ * stride_);
+  if (sent != 0) {
+    require_room(sent, std::min(bytes, options_.workspace_bytes));
+    check_cuda(
+        cudaMemcpyAsync(endpoint().member().workspaces[0], to, sent, cudaMemcpyDefault, stream),
+        "copying for the peers");
+  }
   check_cuda(cudaMemcpyAsync(to, peer_workspace(1), bytes, cudaMemcpyDefault, stream),
              "copying from the peers");
 }
 
 void Mirror::copy_workspace(void* to, u64 bytes, cudaStream_t stream) const {
   require_room(bytes, options_.workspace_bytes);
-  check_cuda(
-      cudaMemcpyAsync(to, endpoint().window().workspace, bytes, cudaMemcpyDeviceToDevice, stream),
-      "copying the workspace");
+  check_cuda(cudaMemcpyAsync(to, endpoint().window().workspace, bytes, cudaMemcpyDefault, stream),
+             "copying the workspace");
 }
 
 }  // namespace jax_overlap::rig

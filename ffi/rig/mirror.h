@@ -17,8 +17,8 @@ namespace jax_overlap::rig {
 
 class Mirror {
  public:
-  // A process has one at a time.
-  Mirror(int device, int peers, u64 workspace_bytes, double timeout_s);
+  // A process has one at a time. With `through_host`, rank 0 has the host transport's memory.
+  Mirror(int device, int peers, u64 workspace_bytes, double timeout_s, bool through_host);
   ~Mirror();
   Mirror(const Mirror&) = delete;
   Mirror& operator=(const Mirror&) = delete;
@@ -37,8 +37,8 @@ class Mirror {
   u64 captures() const { return endpoint().captures(); }
   void close();
 
-  // The link alone: one copy from the peers' memory.
-  void transfer(void* to, u64 bytes, cudaStream_t stream) const;
+  // The link alone: one copy from the peers' memory, after one of `sent` bytes into rank 0's.
+  void transfer(void* to, u64 bytes, u64 sent, cudaStream_t stream) const;
   void copy_workspace(void* to, u64 bytes, cudaStream_t stream) const;
 
  private:

@@ -1,32 +1,21 @@
 // The transport through the peers' device memory.
-#include <algorithm>
-#include <array>
 #include <cstring>
 #include <stdexcept>
 
 #include "ffi/cuda/devices.h"
 #include "ffi/cuda/runtime.h"
-#include "ffi/cuda/side_channel.h"
-#include "ffi/transport/transport.h"
+#include "ffi/transport/guarded.h"
 
 namespace jax_overlap {
 namespace {
 
-constexpr u64 kGuardBytes = 4 * alignof(Mailbox);
-constexpr int kGuardByte = 0xa5;
 // IPC shares whole pages. Owning all of ours keeps other allocations out of a peer's reach.
 constexpr u64 kPageBytes = 2 << 20;
-static_assert(kGuardBytes <= SideChannel::kBufferBytes, "a guard is read in one copy");
 
 struct Handle {
   cudaIpcMemHandle_t allocation;
-  u64 mailbox_offset;
+  u64 offset;
 };
-
-Window window_at(std::byte* mailbox, std::shared_ptr<const void> owner) {
-  return {reinterpret_cast<Mailbox*>(mailbox), mailbox + sizeof(Mailbox) + kGuardBytes,
-          std::move(owner)};
-}
 
 void enable_peer_access(int device, int peer) {
   if (device == peer) return;
@@ -45,55 +34,35 @@ void enable_peer_access(int device, int peer) {
   }
 }
 
-// One cudaMalloc, since XLA's pool cannot be exported: guard, mailbox, guard, workspace, guard.
-class CardMemory final : public PeerMemory {
+// One cudaMalloc, since XLA's pool cannot be exported.
+class CardMemory final : public GuardedMemory {
  public:
   CardMemory(int device, u64 workspace_bytes, double seconds)
-      : device_(device), workspace_bytes_(workspace_bytes), seconds_(seconds) {
-    const u64 needed = alignof(Mailbox) + sizeof(Mailbox) + workspace_bytes + 3 * kGuardBytes;
+      : GuardedMemory(device, workspace_bytes, seconds) {
+    const u64 needed = alignof(Mailbox) + bytes_for(workspace_bytes);
     allocation_ = allocate_on(device, ceil_div(needed, kPageBytes) * kPageBytes, "peer memory");
-    const u64 padding = -reinterpret_cast<std::uintptr_t>(allocation_.get()) % alignof(Mailbox);
-    mailbox_offset_ = padding + kGuardBytes;
-    SideChannel channel(device, seconds);
-    channel.fill(mailbox(), 0, sizeof(Mailbox));
-    for (std::byte* guard : guards()) channel.fill(guard, kGuardByte, kGuardBytes);
+    prepare(bytes_at(allocation_.get(), padding()));
   }
 
   Window window_for(int device) override {
     enable_peer_access(device, device_);
-    return window_at(mailbox(), shared_from_this());
+    return window_at(start_, shared_from_this());
   }
 
   std::string handle() const override {
     const DeviceScope scope(device_);
-    Handle handle{{}, mailbox_offset_};
+    Handle handle{{}, padding()};
     check_cuda(cudaIpcGetMemHandle(&handle.allocation, allocation_.get()),
                "exporting a CUDA IPC handle");
     return {reinterpret_cast<const char*>(&handle), sizeof(handle)};
   }
 
-  bool guards_intact() const override {
-    SideChannel channel(device_, seconds_);
-    return std::ranges::all_of(guards(), [&](std::byte* guard) {
-      std::array<unsigned char, kGuardBytes> found;
-      channel.read(found.data(), guard, found.size());
-      return std::ranges::all_of(found, [](unsigned char byte) { return byte == kGuardByte; });
-    });
-  }
-
  private:
-  std::byte* mailbox() const { return bytes_at(allocation_.get(), mailbox_offset_); }
-
-  std::array<std::byte*, 3> guards() const {
-    std::byte* workspace = window_at(mailbox(), nullptr).workspace;
-    return {mailbox() - kGuardBytes, workspace - kGuardBytes, workspace + workspace_bytes_};
+  u64 padding() const {
+    return -reinterpret_cast<std::uintptr_t>(allocation_.get()) % alignof(Mailbox);
   }
 
-  const int device_;
-  const u64 workspace_bytes_;
-  const double seconds_;
   std::shared_ptr<void> allocation_;
-  u64 mailbox_offset_;
 };
 
 std::shared_ptr<PeerMemory> allocate(int device, u64 workspace_bytes, double seconds) {
@@ -111,8 +80,8 @@ Window open(int device, const std::string& bytes) {
   void* mapping = nullptr;
   check_cuda(cudaIpcOpenMemHandle(&mapping, handle.allocation, cudaIpcMemLazyEnablePeerAccess),
              "opening a CUDA IPC handle");
-  return window_at(bytes_at(mapping, handle.mailbox_offset),
-                   own_on(device, mapping, cudaIpcCloseMemHandle));
+  return GuardedMemory::window_at(bytes_at(mapping, handle.offset),
+                                  own_on(device, mapping, cudaIpcCloseMemHandle));
 }
 
 }  // namespace

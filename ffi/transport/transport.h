@@ -37,5 +37,8 @@ struct Transport {
 
 // Device memory, reached by peer access within a process and by CUDA IPC between processes.
 extern const Transport kPeerTransport;
+// Pinned host memory, which needs no peer access. Loads and stores are atomic there, and
+// read-modify-writes are not, so none touches a mailbox.
+extern const Transport kHostTransport;
 
 }  // namespace jax_overlap

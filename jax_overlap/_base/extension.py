@@ -28,8 +28,7 @@ def missing() -> str | None:
                 "in another folder, or install the source again"
             )
         return (
-            f"this installation of jax_overlap has no CUDA kernels ({error}); "
-            "reinstall it on Linux with CUDA 12.8 or newer"
+            f"this installation of jax_overlap has no CUDA kernels ({error}); reinstall it on Linux"
         )
     return None
 

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 import jax
 
 MeshShape = tuple[tuple[str, int], ...]
-Link = Literal["none", "nvlink", "pcie"]
+Link = Literal["none", "nvlink", "pcie", "host"]
 Knobs = tuple[tuple[str, int], ...]
 
 
@@ -84,6 +84,10 @@ class GroupInfo:
     meshes: frozenset[tuple[int, ...]] = frozenset()
     """The ids of the devices of each open mesh of this shape. With none, any devices will do."""
     rewrite: bool = False
+    congested: bool = False
+    """Pulls from all peers at once share an uplink, so a ring of NCCL's is faster."""
+    packets: bool = True
+    """Bursts of stores reach the peers, so a small all-reduce may be pushed."""
 
     @property
     def key(self) -> str:

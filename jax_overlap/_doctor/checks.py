@@ -38,6 +38,8 @@ class Report:
     links: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     engines: list[str] = dataclasses.field(default_factory=list)
     """Those that can serve."""
+    transport: str | None = None
+    """The one that a group of all GPUs gets."""
 
     @property
     def healthy(self) -> bool:
@@ -67,6 +69,8 @@ def examine(timeout_s: float) -> Report:
     if not missing:
         _check_cards(report, timeout_s)
         _check_engines(report, processes, timeout_s)
+        if gpus > 1:
+            _check_one_process(report, Placement("own", 1, ranks), timeout_s)
     _check_nccl(report, processes, timeout_s)
     return report
 
@@ -143,6 +147,14 @@ def _check_cards(report: Report, timeout_s: float) -> None:
 
 def _check_engines(report: Report, processes: Placement, timeout_s: float) -> None:
     result = children.run("engines", processes, timeout_s)
+    for found in result.all("transport")[:1]:
+        report.transport = "host" if found["link"] == "host" else "peer"
+        detail = "shared pinned host memory" if found["link"] == "host" else "the peers' GPU memory"
+        if processes.kind != "shared" and found["link"] != "host":
+            detail += f", at the speed of {found['link']}"
+        if found["congested"]:
+            detail += "; the GPUs share an uplink, so auto leaves untuned calls to XLA"
+        report.add("transport", "ok", f"{report.transport}: {detail}")
     for name in registry.ON_PEERS:
         refusals = [found for found in result.all("refusal") if found["engine"] == name]
         right = [found["right"] for found in result.all("call") if found["engine"] == name]
@@ -154,8 +166,24 @@ def _check_engines(report: Report, processes: Placement, timeout_s: float) -> No
         elif right.count(True) != processes.processes:
             report.add(name, "fault", "the trial call gave wrong numbers; report a bug")
         else:
-            report.add(name, "ok", f"serves: a call among {_who(processes)} came out exact")
+            report.add(
+                name,
+                "ok",
+                f"serves: a gather and a reduction among {_who(processes)} came out exact",
+            )
             report.engines.append(name)
+
+
+def _check_one_process(report: Report, process: Placement, timeout_s: float) -> None:
+    """Its ranks are threads, which share memory and meet in other ways than processes do."""
+    result = children.run("engines", process, timeout_s)
+    right = [found["engine"] for found in result.all("call") if found["right"]]
+    if lost := [name for name in report.engines if name not in right]:
+        refusals = (r["reason"] for r in result.all("refusal") if r["engine"] == lost[0])
+        why = result.failure or next(refusals, "it gave wrong numbers; report a bug")
+        report.add("threads", "fault", f"{lost[0]} fails in one process with all GPUs: {why}")
+    elif right:
+        report.add("threads", "ok", "one process with all GPUs gets the same engines and numbers")
 
 
 def _check_nccl(report: Report, processes: Placement, timeout_s: float) -> None:

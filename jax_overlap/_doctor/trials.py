@@ -5,6 +5,7 @@ A trial prints each fact as soon as it has it, so that a hang loses none of the 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import sys
@@ -24,7 +25,7 @@ from jax_overlap._peers import machine
 
 _Facts = Iterator[tuple[str, Any]]
 _WORKSPACE_BYTES = 64 << 20
-_TIMEOUT_S = 20.0
+_TIMEOUT_S, _TIMING_S = 20.0, 0.02
 _ROWS = 256  # Enough for the pipelined engine to use the copy engines.
 
 
@@ -71,31 +72,42 @@ def _measure(ends: list[Any], links: list[dict[str, Any]], nonce: int) -> None:
         proof = end.read_probe(nonce)[1 - rank]
         link["proven"] = proof.store_arrived and proof.load_matched
         if link["proven"]:
-            link["bytes_per_s"] = end.pull_bandwidth(1 - rank)
+            link["bytes_per_s"] = end.pull_rate([1 - rank], _TIMING_S)
 
 
 def engines() -> _Facts:
-    """Set-up between processes, then a call of each engine whose answer is known."""
+    """Set-up, then a gather and a reduction on each engine."""
     mesh = _mesh()
     options: dict[str, Any] = {"workspace_bytes": _WORKSPACE_BYTES, "timeout_s": _TIMEOUT_S}
     with jax_overlap.initialize(mesh, "tp", **options) as group:
         for name, refusal in group._info.refusals:
             yield "refusal", {"engine": name, "reason": refusal.reason, "fault": refusal.mendable}
+        if group.engines[:-1]:
+            info = group._info
+            yield "transport", {"link": info.link, "congested": info.congested}
         rng = np.random.default_rng(0)
-        x, w = (rng.integers(-1, 2, shape) for shape in ((_ROWS * mesh.size, 64), (64, 64)))
+        x, w = (rng.integers(-1, 2, shape) for shape in ((_ROWS * mesh.size, 32), (32, 32)))
         for name in group.engines[:-1]:
             yield "call", {"engine": name, "right": _multiplies(mesh, name, x, w)}
 
 
 def _multiplies(mesh: Mesh, engine: str, x: np.ndarray, w: np.ndarray) -> bool:
-    def local(x: jax.Array, w: jax.Array) -> Any:
-        return jax_overlap.collective_matmul(
-            x, w, axis_name="tp", collective="all_gather", engine=engine
-        )
+    """The reduction sums as many copies of the product as there are ranks."""
 
-    program = jax.shard_map(local, mesh=mesh, in_specs=(P("tp"), P()), out_specs=P(None, "tp"))
-    y = jax.jit(program)(_put(mesh, x, P("tp")), _put(mesh, w, P()))
-    return np.array_equal(np.asarray(y.addressable_data(0), float), x @ w)
+    def local(x: jax.Array, w: jax.Array) -> Any:
+        matmul = functools.partial(jax_overlap.collective_matmul, axis_name="tp", engine=engine)
+        y = matmul(x, w, collective="all_gather")
+        return y, matmul(jnp.sign(y), w, collective="reduce_scatter")
+
+    specs = P(None, "tp"), P("tp")
+    program = jax.shard_map(local, mesh=mesh, in_specs=(P("tp"), P()), out_specs=specs)
+    found = jax.jit(program)(_put(mesh, x, P("tp")), _put(mesh, w, P()))
+    expected = np.tile(x @ w, mesh.size), mesh.size * (np.sign(x @ w) @ w)
+    return all(
+        np.array_equal(np.asarray(shard.data, float), whole[shard.index])
+        for array, whole in zip(found, expected, strict=True)
+        for shard in array.addressable_shards
+    )
 
 
 def nccl() -> _Facts:

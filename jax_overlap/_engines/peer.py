@@ -23,7 +23,8 @@ HOPS: list[Tuning] = [{"hop_bytes": -1}, {"hop_bytes": LARGEST_KNOB}]
 
 def completed(tuning: Tuning, link: Link) -> dict[str, int]:
     """The engines' own choice suits NVLink. PCIe moves about a sixteenth as much during a hop."""
-    defaults = {"hop_bytes": 128 << 10} if link == "pcie" else {}
+    defaults = {"hop_bytes": 128 << 10} if link in ("pcie", "host") else {}
+    defaults |= {"relay": 1} if link == "host" else {}
     return {knob: value for knob, value in (defaults | dict(tuning)).items() if value}
 
 
@@ -46,6 +47,8 @@ class PeerEngine(Engine):
     capturable = False
     """Its calls are recorded into XLA's CUDA graphs, where the group allows that."""
     uses_blas = False
+    relays = False
+    """It serves groups whose workspaces are in host memory."""
 
     def card_refusal(self, architecture: int, clusters: int) -> str:
         """Why a card that can use peer memory cannot run this engine, or nothing."""
@@ -106,6 +109,11 @@ class PeerEngine(Engine):
             return of_group or Refusal(reason, mendable=True)
         if reason := self.call_refusal(problem):
             return Refusal(reason)
+        if must_gain and group.congested:
+            return Refusal(
+                "these GPUs share an uplink, which XLA's ring crosses less often than our pulls "
+                "do; put the axis on GPUs of one PCIe switch, or let `jax-overlap tune` compare"
+            )
         if must_gain and (reason := self.futility(problem, group)):
             return Refusal(reason)
         return of_group or _workspace_refusal(self.needs(problem).workspace_bytes, group)
@@ -119,7 +127,7 @@ class PeerEngine(Engine):
     def describe(
         self, group: GroupInfo, problem: Problem, tuning: Tuning, one_stream: bool = True
     ) -> CustomCall:
-        knobs = completed(tuning, group.link)
+        knobs = completed(tuning, group.link) | ({} if group.packets else {"hop_bytes": -1})
         scratch_bytes = self.needs(problem, knobs).scratch_bytes
         return CustomCall(
             self.target(group, one_stream),

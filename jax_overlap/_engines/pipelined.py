@@ -19,6 +19,7 @@ class Pipelined(PeerEngine):
     dtypes = ("bfloat16", "float16", "float32")
     targets = ("jax_overlap_pipelined",)
     uses_blas = True
+    relays = True
     knobs = ("hop_bytes", "by_shard", "relay", "shard_pieces")
 
     def fp8_refusal(self, problem: Problem, group: GroupInfo) -> Refusal | None:

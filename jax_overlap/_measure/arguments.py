@@ -14,7 +14,7 @@ from jax_overlap._engines.scaling import FP8, SCALINGS
 from jax_overlap._launch.joining import distributed_init
 from jax_overlap._measure import native
 from jax_overlap._measure.files import require_writable as require_writable
-from jax_overlap._measure.mirror import LINKS
+from jax_overlap._measure.mirror import HOST, LINKS
 from jax_overlap._measure.session import Options, use_compilation_cache
 from jax_overlap._measure.shapes import BUILT_IN, DTYPES, Shape, UsageError, read_shapes
 
@@ -50,7 +50,7 @@ def add_common(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="LINKS",
-        help=f"the mirror rig's links, of {', '.join(LINKS)}, or all (default: card)",
+        help=f"the mirror rig's links, of {', '.join(LINKS)}, or all but host (default: card)",
     )
     add(
         "--paced-gb-s",
@@ -108,7 +108,10 @@ def shapes(args: argparse.Namespace) -> list[Shape]:
 def links(args: argparse.Namespace) -> list[str]:
     if unknown := [link for link in args.link if link not in (*LINKS, "all")]:
         raise UsageError(f"--link is {unknown[0]!r}; choose from {', '.join(LINKS)} and all")
-    return list(LINKS) if "all" in args.link else list(dict.fromkeys(args.link or ["card"]))
+    if HOST in args.link and set(args.link) != {HOST}:
+        raise UsageError(f"--link {HOST} takes a run of its own; leave the other links out")
+    every = [link for link in LINKS if link != HOST]
+    return every if "all" in args.link else list(dict.fromkeys(args.link or ["card"]))
 
 
 def options(args: argparse.Namespace) -> Options:

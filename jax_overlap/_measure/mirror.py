@@ -1,7 +1,7 @@
 """The mirror rig: one full-size rank whose outgoing flags are its incoming ones.
 
 It runs the production kernel through JAX. Only the table of peer pointers differs: each peer's
-workspace is plain memory, filled beforehand, behind one of three links.
+workspace is plain memory, filled beforehand, behind one of the links.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_overlap._base import extension
-from jax_overlap._base.state import GroupInfo
+from jax_overlap._base.state import GroupInfo, Refusal
 from jax_overlap._measure import native
 from jax_overlap._peers import machine
 
@@ -33,9 +33,18 @@ LINKS = {
     "card": Link(),
     "pcie": Link(on_host=True),
     "paced": Link(ns_per_byte=1 / PACED_GB_S, latency_ns=2000),
+    "host": Link(on_host=True),
 }
+HOST = "host"
+"""The host transport's whole path: the rank's own workspace and flags are in host memory too. That
+takes a mirror and programs of its own, so it shares no run with another link."""
 PACED_ENGINE = "fused"
 """The one whose kernel simulates a link's `ns_per_byte`."""
+
+
+def refusals(through_host: bool) -> tuple[tuple[str, Refusal], ...]:
+    refusal = Refusal("only the pipelined engine goes through host memory; pass --engine pipelined")
+    return ((PACED_ENGINE, refusal),) * through_host
 
 
 class Mirror:
@@ -47,6 +56,7 @@ class Mirror:
         workspace_bytes: int,
         timeout_s: float,
         paced_gb_s: float = PACED_GB_S,
+        through_host: bool = False,
     ) -> None:
         rig = native.load()
         self.links = LINKS | {
@@ -55,9 +65,11 @@ class Mirror:
         self.device = jax.local_devices()[0]
         self.card: str = self.device.device_kind
         self.position = jax.device_put(np.int32(0), self.device)
-        self._workspace_bytes = workspace_bytes
+        self._workspace_bytes, self._through_host = workspace_bytes, through_host
         ordinal = machine.ordinal(self.device)
-        self._native: Any = rig.Mirror(ordinal, most_ranks - 1, workspace_bytes, timeout_s)
+        self._native: Any = rig.Mirror(
+            ordinal, most_ranks - 1, workspace_bytes, timeout_s, through_host
+        )
         self.clusters: int = extension.load().fused_clusters(ordinal)
         """Block pairs per launch, in groups opened from now on."""
 
@@ -68,8 +80,8 @@ class Mirror:
             axes=("mirror",),
             ranks=ranks,
             workspace_bytes=self._workspace_bytes,
-            refusals=(),
-            link="nvlink",
+            refusals=refusals(self._through_host),
+            link="host" if self._through_host else "nvlink",
             graphs=True,
             clusters=self.clusters,
         )
@@ -105,7 +117,7 @@ def own_workspace(after: jax.Array, elements: int, dtype: Any = None) -> jax.Arr
     return jax.ffi.ffi_call("jax_overlap_rig_workspace", result)(after)
 
 
-def transfer(nbytes: int, copies: int) -> Any:
-    """A program that takes any array and copies `nbytes` from the peers, `copies` times."""
+def transfer(nbytes: int, copies: int, sent: int = 0) -> Any:
+    """A program of any array: `copies` times, `sent` bytes go out and then `nbytes` come in."""
     call = jax.ffi.ffi_call("jax_overlap_rig_transfer", jax.ShapeDtypeStruct((nbytes,), jnp.uint8))
-    return jax.jit(functools.partial(call, copies=np.int64(copies)))
+    return jax.jit(functools.partial(call, copies=np.int64(copies), sent=np.int64(sent)))

@@ -17,9 +17,10 @@ from jax_overlap._base.state import Knobs
 from jax_overlap._engines import choice, registry
 from jax_overlap._engines.collectives import COLLECTIVES
 from jax_overlap._engines.interface import Launch
+from jax_overlap._engines.peer import completed
 from jax_overlap._engines.problem import Problem
 from jax_overlap._measure import fp8, reference
-from jax_overlap._measure.mirror import LINKS, PACED_ENGINE, Mirror, own_workspace, transfer
+from jax_overlap._measure.mirror import HOST, LINKS, PACED_ENGINE, Mirror, own_workspace, transfer
 from jax_overlap._measure.results import FORWARD, Row, Timing, TraceKey
 from jax_overlap._measure.session import Lowerings, Options, Programs
 from jax_overlap._measure.shapes import ELEMENT_BYTES, Shape, UsageError
@@ -65,6 +66,7 @@ def mirror_cases(
             max((_workspace_to_allocate(*each) for each in taken), default=1024),
             options.timeout_s,
             options.paced_gb_s,
+            HOST in links,
         )
     except RuntimeError as error:
         raise UsageError(f"cannot set up the mirror rig: {error}") from None
@@ -153,7 +155,11 @@ class MirrorCase:
                 )
             add(("draw", variant.hidden), draw, scalar, options=_UNTUNED)
             if any(not LINKS[link].ns_per_byte for link in self._links):
-                add("link", transfer(shape.link_bytes, calls), scalar)
+                add(
+                    "link",
+                    transfer(shape.link_bytes, calls, shape.sent_bytes * (HOST in self._links)),
+                    scalar,
+                )
             parts = jax.eval_shape(functools.partial(self._cut, variant), drawn, weights)
             burst = functools.partial(self._burst, variant)
             add(("burst", variant), burst, scalar, [parts] * calls)
@@ -229,7 +235,8 @@ class MirrorCase:
 
     def _form(self, variant: Variant) -> reference.Form:
         engine = registry.ON_PEERS[self._choice(variant).engine]
-        needs = engine.needs(variant.problem(self.shape), dict(variant.tuning))
+        knobs = completed(dict(variant.tuning), self._mirror.info(self.shape.ranks).link)
+        needs = engine.needs(variant.problem(self.shape), knobs)
         return reference.Form(
             engine.name == PACED_ENGINE, needs.one_hop, needs.pushes, variant.hidden
         )

@@ -81,6 +81,12 @@ class Shape:
         """The least that a rank must receive."""
         return COLLECTIVES[self.collective].link_bytes(self.payload_bytes, self.ranks)
 
+    @property
+    def sent_bytes(self) -> int:
+        """The least that a rank must put where its peers can read it."""
+        kind, share = COLLECTIVES[self.collective], self.payload_bytes // self.ranks
+        return share if kind.gathers else self.payload_bytes - share * kind.scatters
+
     def problem(self, transposed: bool = False, hidden: bool = False) -> Problem:
         gathers = COLLECTIVES[self.collective].gathers
         n, k = (self.parts or self.n, self.k) if gathers else (self.n, self.parts or self.k)

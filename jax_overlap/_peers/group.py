@@ -8,13 +8,13 @@ import os
 import threading
 import warnings
 from types import TracebackType
-from typing import Self
+from typing import Self, get_args
 
 import jax
 from jax.sharding import Mesh
 
 from jax_overlap._base import state
-from jax_overlap._base.state import GroupInfo, Refusal
+from jax_overlap._base.state import GroupInfo, Link, Refusal
 from jax_overlap._engines import registry
 from jax_overlap._engines.choice import FallbackWarning
 from jax_overlap._peers import machine, preview
@@ -37,6 +37,7 @@ def initialize(
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
     timeout_s: float = 600.0,
     rewrite: bool = False,
+    transport: str = "auto",
     reserved_sms: int = 0,
 ) -> PeerGroup:
     """Sets up peer memory for every group of devices along `axis_name` of `mesh`.
@@ -48,18 +49,20 @@ def initialize(
     Args:
         mesh: The mesh that `collective_matmul` will run on.
         axis_name: The axis, or tuple of axes, that it will be given.
-        workspace_bytes: GPU memory per device, outside XLA's pool, that all calls share. The
+        workspace_bytes: Memory per device, outside XLA's pool, that all calls share. The
             default fits 16,384 tokens of 8,192 features in bfloat16.
         timeout_s: How long a rank waits for another, here and in each call.
         rewrite: While the group is open, programs that are compiled for this mesh get our calls
             in place of XLA's collectives over `axis_name` and their matmuls.
+        transport: `"peer"` exchanges through the peers' GPU memory, and `"host"` through shared
+            pinned host memory. `"auto"` takes the second where the first is missing or broken.
         reserved_sms: SMs that our kernels leave free, for NCCL's kernels on other mesh axes.
 
     Raises:
         PeerError: A process did not come in time, or came with other arguments or versions.
     """
     _check_mesh(mesh)
-    options = Options.checked(workspace_bytes, timeout_s, reserved_sms, rewrite)
+    options = Options.checked(workspace_bytes, timeout_s, reserved_sms, rewrite, transport)
     device = mesh.devices.flat[0]
     previewed = preview.facts_of(device)
     layout = Layout.of(mesh, axis_name, preview.PLATFORM if previewed else machine.platform(device))
@@ -160,6 +163,9 @@ class PeerGroup:
         lines = [f"{head}: {groups} group{'s' * (groups > 1)} of {info.ranks}"]
         if self._links:
             how = "sharing a GPU" if info.shared else f"over {info.link}"
+            if info.link == "host":
+                how = "sharing a GPU, " * info.shared + "through host memory"
+            how += " and a shared uplink" * info.congested
             lines[0] += f", {how}, with {info.workspace_bytes / 2**20:g} MiB of workspace"
             if reserved := self._options.reserved_sms:
                 lines[0] += f" and {reserved} SMs reserved"
@@ -247,13 +253,15 @@ def _common(infos: list[GroupInfo]) -> GroupInfo:
         return dataclasses.replace(
             infos[0], refusals=tuple((e, refusal) for e in registry.ON_PEERS)
         )
-    slowest = next((info for info in infos if info.link == "pcie"), infos[0])
+    slowest = max(infos, key=lambda info: get_args(Link).index(info.link))
     refusals = dict(pair for info in reversed(infos) for pair in info.refusals)
     return dataclasses.replace(
         slowest,
         refusals=tuple(refusals.items()),
         graphs=all(info.graphs for info in infos),
         architecture=min(info.architecture for info in infos),
+        congested=any(info.congested for info in infos),
+        packets=all(info.packets for info in infos),
         threaded=any(info.threaded for info in infos),
         meshes=frozenset.union(*(info.meshes for info in infos)),
         tuned=frozenset.intersection(*(info.tuned for info in infos)),

@@ -5,6 +5,7 @@ Each step of set-up returns its failures instead of raising, so that all process
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import time
 import warnings
@@ -24,19 +25,27 @@ from jax_overlap._peers.topology import Failure
 _LONGEST_WAIT_S = 0.5
 # How long closing waits to hear from the peers, before it leaves the memory for later.
 _FAREWELL_S = 1.0
+# Long beside the few milliseconds by which the processes start apart.
+_TIMING_S = 0.03
 
 
 class Links:
     def __init__(
-        self, layout: Layout, ordinals: Mapping[Seat, int], room: Rendezvous, timeout_s: float
+        self,
+        layout: Layout,
+        ordinals: Mapping[Seat, int],
+        room: Rendezvous,
+        timeout_s: float,
+        through_host: bool,
     ) -> None:
         self._layout, self._ordinals, self._room = layout, ordinals, room
-        self._timeout_s = timeout_s
+        self._timeout_s, self._through_host = timeout_s, through_host
         self._peers = layout.peer_processes(room.process)
         # Memory that an earlier group left behind must not pass for this one's probe.
         self._nonce = 0x6A6F << 32 | room.attempt
         self._failures: list[Failure] = []
         self.endpoints: dict[Seat, Any] = {}
+        self.packets_arrived = True
 
     def allocate(self, info: GroupInfo, reserved_sms: int) -> list[Failure]:
         native = extension.load() if self._ordinals else None
@@ -58,6 +67,7 @@ class Links:
                     name=self._layout.name,
                     rank_labels=[peer.label for peer in group],
                     housemate=next(iter(self.endpoints.values()), None),
+                    through_host=self._through_host,
                 )
                 if any(peer.process != seat.process for peer in group):
                     uuid = machine.visible_cards()[ordinal].uuid
@@ -85,8 +95,9 @@ class Links:
         except (RuntimeError, ValueError) as error:
             visible = any(card.uuid == uuid for card in machine.visible_cards())
             same_boot = boot_id == machine.boot_id()
+            kind: Any = "host" if self._through_host else "map"
             self._failures.append(
-                Failure("map", seat.position, peer.position, str(error), visible, same_boot)
+                Failure(kind, seat.position, peer.position, str(error), visible, same_boot)
             )
 
     def send_probes(self) -> list[Failure]:
@@ -106,19 +117,30 @@ class Links:
                         self._failures.append(Failure("store", seat.position, peer.position))
                     elif not proof.load_matched:
                         self._failures.append(Failure("load", seat.position, peer.position))
+                    self.packets_arrived &= proof.packets_arrived
                 if not self._failures:
                     endpoint.activate()
         return self._failures
+
+    def time_pulls(self, peers: int) -> list[float]:
+        """Each rank's bytes per second from its next `peers`. All processes do it at once."""
+        ranks = self._layout.ranks
+
+        def rate(seat: Seat) -> float:
+            sources = [(seat.rank + distance) % ranks for distance in range(1, peers + 1)]
+            return float(self.endpoints[seat].pull_rate(sources, _TIMING_S))
+
+        with concurrent.futures.ThreadPoolExecutor(len(self.endpoints) or 1) as pool:
+            return list(pool.map(rate, self.endpoints))
 
     @contextlib.contextmanager
     def _noting_failure(self, seat: Seat) -> Iterator[None]:
         try:
             yield
         except (RuntimeError, ValueError) as error:
-            full = "cudaErrorMemoryAllocation" in str(error)
-            self._failures.append(
-                Failure("memory" if full else "cuda", seat.position, seat.position, str(error))
-            )
+            kind: Any = "memory" if "cudaErrorMemoryAllocation" in str(error) else "cuda"
+            kind = "host" if self._through_host else kind
+            self._failures.append(Failure(kind, seat.position, seat.position, str(error)))
 
     def close(self) -> None:
         """Lets pending calls end, lets go of the peers' memory, and frees ours once they have."""

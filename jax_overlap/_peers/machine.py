@@ -68,7 +68,7 @@ def driver_trouble(driver: int, built_with: int) -> str:
     """Why a driver cannot run our kernels, or nothing. Versions are in CUDA's form, as 13000."""
     if driver // 1000 >= built_with // 1000:
         return ""
-    return f"{describe_driver(driver, built_with)}; update the driver, or build with older nvcc"
+    return f"{describe_driver(driver, built_with)}; update the driver, or build with CUDA 12"
 
 
 def describe_driver(driver: int, built_with: int) -> str:

@@ -9,6 +9,9 @@ from typing import Any
 
 from jax_overlap._base.limits import LARGEST_WORKSPACE_BYTES
 
+TRANSPORTS = {"auto": ("peer", "host"), "peer": ("peer",), "host": ("host",)}
+"""What set-up tries, in order."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -16,10 +19,11 @@ class Options:
     timeout_s: float
     reserved_sms: int = 0
     rewrite: bool = False
+    transport: str = "auto"
 
     @classmethod
     def checked(
-        cls, workspace_bytes: Any, timeout_s: Any, reserved_sms: Any, rewrite: Any
+        cls, workspace_bytes: Any, timeout_s: Any, reserved_sms: Any, rewrite: Any, transport: Any
     ) -> Options:
         if not is_count(workspace_bytes) or workspace_bytes > LARGEST_WORKSPACE_BYTES:
             raise ValueError(
@@ -36,11 +40,14 @@ class Options:
             )
         if not isinstance(rewrite, bool):
             raise ValueError(f"rewrite={rewrite!r} must be True or False")
-        return cls(int(workspace_bytes), float(timeout_s), int(reserved_sms), rewrite)
+        if not isinstance(transport, str) or transport not in TRANSPORTS:
+            raise ValueError(f"transport={transport!r} is unknown; pass one of {tuple(TRANSPORTS)}")
+        return cls(int(workspace_bytes), float(timeout_s), int(reserved_sms), rewrite, transport)
 
     def __str__(self) -> str:
         others = f", reserved_sms={self.reserved_sms}" * bool(self.reserved_sms)
         others += ", rewrite=True" * self.rewrite
+        others += f", transport={self.transport!r}" * (self.transport != "auto")
         return f"workspace_bytes={self.workspace_bytes}{others} and timeout_s={self.timeout_s:g}"
 
 

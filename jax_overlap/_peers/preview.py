@@ -111,6 +111,8 @@ def facts_of(device: jax.Device) -> CardFacts | None:
 def group_info(layout: Layout, card: CardFacts, options: Options) -> GroupInfo:
     """What set-up would agree on, on healthy hosts of such cards."""
     verdict = _verdict(layout, card)
+    if options.transport == "host":
+        verdict = verdict.through_host(None)
     tuned = {
         entry.shape: entry.winner
         for entry in cache.read(cache.location())
@@ -142,4 +144,4 @@ def _verdict(layout: Layout, card: CardFacts) -> topology.Verdict:
     if not verdict.refusal and any(len({s.process for s in group}) > 1 for group in layout.groups):
         reason = "the axis spans hosts; order the mesh so that each group lies on one host"
         return topology.Verdict(Refusal(reason, mendable=True))
-    return verdict
+    return verdict if verdict.refusal else dataclasses.replace(verdict, link=card.link)

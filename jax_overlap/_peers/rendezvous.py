@@ -33,8 +33,12 @@ class Absent(Exception):
 class Rendezvous:
     """One call of `initialize` as all processes see it. Values are JSON, and never None."""
 
-    def __init__(self, attempt: int, process: int, processes: int) -> None:
-        self.attempt, self.process, self.processes = attempt, process, processes
+    def __init__(self, attempt: int, process: int, processes: int, part: str = "") -> None:
+        self.attempt, self.process, self.processes, self._part = attempt, process, processes, part
+
+    def apart(self, name: str) -> Rendezvous:
+        """The same processes, with topics and votes of their own."""
+        return Rendezvous(self.attempt, self.process, self.processes, f"{name}/")
 
     @property
     def _store(self) -> Any:
@@ -44,7 +48,7 @@ class Rendezvous:
         return client
 
     def _key(self, name: str) -> str:
-        return f"jax_overlap/{self.attempt}/{name}"
+        return f"jax_overlap/{self.attempt}/{self._part}{name}"
 
     def post(self, topic: str, value: Any) -> None:
         if self.processes > 1:

@@ -12,12 +12,12 @@ import jax
 from jax.sharding import Mesh
 
 from jax_overlap._base import compat, extension
-from jax_overlap._base.state import GroupInfo
+from jax_overlap._base.state import GroupInfo, Refusal
 from jax_overlap._engines import cache, registry
 from jax_overlap._peers import links, machine, topology
 from jax_overlap._peers.errors import PeerError
 from jax_overlap._peers.layout import Layout
-from jax_overlap._peers.options import Options
+from jax_overlap._peers.options import TRANSPORTS, Options
 from jax_overlap._peers.rendezvous import Absent, Rendezvous
 
 # Once all have come, a short timeout_s must still leave time to allocate and map.
@@ -39,32 +39,78 @@ class Setup:
 
     def run(self) -> tuple[GroupInfo, links.Links | None]:
         """What the groups can serve, and this process's part of them if they use peer memory."""
-        verdict, entries = self._agree_on_verdict()
+        found, entries = self._agree_on_verdict()
         links.free_leftovers()
-        info = verdict.group_info(self._layout, self._options, {e.shape: e.winner for e in entries})
-        if all(map(info.refusal, registry.ON_PEERS)):
-            return info, None
+        why = found.refusal
+        for transport in () if why else TRANSPORTS[self._options.transport]:
+            if transport == "peer" and (why := found.no_access):
+                continue
+            verdict = found.through_host(why) if transport == "host" else found
+            info = verdict.group_info(self._layout, self._options, {})
+            if all(map(info.refusal, registry.ON_PEERS)):
+                return info, None
+            room = self._room.apart(transport)
+            ours = links.Links(
+                self._layout, self._ordinals, room, self._timeout_s, transport == "host"
+            )
+            try:
+                failures = self._connect(ours, room, info)
+                if not failures:
+                    verdict = self._time_link(ours, room, verdict)
+                    tuned = {e.shape: e.winner for e in entries if e.link == verdict.link}
+                    return verdict.group_info(self._layout, self._options, tuned), ours
+            except BaseException:
+                ours.close()
+                raise
+            ours.close()
+            refusal = topology.explain(self._layout, failures, self._options.workspace_bytes)
+            assert refusal is not None
+            why = Refusal(f"{why.reason}. And {refusal.reason}", True) if why else refusal
+            if not all(failure.lacks_access for failure in failures):
+                break
+        return topology.Verdict(why).group_info(self._layout, self._options, {}), None
+
+    def _connect(
+        self, ours: links.Links, room: Rendezvous, info: GroupInfo
+    ) -> list[topology.Failure]:
+        """Returns all processes' failures in the first step that had any."""
         if self._ordinals:
             extension.register_handlers()
-        ours = links.Links(self._layout, self._ordinals, self._room, self._timeout_s)
         steps: dict[str, Callable[[], list[topology.Failure]]] = {
             "allocating": lambda: ours.allocate(info, self._options.reserved_sms),
             "connecting": ours.connect,
             "probing": ours.send_probes,
             "activating": ours.prove_and_activate,
         }
-        try:
-            for name, step in steps.items():
-                outcome = self._agree_on_failures(name, step())
-                if outcome.refusal:
-                    break
-            else:
-                return info, ours
-        except BaseException:
-            ours.close()
-            raise
-        ours.close()
-        return outcome.group_info(self._layout, self._options, {}), None
+        for name, step in steps.items():
+            ballot = [dataclasses.asdict(failure) for failure in step()]
+            if failures := self._vote(
+                room, name, ballot, lambda all_: list(itertools.chain(*all_))
+            ):
+                return [topology.Failure(**fields) for fields in failures]
+        return []
+
+    def _time_link(
+        self, ours: links.Links, room: Rendezvous, verdict: topology.Verdict
+    ) -> topology.Verdict:
+        """The slowest rank decides, unless ranks share a card and so take turns."""
+
+        def slowest(step: str, peers: int) -> tuple[float, bool]:
+            def decide(ballots: list[Any]) -> Any:
+                return min(r for rates, _ in ballots for r in rates), all(ok for _, ok in ballots)
+
+            ballot = ours.time_pulls(peers), ours.packets_arrived
+            return tuple(self._vote(room, step, ballot, decide))
+
+        ranks = self._layout.ranks
+        from_all, packets = slowest("timing the link", ranks - 1)
+        verdict = dataclasses.replace(verdict, packets=packets)
+        if verdict.shared:
+            return verdict
+        link = "host" if verdict.link == "host" else topology.class_of(from_all)
+        congested = link != "nvlink" and ranks > 2
+        congested = congested and topology.is_congested(from_all, slowest("timing a ring", 1)[0])
+        return dataclasses.replace(verdict, link=link, congested=congested)
 
     def _agree_on_verdict(self) -> tuple[topology.Verdict, list[cache.Entry]]:
         def decide(ballots: list[Any]) -> Any:
@@ -74,7 +120,7 @@ class Setup:
             verdict = topology.decide(self._layout, facts)
             cards = {card.name for found in facts for card in found.cards}
             offered = (entry for ballot in ballots for entry in ballot["tuned"])
-            tuned = [e for e in offered if ({e["card"]}, e["link"]) == (cards, verdict.link)]
+            tuned = [e for e in offered if {e["card"]} == cards]
             return {"verdict": dataclasses.asdict(verdict), "tuned": tuned}
 
         facts = machine.gather_facts(list(self._ordinals.values()))
@@ -107,22 +153,17 @@ class Setup:
             e.to_json() for e in cache.read(cache.location()) if (e.card, e.shape.ranks) == ours
         ]
 
-    def _agree_on_failures(self, step: str, failures: list[topology.Failure]) -> topology.Verdict:
-        def decide(ballots: list[Any]) -> Any:
-            found = [topology.Failure(**fields) for ballot in ballots for fields in ballot]
-            refusal = topology.explain(self._layout, found, self._options.workspace_bytes)
-            return dataclasses.asdict(topology.Verdict(refusal))
-
-        ballot = [dataclasses.asdict(failure) for failure in failures]
+    def _vote(
+        self, room: Rendezvous, step: str, ballot: Any, decide: Callable[[list[Any]], Any]
+    ) -> Any:
         try:
-            answer = self._room.vote(step, ballot, decide, max(self._timeout_s, _LEAST_STEP_S))
+            return room.vote(step, ballot, decide, max(self._timeout_s, _LEAST_STEP_S))
         except Absent as absent:
             raise self._error(
                 absent.processes[0],
                 f"{topology.name_processes(absent.processes)} stopped answering while {step}. "
                 "Look in that process's log for a crash, and for a stuck GPU with nvidia-smi.",
             ) from None
-        return topology.Verdict.from_json(answer)
 
     def _request(self) -> dict[str, str]:
         """What must be the same on every process. Versions come first: they shape the rest."""
@@ -139,6 +180,7 @@ class Setup:
             "axis_name": str(layout.axes),
             "workspace_bytes": str(self._options.workspace_bytes),
             "rewrite": str(self._options.rewrite),
+            "transport": self._options.transport,
             "reserved_sms": str(self._options.reserved_sms),
         }
 

@@ -31,6 +31,11 @@ SILENT_REMEDY = (
     "NCCL_P2P_DISABLE=1, or XLA's own collectives may hang"
 )
 _MIB = 1 << 20
+# In bytes per second. PCIe 5 carries at most 64e9 one way, and an H800's NVLink 200e9.
+_SLOWEST_NVLINK = 100e9
+# Between two sockets of 2 GPUs each, direct pulls cross 4 times where a ring does 3, and with 4
+# each, 16 times against 7.
+_CONGESTED_SHARE = 0.8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +91,20 @@ class Verdict:
     threaded: bool = False
     sms: int = 0
     """Of the smallest card."""
+    no_access: Refusal | None = None
+    """Which two GPUs the driver gives no peer access."""
+    congested: bool = False
+    packets: bool = True
+
+    def through_host(self, why: Refusal | None) -> Verdict:
+        """`why` peer memory does not serve, if it was tried."""
+        why = why or Refusal("transport='host' was requested")
+        reason = f"the group goes through host memory, since {why.reason}"
+        # XLA's collectives would try a silent link too, so a call that is left to them warns.
+        refusal = Refusal(reason, mendable=SILENT_LINK in reason)
+        direct = (name for name, engine in registry.ON_PEERS.items() if not engine.relays)
+        unfit = {**self.unfit, **dict.fromkeys(direct, refusal)}
+        return dataclasses.replace(self, link="host", unfit=unfit)
 
     def group_info(
         self, layout: Layout, options: Options, tuned: Mapping[CallShape, Winner]
@@ -112,25 +131,33 @@ class Verdict:
             self.threaded,
             frozenset({layout.devices}),
             options.rewrite and compat.calls_hlo_passes(),
+            self.congested,
+            self.packets,
         )
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Verdict:
-        refusal = fields["refusal"] and Refusal(**fields["refusal"])
+        reasons = {n: fields[n] and Refusal(**fields[n]) for n in ("refusal", "no_access")}
         unfit = {engine: Refusal(**why) for engine, why in fields["unfit"].items()}
-        return cls(**{**fields, "refusal": refusal, "unfit": unfit})
+        return cls(**{**fields, **reasons, "unfit": unfit})
 
 
 @dataclasses.dataclass(frozen=True)
 class Failure:
     """What went wrong for the seat at `position`, with the one at `peer`."""
 
-    kind: Literal["memory", "cuda", "map", "store", "load"]
+    kind: Literal["memory", "cuda", "map", "store", "load", "host"]
     position: int
     peer: int
     detail: str = ""
     peer_visible: bool = True
     same_boot: bool = True
+
+    @property
+    def lacks_access(self) -> bool:
+        """Whether host memory may serve instead. Only mapping tells of a hidden card's access."""
+        hidden = self.kind == "map" and self.same_boot and not self.peer_visible
+        return hidden or self.kind in ("store", "load")
 
 
 def disagreement(requests: Sequence[Mapping[str, str]]) -> tuple[int, str] | None:
@@ -155,7 +182,7 @@ def name_processes(processes: Sequence[int]) -> str:
 
 
 def decide(layout: Layout, facts: Sequence[Facts]) -> Verdict:
-    """One verdict for all groups of the mesh. `facts` is by process."""
+    """One verdict for all groups of the mesh, before the link is timed. `facts` is by process."""
     if refusal := _refuse_mesh(layout, facts):
         return Verdict(refusal)
     remaining = [iter(process.cards) for process in facts]
@@ -164,21 +191,19 @@ def decide(layout: Layout, facts: Sequence[Facts]) -> Verdict:
         if card.generation < OLDEST_ARCHITECTURE:
             reason = f"our kernels need Ampere GPUs (sm_{OLDEST_ARCHITECTURE}) or newer ones"
             return Verdict(_blame_card(reason, seat, card))
-    links = set()
-    for group in layout.groups:
-        for seat, peer in itertools.permutations(group, 2):
-            links.add(link := _link(cards[seat], cards[peer]))
-            if link == "none":
-                reason = (
-                    f"the driver offers no peer access from {seat} to {peer}; put the axis on GPUs "
-                    "that `nvidia-smi topo -p2p r` marks OK"
-                )
-                return Verdict(Refusal(reason, mendable=True))
+    apart = (
+        f"the driver offers no peer access from {seat} to {peer}; put the axis on GPUs that "
+        "`nvidia-smi topo -p2p r` marks OK"
+        for group in layout.groups
+        for seat, peer in itertools.permutations(group, 2)
+        if cards[seat].links.get(cards[peer].uuid) == "none"
+    )
+    no_access = next((Refusal(reason, mendable=True) for reason in apart), None)
     threaded = any(len(found.cards) > 1 for found in facts)
     unfit = {name: _refuse(engine, cards, facts) for name, engine in registry.ON_PEERS.items()}
     return Verdict(
         None,
-        "pcie" if "pcie" in links else "nvlink",
+        "nvlink",
         all(f.keeps_order and (f.can_gate or not threaded) for f in facts if f.cards),
         min(c.clusters * (c.generation in FUSED_ARCHITECTURES) for c in cards.values()),
         {engine: refusal for engine, refusal in unfit.items() if refusal},
@@ -186,6 +211,7 @@ def decide(layout: Layout, facts: Sequence[Facts]) -> Verdict:
         min(card.generation for card in cards.values()),
         threaded,
         min(card.sms for card in cards.values()),
+        no_access,
     )
 
 
@@ -225,11 +251,13 @@ def _refuse_mesh(layout: Layout, facts: Sequence[Facts]) -> Refusal | None:
     return None
 
 
-def _link(card: Card, peer: Card) -> Link:
-    if card.uuid == peer.uuid:
-        return "nvlink"  # Ranks that share a card meet in its memory, which is faster still.
-    # The driver says nothing of a card that is hidden from the process, yet may map its memory.
-    return card.links.get(peer.uuid, "pcie" if "PCIe" in card.name else "nvlink")
+def class_of(bytes_per_s: float) -> Link:
+    return "nvlink" if bytes_per_s >= _SLOWEST_NVLINK else "pcie"
+
+
+def is_congested(from_all: float, from_next: float) -> bool:
+    """The rates are the slowest rank's, when all pull from all peers and when round a ring."""
+    return from_all < _CONGESTED_SHARE * from_next
 
 
 def explain(layout: Layout, failures: Sequence[Failure], workspace_bytes: int) -> Refusal | None:
@@ -247,6 +275,11 @@ def _describe(failure: Failure, seat: Seat, peer: Seat, workspace_bytes: int) ->
             f"{seat} has too little free GPU memory for a workspace of "
             f"{-(-workspace_bytes // _MIB)} MiB outside XLA's pool ({failure.detail}); lower "
             "XLA_PYTHON_CLIENT_MEM_FRACTION or workspace_bytes"
+        )
+    if failure.kind == "host":
+        return (
+            f"{seat} cannot share pinned host memory with its peers ({failure.detail}); run the "
+            "ranks on one host as one user, give containers --pid=host, or lower workspace_bytes"
         )
     if failure.kind == "cuda":
         return f"{seat} met a CUDA error in set-up ({failure.detail}); run `jax-overlap doctor`"

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jax_overlap._base.state import GroupInfo, Winner
-from jax_overlap._measure.mirror import LINKS, PACED_ENGINE
+from jax_overlap._measure.mirror import HOST, LINKS, PACED_ENGINE, refusals
 from jax_overlap._measure.mirror_case import Variant, mirror_cases
 from jax_overlap._measure.ranks_case import RanksCase, ranks_cases
 from jax_overlap._measure.results import Row, TraceKey
@@ -79,7 +79,14 @@ def on_mirror(
     plan = {}
     for contest in contests:
         # The mirror makes its workspace as large as the jobs need.
-        roomy = GroupInfo((), (), contest.shape.ranks, 1 << 62, (), "nvlink")
+        roomy = GroupInfo(
+            (),
+            (),
+            contest.shape.ranks,
+            1 << 62,
+            refusals(HOST in links),
+            "host" if HOST in links else "nvlink",
+        )
         contest.enter(roomy, with_xla=False)
         plan[contest.shape] = [
             Variant(str(c), contest.job.transposed, c.knobs, c.engine) for c in contest.candidates

@@ -20,6 +20,7 @@ _LINKS = {
     "card": "the peers are device memory, which shows the cost of fusing",
     "pcie": "the peers are pinned host memory",
     "paced": "a simulated link of {rate:g} GB/s and 2 us; link and sequence are computed",
+    "host": "the host transport; link is a copy out to host memory, then one back",
     "gpus": "link is XLA's collective alone, sequence is the xla engine",
 }
 # Beside the classes, as --only would choose them, and the links on which each is summed up.

@@ -135,7 +135,7 @@ def _measured(args: argparse.Namespace) -> tuple[list[Row], Traces]:
     links = arguments.links(args)
     options = arguments.options(args)
     options = dataclasses.replace(options, trace=options.trace or args.timeline is not None)
-    engines = _engines(args, default="fused")
+    engines = _engines(args, default="pipelined" if "host" in links else "fused")
     real_ranks, options = arguments.choose_rig(args, options)
     if real_ranks:
         if args.backward or args.hidden or options.trace:

@@ -52,8 +52,7 @@ struct Format {
   Layout layout;
 
   JO_HOST_DEVICE constexpr int bytes() const { return element_bytes(dtype); }
-  auto operator<=>(const Format&) const = default;
-  bool operator==(const Format&) const = default;
+  JO_ORDERED(Format)
 };
 
 }  // namespace jax_overlap

@@ -1,14 +1,17 @@
 // What the headers that serve both the device and plain host builds have in common.
 #pragma once
 
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 
 #ifdef __CUDACC__
 #define JO_DEVICE __device__ __forceinline__
-#define JO_HOST_DEVICE __host__ __device__ __forceinline__
+#define JO_HOST_DEVICE JO_DEVICE
+#define JO_ORDERED(Type)
 #else
 #define JO_HOST_DEVICE inline
+#define JO_ORDERED(Type) friend auto operator<=>(const Type&, const Type&) = default;
 #endif
 
 #ifdef __CUDA_ARCH__

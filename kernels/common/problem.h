@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <compare>
 
 #include "kernels/common/scaling.h"
 
@@ -57,13 +56,13 @@ struct Problem {
   JO_PROBLEM_FIELDS(JO_DECLARE_FIELD)
 
   template <typename Visit>
-  static constexpr void for_each_field(auto& self, Visit visit) {
-    JO_PROBLEM_FIELDS(JO_VISIT_FIELD)
+  static constexpr void for_each_field(auto& self, Visit visit){JO_PROBLEM_FIELDS(JO_VISIT_FIELD)}
+
+  JO_ORDERED(Problem)
+
+      JO_HOST_DEVICE constexpr bool gathers() const {
+    return collective == Collective::kAllGather;
   }
-
-  friend auto operator<=>(const Problem&, const Problem&) = default;
-
-  JO_HOST_DEVICE constexpr bool gathers() const { return collective == Collective::kAllGather; }
   JO_HOST_DEVICE constexpr bool scatters() const {
     return collective == Collective::kReduceScatter;
   }

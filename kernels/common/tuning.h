@@ -1,8 +1,6 @@
 // Overrides of an engine's own choices. Zero leaves a choice to it. Every rank passes the same.
 #pragma once
 
-#include <compare>
-
 #include "kernels/common/portable.h"
 
 namespace jax_overlap {
@@ -34,11 +32,9 @@ struct Tuning {
   JO_KNOBS(JO_DECLARE_FIELD)
 
   template <typename Visit>
-  static constexpr void for_each_field(auto& self, Visit visit) {
-    JO_KNOBS(JO_VISIT_FIELD)
-  }
+  static constexpr void for_each_field(auto& self, Visit visit){JO_KNOBS(JO_VISIT_FIELD)}
 
-  friend auto operator<=>(const Tuning&, const Tuning&) = default;
+  JO_ORDERED(Tuning)
 };
 
 }  // namespace jax_overlap

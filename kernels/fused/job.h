@@ -28,11 +28,6 @@ struct Formats {
   static constexpr bool kPromotes = kArithmetic == Arithmetic::kPromotedFp8;
   // Vectors that a mover's lane has in flight. A second set of sums leaves it fewer registers.
   static constexpr int kBatch = kPromotes ? 8 : 16;
-
-  static constexpr bool describe(const Problem& problem) {
-    return problem.bias.dtype == kOut && problem.w.layout == kWeight &&
-           is_fp8(problem.x.dtype) == kFp8 && problem.promotes == kPromotes;
-  }
 };
 
 }  // namespace jax_overlap

@@ -78,6 +78,15 @@ struct Results {
   u64 bytes[kMaxParts + 1];
 };
 
+// A kernel's parameter, for the steps that take part in the protocol.
+template <typename Step>
+struct Named {
+  CallName name;
+  Step step;
+};
+
+inline constexpr int kStepThreads = 256;
+
 // Loads them on the current device, so that no launch has to.
 cudaError_t load_steps();
 

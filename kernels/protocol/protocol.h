@@ -2,6 +2,8 @@
 // thread's step, and runs on the device or on host threads. docs/protocol.md argues the order.
 #pragma once
 
+// Or CUDA 12.9 has each access test for a thread's local memory, where none of ours lies.
+#define _LIBCUDACXX_ATOMIC_UNSAFE_AUTOMATIC_STORAGE
 #include <cuda/atomic>
 
 #include "kernels/protocol/group.h"

@@ -1,6 +1,6 @@
 """Runs examples/generate.py in each dtype, and has rank 0 compare it with transformers on a CPU.
 
-Arguments: MODEL DTYPE...
+Arguments: MODEL DTYPE... The dtype "host" is float32 through host memory.
 """
 
 import contextlib
@@ -33,17 +33,19 @@ def run_example(name, dtype):
     def watched(model, group, prompt, count):
         seen.append({"logits": []})
         if len(seen) == 1:
+            seen[0]["link"] = group._info.link
             seen[0] |= {"prefill": calls(model, jax.device_count()), "decode": calls(model, 1)}
         for token, logits in decode(model, group, prompt, count):
             seen[-1]["logits"].append(logits)
             yield token, logits
 
+    transport, dtype = ("host", "float32") if dtype == "host" else ("auto", dtype)
     own = PROMPTS if dtype == "float32" else (PROMPTS[0], "--engine", "fused")
     if dtype == "float32" and jax.default_backend() == "gpu":
         own = (*own, "--engine", "pipelined")  # On so few rows, auto would take xla.
     options = "--model", name, "--dtype", dtype, "--tokens", TOKENS, "--no-stop", "--json"
     with mock.patch.object(generate, "decode", watched):
-        printed = run_main(generate, *own, *options)
+        printed = run_main(generate, *own, *options, "--transport", transport)
     return [json.loads(line) | seen[i] for i, line in enumerate(printed.splitlines())]
 
 
@@ -51,7 +53,8 @@ def compare(name, dtype, answers):
     import torch
     from transformers import LlamaForCausalLM
 
-    exact, rounded = (LlamaForCausalLM.from_pretrained(name, dtype=d) for d in ("float32", dtype))
+    dtypes = "float32", dtype.replace("host", "float32")
+    exact, rounded = (LlamaForCausalLM.from_pretrained(name, dtype=d) for d in dtypes)
     exact.generation_config.eos_token_id = None
 
     @torch.no_grad

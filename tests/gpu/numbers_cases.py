@@ -49,11 +49,11 @@ class Case:
 CASES = {}
 
 
-def case(*fused, pipelined=(2, 4, 8), workspace_bytes=32 << 20, first_sequence=1):
+def case(*fused, pipelined=(2, 4, 8), host=(), workspace_bytes=32 << 20, first_sequence=1):
     """The arguments are the rank counts at which each engine runs the case."""
 
     def register(run):
-        ranks = {"fused": fused, "pipelined": pipelined}
+        ranks = {"fused": fused, "pipelined": pipelined, "host": host}
         CASES[run.__name__] = Case(run, ranks, workspace_bytes, first_sequence)
         return run
 
@@ -61,8 +61,8 @@ def case(*fused, pipelined=(2, 4, 8), workspace_bytes=32 << 20, first_sequence=1
 
 
 def cases_for(ranks):
-    """Each as "engine-case", for every engine that works on peer memory."""
-    pairs = itertools.product(CASES, registry.ON_PEERS)
+    """Each as "engine-case", for every engine on peer memory, and for "host"."""
+    pairs = itertools.product(CASES, (*registry.ON_PEERS, "host"))
     return [f"{engine}-{name}" for name, engine in pairs if ranks in CASES[name].ranks[engine]]
 
 
@@ -176,7 +176,7 @@ def transposed(rig, layer, dtype, precision=None):
     return Check(layer, fn, layer.results, dtype, f"transposed {precision or ''}")
 
 
-@case(2, 4)
+@case(2, 4, host=(2,))
 def options(rig):
     """Every collective, dtype, bias and weight layout."""
     types = [(BF16, None), (F16, None)]
@@ -193,7 +193,7 @@ def options(rig):
     rig.expect_forms("all_reduce/one_hop")
 
 
-@case(2, 3, 4)
+@case(2, 3, 4, host=(2, 3, 4))
 def ragged_sizes(rig):
     """Row counts around the tile's size, with N and K off it."""
     checks = []
@@ -349,7 +349,7 @@ def run_under_skew(rig, checks):
     run_steps(rig, steps)
 
 
-@case(2, first_sequence=2**32 - SKEWED_CALLS // 2)
+@case(2, host=(2, 3, 4), first_sequence=2**32 - SKEWED_CALLS // 2)
 def skew(rig):
     """The sequence number passes 2^32 on the way. The streams rig has the long form."""
     run_under_skew(rig, [forward(rig, layer) for layer in kinds(rig, False) + fp8_kinds(rig)])
@@ -362,11 +362,11 @@ def skew_alternating(rig):
     rig.expect_forms("whole", "by_shard")
 
 
-@case(2)
+@case(2, host=(2, 3, 4))
 def late_ranks(rig):
     """Each rank is late for each kind of call, and for the engines taking turns."""
     checks = [forward(rig, layer) for layer in kinds(rig, False) + fp8_kinds(rig)]
-    if rig.engine == "pipelined":
+    if (rig.engine, rig.transport) == ("pipelined", "peer"):
         checks.append(taking_turns(rig, 259, ("pipelined", "fused")))
     batches = [Batch(rig, [check]) for check in checks]
     run_steps(rig, list(itertools.product(batches, range(rig.ranks), [LATE_S])))
@@ -522,7 +522,7 @@ def mlp_program(rig):
         rig.expect_exact(label, compiled(*args), expected)
 
 
-@case(2, 3, 4, 8, pipelined=(2, 3, 4, 8))
+@case(2, 3, 4, 8, pipelined=(2, 3, 4, 8), host=(2, 3, 4))
 def accuracy(rig):
     """Results and gradients: exact on small integers, and on random data as close as `xla`'s."""
     layers = kinds(rig, bias=True)

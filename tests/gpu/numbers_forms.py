@@ -57,7 +57,7 @@ class Steps:
             self.rig.expect_exact(describe(layer), found, layer.reference(*arrays))
 
 
-@case(*RANKS, pipelined=RANKS)
+@case(*RANKS, pipelined=RANKS, host=(3,))
 def hidden_gradients(rig):
     """Each form forward, and as the other's dx. Shares lie on and off strips and slices."""
     layers = [

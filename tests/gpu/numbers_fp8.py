@@ -10,7 +10,7 @@ from op_support import COLLECTIVES, with_gradients
 RANKS = (2, 3, 4, 8)
 
 
-@case(*RANKS, pipelined=RANKS)
+@case(*RANKS, pipelined=RANKS, host=(2,))
 def fp8_forms(rig):
     layers = every_form(rig.ranks, rig.engine)
     checks = [forward(rig, layer) for layer in layers]

@@ -39,6 +39,8 @@ class Rig:
         self.dry = self.on_cpu and "CUDA_DOUBLE" not in os.environ
 
     def begin(self, name, engine):
+        """The engine "host" is the pipelined one, through host memory."""
+        self.transport, engine = ("host", "pipelined") if engine == "host" else ("peer", engine)
         self.name, self.engine, self.figures, self.failures = name, engine, {}, []
         self.rng = np.random.default_rng(zlib.crc32(name.encode()))
 
@@ -57,10 +59,16 @@ class Rig:
         numbered = functools.partial(native.Endpoint, first_sequence=first_sequence)
         with mock.patch.object(native, "Endpoint", side_effect=numbered) as create:
             group = jax_overlap.initialize(
-                self.mesh, "tp", workspace_bytes=workspace_bytes, timeout_s=TIMEOUT_S
+                self.mesh,
+                "tp",
+                workspace_bytes=workspace_bytes,
+                timeout_s=TIMEOUT_S,
+                transport=self.transport,
             )
         with group:
             self.expect(create.called, f"the calls are not numbered from {first_sequence}")
+            self.expect((group._info.link == "host") == (self.transport == "host"), repr(group))
+            self.expect(group._info.packets, "the proof of packets failed")
             group._poison()
             self.meet("poisoned")
             yield

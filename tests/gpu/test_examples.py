@@ -37,7 +37,7 @@ def launches(tmp_path_factory):
         start = functools.partial(pool.submit, launch_worker, gpu=True, timeout_s=100, check=False)
         return (
             start("training_worker.py", 4, 200),
-            start("generate_worker.py", 3, folder, "float32", "bfloat16", "float16"),
+            start("generate_worker.py", 3, folder, "float32", "bfloat16", "float16", "host"),
         )
 
 
@@ -82,6 +82,12 @@ def test_generate_gives_the_tokens_of_transformers(generation):
     first = generation.results("float32")[0][0]
     engines = [engine for collective, engine in first["prefill"] + first["decode"] if collective]
     assert engines == ["pipelined"] * 6, first
+
+
+def test_generate_gives_the_same_tokens_through_host_memory(generation):
+    peer, host = (generation.results(name)[0] for name in ("float32", "host"))
+    assert host[0]["link"] == "host" != peer[0]["link"]
+    assert [answer["tokens"] for answer in host] == [answer["expected"] for answer in peer]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

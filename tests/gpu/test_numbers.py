@@ -12,7 +12,7 @@ from numbers_report import run_worker
 
 def marks(ranks, case):
     """On a shared GPU each wait costs a turn of every process, and a pipelined call has several."""
-    slow = case.startswith("pipelined-") and ranks > 3
+    slow = not case.startswith("fused-") and ranks > 3
     slow |= case.endswith("command_buffers") and (ranks, case) != (2, "fused-command_buffers")
     return [pytest.mark.long] * slow
 

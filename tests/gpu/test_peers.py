@@ -36,6 +36,8 @@ _TWO = [
 _FOUR_MORE = on_both_engines("mesh_of_one_shape_without_a_group")
 _TWO_MORE = on_both_engines("slices_of_a_flat_buffer", "calls_on_two_streams")
 _TWO_MORE += ["program_behind_a_gate"]
+_HOST = ["host_rank_skips_a_call", "host_rank_closes_early", "host_shapes_differ"]
+_HOST += ["host_rank_is_killed"]
 # Each pair of settings has a launch of its own. The other launches have the default allocator.
 _SETTINGS = [
     ("bfc", "LHS"),
@@ -78,6 +80,7 @@ _WAVES = [
         "4x1_programs": lambda: _batch(4, _FOUR_MORE),
         "2x1_programs": lambda: _batch(2, _TWO_MORE),
     },
+    {f"{ranks}x1_host": functools.partial(_batch, ranks, _HOST) for ranks in (2, 3, 4)},
 ]
 
 
@@ -110,6 +113,12 @@ def test_a_killed_rank_is_named(batch):
     batch("4x1").assert_killed_rank_was_named()
 
 
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("case", _HOST)
+def test_faults_through_host_memory(batch, ranks, case):
+    batch(f"{ranks}x1_host").passed(case)
+
+
 def test_exit_with_work_pending_is_clean(batch):
     batch("2x1").assert_clean_exit_with_work_pending()
 
@@ -124,4 +133,5 @@ def test_doctor_finds_a_healthy_machine(batch):
     print(done.stdout, done.stderr)
     report = json.loads(done.stdout)
     assert done.returncode == 0 and report["engines"] == ["fused", "pipelined", "xla"]
+    assert report["transport"] == "peer"
     assert report["links"] and all(link["bytes_per_s"] > 0 for link in report["links"])

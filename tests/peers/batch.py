@@ -13,7 +13,8 @@ _WORKER = Path(__file__).with_name("worker.py")
 class Batch:
     def __init__(self, processes, cases, timeout_s=240.0, **options):
         self.run = self.error = None
-        kills = "rank_is_killed" in cases
+        self._killing = cases[-1]
+        kills = self._killing.endswith("rank_is_killed")
         self._reporting = processes - kills
         try:
             self.run = launch(
@@ -42,7 +43,7 @@ class Batch:
         return figures
 
     def assert_killed_rank_was_named(self):
-        self.passed("rank_is_killed")
+        self.passed(self._killing)
         assert self.run.codes[-1] == -signal.SIGKILL, self.run.output
 
     def assert_clean_exit_with_work_pending(self):

@@ -92,7 +92,7 @@ def probe_does_not_arrive(rig):
         if rig.is_last:
             patch.setattr(links.Links, "send_probes", lambda self: [])
         lost = f"stores from rank {rig.processes - 1} "
-        assert_falls_back(rig, rig.mesh(), lost, "NCCL_P2P_DISABLE=1")
+        assert_falls_back(rig, rig.mesh(), lost, "NCCL_P2P_DISABLE=1", transport="peer")
 
 
 def memory_stays_flat(rig):

@@ -1,4 +1,4 @@
-"""A trial of the doctor on the CUDA double, in a machine of two cards with the fault `FAULT`."""
+"""A trial of the doctor on the CUDA double, in a machine of two cards with `FAULT` and `LINK`."""
 
 import os
 import sys
@@ -16,9 +16,13 @@ def main():
     import cuda_double
     import jax_overlap
     from jax_overlap._doctor import trials
+    from jax_overlap._launch import joining
 
+    if trial == "engines" and os.environ[joining._PROCESSES] == "1":
+        jax.config.update("jax_num_cpu_devices", 2)
     jax_overlap.distributed_init()
-    cuda_double.install([0, 1], jax.process_index()).settings.fault = fault
+    settings = cuda_double.install([0, 1], jax.process_index()).settings
+    settings.fault, settings.link = fault, os.environ.get("LINK", "nvlink")
     trials.main()
 
 

@@ -93,7 +93,7 @@ def link_is_silent(rig):
     last = f"rank {rig.processes - 1} "
     for fault, phrase in (("lost_stores", f"stores from {last}"), ("lost_loads", f"reach {last}")):
         with changed(rig, fault=fault):
-            assert_falls_back(rig, rig.mesh(), phrase, "NCCL_P2P_DISABLE=1")
+            assert_falls_back(rig, rig.mesh(), phrase, "NCCL_P2P_DISABLE=1", transport="peer")
 
 
 def axis_spans_hosts(rig):
@@ -116,14 +116,6 @@ def no_launch_before_every_thread_has_come(rig):
     group.close()
 
 
-def link_classes(rig):
-    for link in ("nvlink", "pcie"):
-        with changed(rig, link=link), rig.initialize(rig.mesh()) as group:
-            assert f"over {link}" in repr(group), group
-    with changed(rig, link="none"):
-        assert_falls_back(rig, rig.mesh(), "offers no peer access", "nvidia-smi topo")
-
-
 def meshes_of_one_shape(rig):
     """Pipeline stages: one compiled shape serves both halves of the devices."""
     halves = [rig.mesh(range(start, start + 4), tp=4) for start in (0, 4)]
@@ -133,7 +125,7 @@ def meshes_of_one_shape(rig):
                 program.assert_exact()
         assert "fused" in first.engines
         with changed(rig, link="none"), rig.initialize(halves[1]):
-            assert first.engines == ("xla",)
+            assert first.engines == ("pipelined", "xla")
         assert "fused" in first.engines
 
 

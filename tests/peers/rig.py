@@ -57,7 +57,8 @@ class Rig:
         # What a launch's last case tells the worker.
         self.survivors, self.leave_open, self.expected_violations = None, False, 0
 
-    def begin(self, name, engine):
+    def begin(self, name, engine, transport="auto"):
+        self.transport = transport
         self.name, self.engine, self.figures, self._meetings = name, engine, {}, 0
         self.rng = np.random.default_rng(list(name.encode()))
 
@@ -76,6 +77,7 @@ class Rig:
 
     def initialize(self, mesh, axes="tp", **options):
         options = {"workspace_bytes": WORKSPACE_BYTES, "timeout_s": PATIENT_S, **options}
+        options.setdefault("transport", self.transport)
         return jax_overlap.initialize(mesh, axes, **options)
 
     def group(self, mesh, axes="tp", **options):
@@ -83,6 +85,7 @@ class Rig:
         self.meet()
         group = self.initialize(mesh, axes, **options)
         assert self.engine in group.engines, group
+        assert self.transport != "host" or "through host memory" in repr(group), group
         group._poison()
         self.meet()
         return group

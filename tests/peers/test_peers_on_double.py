@@ -17,6 +17,7 @@ pytestmark = [
 ]
 
 _EIGHT = ["every_collective", "meshes_of_eight_devices", "pipelined_ampere_whole_and_by_shard"]
+_NO_PEERS = ["cards_without_peer_access_get_the_host", "a_silent_link_gets_the_host"]
 _FOUR = [
     "cublas_does_not_fit",
     "driver_is_too_old",
@@ -40,6 +41,11 @@ _FOUR = [
     "mesh_is_permuted",
     "too_little_memory",
     "link_classes",
+    "lost_bursts_keep_packets_off",
+    *_NO_PEERS,
+    "host_shared_memory_is_private_and_has_no_name",
+    "host_rank_closes_early",
+    "host_shapes_differ",
     "engines_take_turns",
     "shards_in_pieces",
     *on_both_engines("hidden_dimension_and_float32_results"),
@@ -60,6 +66,8 @@ _TWO = [
     "tune_on_real_ranks_guides_auto",
     "pipelined_program_outlives_its_group",
     "pipelined_rank_skips_a_call",
+    "host_rank_skips_a_call",
+    *_NO_PEERS,
     *on_both_engines("slices_of_a_flat_buffer"),
 ]
 _LONE = [
@@ -71,7 +79,9 @@ _LONE = [
     *on_both_engines("mesh_of_one_shape_without_a_group", "warm_executions_meet_once"),
     *on_both_engines("fault_on_some_devices_stops_all", "thread_is_too_late"),
     "thread_is_late",
+    *_NO_PEERS,
 ]
+_HIDDEN = ["link_classes", _NO_PEERS[0]]
 
 # By name: processes, devices in each, and cases.
 _LAUNCHES = {
@@ -81,7 +91,7 @@ _LAUNCHES = {
         [*_EIGHT, *_LONE, "meshes_of_one_shape", "nothing_is_left", "the_double_is_strict"],
     ),
     "2x4": (2, 4, [*_EIGHT, "meshes_of_one_shape", "warm_executions_meet_once", "nothing_is_left"]),
-    "8x1": (8, 1, [*_EIGHT, "requests_to_the_store", "nothing_is_left"]),
+    "8x1": (8, 1, [*_EIGHT, *_HIDDEN, "requests_to_the_store", "nothing_is_left"]),
     "4x1": (4, 1, [*_FOUR, "nothing_is_left", "rank_is_killed"]),
     "2x1": (2, 1, [*_TWO, "exit_with_work_pending"]),
 }
@@ -108,6 +118,7 @@ def batch(tmp_path_factory):
 
 
 globals().update(named_tests("4x1", _FOUR))
+globals().update(named_tests("8x1", _HIDDEN))
 globals().update(named_tests("2x1", _TWO))
 globals().update(named_tests("1x8", [*_LONE, "meshes_of_one_shape", "the_double_is_strict"]))
 globals().update(named_tests("2x4", ["meshes_of_one_shape", "warm_executions_meet_once"]))
@@ -139,7 +150,7 @@ def test_closed_and_failed_groups_leave_no_workspace_or_mapping(batch, name):
 
 
 def test_requests_grow_with_the_group(batch):
-    votes, most_per_vote = 5, 6
+    votes, most_per_vote = 6, 6
     for found in batch("8x1").passed("requests_to_the_store"):
         for ranks in (2, 8):
             assert found[str(ranks)] <= votes * most_per_vote + ranks

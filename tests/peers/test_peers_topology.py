@@ -158,9 +158,10 @@ def test_one_process_without_cublas_keeps_the_pipelined_engine_from_all():
 def test_the_weakest_rank_sets_the_plan_for_all():
     layout, facts = cluster()
     change_card(facts, 9, clusters=57)
-    change_card(facts, 100, links={"GPU-101": "pcie"})
     facts[200] = dataclasses.replace(facts[200], keeps_order=False)
-    assert topology.decide(layout, facts) == on_hopper("pcie", False, 57)
+    assert topology.decide(layout, facts) == on_hopper("nvlink", False, 57)
+    change_card(facts, 100, links={"GPU-101": "none"})
+    assert "of process 101" in topology.decide(layout, facts).no_access.reason
     facts[7] = Facts(trouble="no kernels")
     assert "process 7 cannot use its GPUs" in topology.decide(layout, facts).refusal.reason
 

@@ -1,6 +1,7 @@
 """One process of the set-up and fault tests. It runs every case named, failed or not.
 
 A case's calls take the fused engine, or the pipelined one if `pipelined_` comes before its name.
+With `host_` there, they take that one through host memory.
 With `CUDA_DOUBLE` set it runs on the double, where `SEES=own` hides the other processes' cards.
 """
 
@@ -29,12 +30,13 @@ from peers import (
     pipelined_cases,
     program_cases,
     thread_cases,
+    transport_cases,
     tuning_cases,
 )
 from peers.rig import Rig
 
 _CASES = vars(cases) | vars(double_cases) | vars(pipelined_cases) | vars(tuning_cases)
-_CASES |= vars(program_cases) | vars(thread_cases) | vars(form_cases)
+_CASES |= vars(program_cases) | vars(thread_cases) | vars(form_cases) | vars(transport_cases)
 
 
 def install_double():
@@ -52,8 +54,9 @@ def main():
         # Whatever the case before did on each process, they start this one in step.
         setup._attempts = itertools.count(1000 * index)
         started, failure = time.monotonic(), None
-        case = name.removeprefix("pipelined_")
-        rig.begin(name, "fused" if case == name else "pipelined")
+        case = name.removeprefix("pipelined_").removeprefix("host_")
+        transport = "host" if name.startswith("host_") else "auto"
+        rig.begin(name, "fused" if case == name else "pipelined", transport)
         try:
             rig.meet()
             _CASES[case](rig)

@@ -55,7 +55,11 @@ def without_nvcc(env, folder):
                     (links / program.name).symlink_to(program)
             entry = str(links)
         path.append(entry)
-    kept = {k: v for k, v in env.items() if k not in ("CUDACXX", "CUDA_HOME", "CUDA_PATH")}
+    kept = {
+        k: v
+        for k, v in env.items()
+        if k not in ("CUDACXX", "JAX_OVERLAP_CUDA_HOME", "CUDA_HOME", "CUDA_PATH")
+    }
     return kept | {"PATH": os.pathsep.join(path)}
 
 
@@ -79,8 +83,8 @@ def check(way, folder):
         env["JAX_OVERLAP_NO_CUDA"] = "1"
 
     log = run(programs / "pip", "install", "-v", "--no-cache-dir", source, cwd=folder, env=env)
-    if way == "sdist" and "nvidia/cu13/bin/nvcc" not in log:
-        sys.exit(f"{log}\nthe build did not take nvcc from NVIDIA's wheel")
+    if way == "sdist" and "cuda_nvrtc/lib/libnvrtc.so.12" not in log:
+        sys.exit(f"{log}\nthe build did not take NVRTC from NVIDIA's wheel")
 
     kernels = run(programs / "python", "-c", INSPECT, cwd=folder, env=env).strip()
     if ("no CUDA kernels" if way == "xla-only" else "kernels are present") not in kernels:

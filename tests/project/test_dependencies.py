@@ -28,6 +28,7 @@ NATIVE_ORDER = [
     "kernels/common",
     "kernels/protocol",
     "kernels/pipelined kernels/fused",
+    "kernels/launch",
     "kernels/fused/sm90",
     "ffi/cuda",
     "ffi/transport",

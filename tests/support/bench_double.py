@@ -110,7 +110,7 @@ class Double:
 
     # The native Mirror.
 
-    def _allocate(self, device, peers, workspace_bytes, timeout_s):
+    def _allocate(self, device, peers, workspace_bytes, timeout_s, through_host):
         self.most_peers, self.workspace = peers, np.zeros(workspace_bytes // 2, BF16)
         return self
 
@@ -172,7 +172,7 @@ class Double:
         self.clock_us = self.clock_us or 1.0
         return token
 
-    def _rig_transfer(self, result, token, copies):
+    def _rig_transfer(self, result, token, copies, sent):
         assert result.size <= self.most_peers * self.workspace.nbytes
         self._advance(int(copies) * COPY_US[self.link])
         return np.zeros(result.shape, result.dtype)

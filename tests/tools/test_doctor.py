@@ -65,8 +65,18 @@ def test_a_healthy_machine_shows_its_matrix(two_cards, capsys):
     status = main(["doctor"])
     text = capsys.readouterr().out
     assert status == 0 and "4 of 4 proven" in text and text.count("came out exact") == 3, text
+    assert "at the speed of nvlink" in text and "one process with all GPUs gets the same" in text
     rows = [line.split() for line in text.splitlines()[-2:]]
     assert [row[1::2] for row in rows] == [["self", "nvlink"], ["nvlink", "self"]]
+
+
+def test_a_machine_without_peer_access_is_healthy_on_the_host_transport(
+    two_cards, monkeypatch, capsys
+):
+    monkeypatch.setenv("LINK", "none")
+    report, faults = report_of(capsys)
+    assert not faults and (report["transport"], report["engines"]) == ("host", ["pipelined", "xla"])
+    assert "threads" in {finding["check"] for finding in report["findings"]}
 
 
 def test_a_silent_link_and_a_hanging_nccl_are_found(two_cards, monkeypatch, capsys):

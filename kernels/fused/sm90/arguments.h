@@ -1,7 +1,6 @@
 // The fused kernel's one argument, and how the host fills it.
 #pragma once
 
-#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include "kernels/fused/job.h"
@@ -19,11 +18,21 @@ inline constexpr int kSwizzleRows = 8;
 inline constexpr int kMaxStages = 16;
 inline constexpr int kStageStripBytes = kStripColumns * kStepBytes;
 
+// A block has twelve warps, the most with which ptxas takes a wgmma of full width. Its threads
+// start with equal shares of the SM's registers, and then trade.
+inline constexpr int kBlockThreads = 12 * 32, kLaunchRegisters = 168;
+inline constexpr int kSharedBytes = 226 << 10;
+
+// The driver's CUtensorMap.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
 struct Maps {
   // A reduction's x, by part. A gather has the gathered x first, then its own shard.
-  CUtensorMap x[kMaxParts];
-  CUtensorMap w[kMaxParts];
-  CUtensorMap out[kMaxParts];  // Gathers only.
+  TensorMap x[kMaxParts];
+  TensorMap w[kMaxParts];
+  TensorMap out[kMaxParts];  // Gathers only.
 };
 
 // The corner of the weight that the first tiles start with, as equal runs of bytes.
@@ -42,9 +51,6 @@ struct Arguments : Maps, Job {
   int box_rows;      // Fewer than a block's where the whole call has fewer.
   int last_box_row;  // The last at which a whole box of x exists.
 };
-
-// Finds the driver's tensor-map encoder, so that make_arguments() need not.
-cudaError_t load_map_encoder();
 
 cudaError_t make_arguments(const Problem& problem, const Job& job, Arguments& arguments);
 

@@ -7,11 +7,10 @@
 
 namespace jax_overlap::sm90 {
 
-// Warps: the loader, the steward, the movers, then two warpgroups that multiply 64 rows each. ptxas
-// takes no full-width wgmma in a block of more than twelve.
+// Warps: the loader, the steward, the movers, then two warpgroups that multiply 64 rows each.
 inline constexpr int kLoaderWarp = 0, kStewardWarp = 1, kFirstMoverWarp = 2;
 inline constexpr int kFirstMathWarp = kFirstMoverWarp + kMoverWarps, kMathWarps = 8;
-inline constexpr int kBlockThreads = 32 * (kFirstMathWarp + kMathWarps);
+static_assert(kBlockThreads == 32 * (kFirstMathWarp + kMathWarps));
 static_assert(kFirstMathWarp == 4, "wgmma and setmaxnreg work on aligned groups of four warps");
 
 // A finished tile leaves in rounds of this many panels.
@@ -25,11 +24,11 @@ inline constexpr int kTileSlots = 4;
 // Where a tile's operands come from, in the form that costs the loader least.
 struct alignas(16) Sources {
   struct alignas(16) Strip {
-    const CUtensorMap* map;
+    const TensorMap* map;
     int column;
   };
 
-  const CUtensorMap* x;
+  const TensorMap* x;
   int row;
   int depth;
   u32 step_bytes;   // From both blocks.

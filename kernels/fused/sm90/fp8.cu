@@ -2,8 +2,9 @@
 
 namespace jax_overlap::sm90 {
 
-constinit const Variants kFp8Variants = variants_of<Layout::kColumnMajor, Arithmetic::kFp8>();
-constinit const Variants kPromotedFp8Variants =
-    variants_of<Layout::kColumnMajor, Arithmetic::kPromotedFp8>();
+JO_FUSED_KERNEL(fused_fp8_to_bf16, kBFloat16, kColumnMajor, kFp8)
+JO_FUSED_KERNEL(fused_fp8_to_f16, kFloat16, kColumnMajor, kFp8)
+JO_FUSED_KERNEL(fused_fp8_promoted_to_bf16, kBFloat16, kColumnMajor, kPromotedFp8)
+JO_FUSED_KERNEL(fused_fp8_promoted_to_f16, kFloat16, kColumnMajor, kPromotedFp8)
 
 }  // namespace jax_overlap::sm90

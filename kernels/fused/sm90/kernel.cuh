@@ -8,13 +8,12 @@
 
 namespace jax_overlap::sm90 {
 
-// Per thread. The three warpgroups start with equal shares of the SM's, and then trade.
-inline constexpr int kLaunchRegisters = 168;
+// Per thread.
 template <typename Formats>
 inline constexpr int kMathRegisters = Formats::kPromotes ? 216 : 192;
 template <typename Formats>
 inline constexpr int kLightRegisters = 3 * kLaunchRegisters - 2 * kMathRegisters<Formats>;
-static_assert(sizeof(Shared) <= 227 << 10, "a Hopper block has 227 KB of shared memory");
+static_assert(sizeof(Shared) <= kSharedBytes);
 
 JO_DEVICE void prefetch_maps(const Arguments& arguments) {
   const Plan& plan = arguments.plan;
@@ -41,8 +40,7 @@ JO_DEVICE void prefetch_corner(const Arguments& arguments, int warp, int warps) 
 }
 
 template <typename Formats>
-__global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads, 1)
-    fused_collective_matmul(const __grid_constant__ Arguments arguments) {
+JO_DEVICE void run_block(const Arguments& arguments) {
   constexpr bool kTransposed = Formats::kTransposed;
   Shared& block = shared();
   const int warp = ptx::from_lane_0(threadIdx.x / 32);
@@ -114,22 +112,11 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kBlockThreads
   if (block.exchange.departure.last) tidy_up<Formats>(arguments, block.exchange);
 }
 
-struct Variant {
-  bool (*describes)(const Problem&);
-  void (*kernel)(Arguments);
-};
-
-using Variants = std::array<Variant, 2>;
-
-template <Layout kWeight, Arithmetic kArithmetic>
-constexpr Variants variants_of() {
-  using BFloat16 = Formats<DType::kBFloat16, kWeight, kArithmetic>;
-  using Float16 = Formats<DType::kFloat16, kWeight, kArithmetic>;
-  return {Variant{BFloat16::describe, fused_collective_matmul<BFloat16>},
-          Variant{Float16::describe, fused_collective_matmul<Float16>}};
-}
-
-// In a file of their own, so that they compile beside the others.
-extern const Variants kFp8Variants, kPromotedFp8Variants;
+// launch.cc lists them by name.
+#define JO_FUSED_KERNEL(name, dtype, layout, arithmetic)                                      \
+  extern "C" __global__ void __cluster_dims__(kClusterBlocks, 1, 1)                           \
+      __launch_bounds__(kBlockThreads, 1) name(const __grid_constant__ Arguments arguments) { \
+    run_block<Formats<DType::dtype, Layout::layout, Arithmetic::arithmetic>>(arguments);      \
+  }
 
 }  // namespace jax_overlap::sm90

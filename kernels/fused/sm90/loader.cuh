@@ -38,7 +38,7 @@ JO_DEVICE bool load_tile(const Arguments& arguments, Sources& sources, Cursor& r
 
   int ready = within_block(sources.ready_steps).load(kAcquire);
   const Leg* leg = block.exchange.legs;
-  const CUtensorMap* x = sources.x + leg->x;
+  const TensorMap* x = sources.x + leg->x;
   int leg_end = leg->end;
   int x_depth = sources.depth + leg->x_start / kOperandBytes;
   int depth = sources.depth + leg->w_start / kOperandBytes;

@@ -2,8 +2,6 @@
 // can step without converting pointers.
 #pragma once
 
-#include <cuda.h>
-
 #include "kernels/common/dtype.h"
 #include "kernels/common/ptx.cuh"
 
@@ -120,7 +118,7 @@ JO_DEVICE bool wait_for_phase(u32 barrier, u32 parity, u32 patience) {
 
 // ---- The copy engine (TMA) ----
 
-JO_DEVICE void prefetch_map(const CUtensorMap* map) {
+JO_DEVICE void prefetch_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
@@ -130,8 +128,7 @@ JO_DEVICE void prefetch_bytes(const void* from, u32 bytes) {
 
 // With kToBoth, to the same offset, and the same barrier, in both blocks of the cluster.
 template <bool kToBoth>
-JO_DEVICE void load_box(u32 to, const CUtensorMap* map, int inner, int outer, u32 barrier,
-                        u64 policy) {
+JO_DEVICE void load_box(u32 to, const void* map, int inner, int outer, u32 barrier, u64 policy) {
   if constexpr (kToBoth) {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -148,7 +145,7 @@ JO_DEVICE void load_box(u32 to, const CUtensorMap* map, int inner, int outer, u3
   }
 }
 
-JO_DEVICE void store_box(const CUtensorMap* map, int inner, int outer, u32 from) {
+JO_DEVICE void store_box(const void* map, int inner, int outer, u32 from) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], "
       "%4;" ::"l"(map),

@@ -2,17 +2,12 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
-#include <algorithm>
-
-#include "ffi/cuda/runtime.h"
 #include "kernels/protocol/protocol.h"
 #include "tests/gpu/native/pattern.h"
 
 namespace jax_overlap::streams {
-namespace {
 
 constexpr u32 kNanBits = 0xffffffff;
-constexpr int kThreads = 256, kMostBlocks = 64;
 // Nonzeros in a weight's column. Over 4 parts and 8 ranks, sums stay exact in bfloat16.
 constexpr int kNonzeros = 7;
 
@@ -201,8 +196,8 @@ __device__ void check(const Drawn& job, u32 call, int rank, int array, Verdict* 
   });
 }
 
-__global__ void step(const __grid_constant__ Drawn ended, const __grid_constant__ Drawn next,
-                     int rank, u32 pause_ns, u32 skew_ns, Verdict* verdict) {
+extern "C" __global__ void step(const __grid_constant__ Step parameters) {
+  const auto& [ended, next, rank, pause_ns, skew_ns, verdict] = parameters;
   const u32 epoch = verdict->epoch;
   const bool leads = blockIdx.x == 0 && threadIdx.x == 0;
   if (ended.problem.parts > 0) {
@@ -220,28 +215,6 @@ __global__ void step(const __grid_constant__ Drawn ended, const __grid_constant_
   }
 }
 
-__global__ void advance(int calls, Verdict* verdict) { verdict->epoch += calls; }
-
-}  // namespace
-
-void load_pattern_kernels() {
-  cudaFuncAttributes attributes;
-  check_cuda(cudaFuncGetAttributes(&attributes, step), "loading the rig's kernels");
-  check_cuda(cudaFuncGetAttributes(&attributes, advance), "loading the rig's kernels");
-}
-
-void between_calls(const Drawn& ended, const Drawn& next, int rank, u32 pause_ns, u32 skew_ns,
-                   Verdict* verdict, cudaStream_t stream) {
-  const Sizes results = sizes_of(ended.problem), operands = sizes_of(next.problem);
-  const u64 most = std::max({results.out[0], results.gathered, operands.x[0], operands.w[0]});
-  const int blocks = int(std::clamp<u64>(ceil_div<u64>(most, kThreads), 1, kMostBlocks));
-  step<<<blocks, kThreads, 0, stream>>>(ended, next, rank, pause_ns, skew_ns, verdict);
-  check_cuda(cudaGetLastError(), "launching a check");
-}
-
-void end_program(int calls, Verdict* verdict, cudaStream_t stream) {
-  advance<<<1, 1, 0, stream>>>(calls, verdict);
-  check_cuda(cudaGetLastError(), "ending a program");
-}
+extern "C" __global__ void advance(const Advance by) { by.verdict->epoch += by.calls; }
 
 }  // namespace jax_overlap::streams

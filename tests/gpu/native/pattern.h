@@ -51,6 +51,21 @@ JO_HOST_DEVICE Sizes sizes_of(const Problem& problem) {
   return sizes;
 }
 
+// The kernels' parameters.
+inline constexpr int kThreads = 256;
+
+struct Step {
+  Drawn ended, next;
+  int rank;
+  u32 pause_ns, skew_ns;
+  Verdict* verdict;
+};
+
+struct Advance {
+  int calls;
+  Verdict* verdict;
+};
+
 // A lazy load would wait behind a kernel that spins.
 void load_pattern_kernels();
 

@@ -12,7 +12,8 @@ ROOT = Path(__file__).parents[3]
 def compile_host_test(tmp_path_factory):
     def build(name, *flags):
         program = tmp_path_factory.mktemp("host") / name
-        sources = [f"tests/protocol/host/{name}.cc", *ROOT.glob("kernels/*/*.cc")]
+        sources = [f"tests/protocol/host/{name}.cc", *ROOT.glob("kernels/common/*.cc")]
+        sources += ROOT.glob("kernels/fused/*.cc")
         command = ["g++", "-std=c++20", "-O1", "-Wall", "-I.", *flags, *sources, "-o", program]
         subprocess.run(command, cwd=ROOT, check=True)
         return program

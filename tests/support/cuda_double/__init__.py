@@ -66,7 +66,7 @@ def build():
     folder = _ROOT / f"build/cuda_double/{sys.implementation.cache_tag}-{jax.__version__}"
     folder.mkdir(parents=True, exist_ok=True)
     sources = [*_ROOT.glob("ffi/**/*.cc"), *_ROOT.glob("kernels/*/*.cc")]
-    sources = [source for source in sources if source.parent.name != "rig"]
+    sources = [source for source in sources if source.parent.name not in ("rig", "launch")]
     sources += Path(__file__).parent.glob("*.cc")
     sources += [nanobind_root / "src/nb_combined.cpp"]
     with open(folder / "lock", "w") as lock, concurrent.futures.ThreadPoolExecutor(4) as pool:

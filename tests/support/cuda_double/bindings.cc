@@ -119,6 +119,8 @@ void bind_rig(nb::module_& module) {
       .def_rw("blas_version", &Settings::blas_version)
       .def_rw("memory_bytes", &Settings::memory_bytes)
       .def_rw("link", &Settings::link)
+      .def_rw("name", &Settings::name)
+      .def_rw("socket_cards", &Settings::socket_cards)
       .def_rw("offset", &Settings::offset)
       .def_rw("fault", &Settings::fault);
   module.attr("settings") = nb::cast(&machine().settings, nb::rv_policy::reference);

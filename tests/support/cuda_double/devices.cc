@@ -99,7 +99,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* card, int device) {
   RETURN_IF_FAILED(require_visible(device));
   const Settings& settings = machine().settings;
   *card = {};
-  std::snprintf(card->name, sizeof(card->name), "Test double");
+  std::snprintf(card->name, sizeof(card->name), "%s", settings.name.c_str());
   card->uuid.bytes[0] = char(settings.host);
   card->uuid.bytes[15] = char(settings.cards[device]);
   card->major = settings.architecture / 10;

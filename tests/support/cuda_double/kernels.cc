@@ -1,11 +1,10 @@
-// The double's kernels. The fused one takes the real steps of kernels/protocol/protocol.h on one
+// The double's fused kernel. It takes the real steps of kernels/protocol/protocol.h on one
 // thread, around a plain matmul.
 #include <cstring>
 #include <thread>
 
 #include "kernels/fused/fused.h"
 #include "kernels/fused/sm90/costs.h"
-#include "kernels/protocol/probe.h"
 #include "kernels/protocol/protocol.h"
 #include "tests/support/cuda_double/elements.h"
 #include "tests/support/cuda_double/machine.h"
@@ -167,22 +166,5 @@ cudaError_t launch_fused(const Problem& problem, const Job& job, int, cudaStream
 }  // namespace
 
 const FusedKernel sm90::kKernel{90, &sm90::kCosts, load_fused, launch_fused};
-
-cudaError_t launch_word_moves(const WordMoves& moves, cudaStream_t stream) {
-  const std::string fault = machine().settings.fault;
-  for (int i = 0; i < moves.count; ++i) {
-    RETURN_IF_FAILED(require_reachable("the probe", moves.from[i]));
-    RETURN_IF_FAILED(require_reachable("the probe", moves.to[i]));
-    if (fault == "lost_stores" && is_remote(moves.to[i])) continue;
-    const bool lost = fault == "lost_loads" && is_remote(moves.from[i]);
-    RETURN_IF_FAILED(
-        enqueue("the probe", stream, [=] { *moves.to[i] = lost ? ~u64{0} : *moves.from[i]; }));
-  }
-  return cudaSuccess;
-}
-
-cudaError_t launch_pull(void* to, const void* from, u64 bytes, cudaStream_t stream) {
-  return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream);
-}
 
 }  // namespace jax_overlap

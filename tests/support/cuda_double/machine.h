@@ -27,8 +27,10 @@ struct Settings {
   int blas_version = CUDART_VERSION;  // Zero where there is no cuBLASLt.
   u64 memory_bytes = u64{80} << 30;
   std::string link = "nvlink";  // Or "pcie", or "none".
-  std::string fault{};          // "open", "lost_stores" or "lost_loads".
-  int offset = 0;               // Calls get their arrays this many bytes past an aligned address.
+  std::string fault{};  // "open", "lost_stores", "lost_loads", "lost_bursts" or "no_pinning".
+  std::string name = "Test double";
+  int socket_cards = 8;  // On PCIe, reads between sockets share one uplink.
+  int offset = 0;        // Calls get their arrays this many bytes past an aligned address.
 };
 
 // What a test may look at.
@@ -44,10 +46,11 @@ struct Records {
 };
 
 struct Region {
-  enum class Kind { kDevice, kMapping, kPinned } kind;
+  enum class Kind { kDevice, kMapping, kPinned, kRegistered } kind;
   int device;
   u64 bytes;
   int file;
+  int card = -1;  // Of device memory: the host's number for its card.
 };
 
 struct Machine {
@@ -78,10 +81,15 @@ cudaError_t require_aligned(const char* call, u64 bits);
 // Whether `pointer` lies in the memory of another device or process.
 bool is_remote(const void* pointer);
 
+// The host's number for the card that holds `pointer`, or -1 for host memory.
+int card_of(const void* pointer);
+
 void copy_runs(void* to, u64 to_pitch, const void* from, u64 from_pitch, u64 width, u64 runs);
 
 // The stream must belong to the current device.
 cudaError_t enqueue(const char* call, cudaStream_t stream, std::function<void()> work);
+// Events read a clock that only this advances.
+void spend(cudaStream_t stream, double seconds);
 void synchronize(cudaStream_t stream);
 
 }  // namespace jax_overlap::cuda_double

@@ -17,7 +17,7 @@ constexpr u64 kHeaderBytes = 4096;
 constexpr u64 kDirtyBytes = 64 << 10;
 
 struct Handle {
-  int host, process, file;
+  int host, process, file, card;
   u64 bytes;
 };
 
@@ -36,7 +36,8 @@ void* map(const Region& region) {
 void* allocate(Region::Kind kind, u64 bytes) {
   const int file = memfd_create("cuda_double", MFD_CLOEXEC);
   if (file < 0 || ftruncate(file, kHeaderBytes + bytes) != 0) return nullptr;
-  void* start = map({kind, current_device(), bytes, file});
+  const int card = kind == Region::Kind::kDevice ? machine().settings.cards[current_device()] : -1;
+  void* start = map({kind, current_device(), bytes, file, card});
   return std::memset(start, 0xcd, std::min(bytes, kDirtyBytes));  // CUDA does not clear it either.
 }
 
@@ -92,7 +93,7 @@ cudaError_t require_reachable(const char* call, const void* pointer, u64 bytes) 
   if (region == nullptr || region != region_of(first + bytes - 1)) {
     return violation(std::string(call) + " of unmapped memory");
   }
-  const bool shared = region->kind == Region::Kind::kPinned ||
+  const bool shared = region->kind >= Region::Kind::kPinned ||
                       (region->kind == Region::Kind::kDevice &&
                        machine().peer_access.contains({current_device(), region->device}));
   return shared ? cudaSuccess : require_current(call, region->device);
@@ -126,6 +127,11 @@ bool is_remote(const void* pointer) {
          (region.kind == Region::Kind::kDevice && region.device != current_device());
 }
 
+int card_of(const void* pointer) {
+  const std::lock_guard lock(machine().mutex);
+  return region_of(pointer)->card;
+}
+
 }  // namespace jax_overlap::cuda_double
 
 using namespace jax_overlap::cuda_double;
@@ -157,6 +163,29 @@ cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) {
   return *pointer != nullptr ? cudaSuccess : cudaErrorMemoryAllocation;
 }
 
+cudaError_t cudaHostRegister(void* start, size_t bytes, unsigned flags) {
+  RETURN_IF_FAILED(require_current("cudaHostRegister"));
+  if (~flags & cudaHostRegisterPortable) return violation("memory pinned for one device alone");
+  const std::lock_guard lock(machine().mutex);
+  if (machine().settings.fault == "no_pinning") return cudaErrorMemoryAllocation;
+  machine().regions.emplace(static_cast<std::byte*>(start),
+                            Region{Region::Kind::kRegistered, current_device(), bytes});
+  ++machine().records.mappings;
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* start) {
+  const std::lock_guard lock(machine().mutex);
+  RETURN_IF_FAILED(require_own("cudaHostUnregister", start, Region::Kind::kRegistered));
+  machine().regions.erase(static_cast<std::byte*>(start));
+  --machine().records.mappings;
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostGetDevicePointer(void** address, void* start, unsigned) {
+  return require_reachable("cudaHostGetDevicePointer", *address = start);
+}
+
 cudaError_t cudaFree(void* pointer) {
   const std::lock_guard lock(machine().mutex);
   RETURN_IF_FAILED(require_own("cudaFree", pointer, Region::Kind::kDevice));
@@ -170,7 +199,7 @@ cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* out, void* pointer) {
   const std::lock_guard lock(machine().mutex);
   RETURN_IF_FAILED(require_own("cudaIpcGetMemHandle", pointer, Region::Kind::kDevice));
   const Region& region = *region_of(pointer);
-  const Handle handle{machine().settings.host, getpid(), region.file, region.bytes};
+  const Handle handle{machine().settings.host, getpid(), region.file, region.card, region.bytes};
   std::memcpy(out, &handle, sizeof(handle));
   return cudaSuccess;
 }
@@ -181,14 +210,15 @@ cudaError_t cudaIpcOpenMemHandle(void** pointer, cudaIpcMemHandle_t bytes, unsig
   std::memcpy(&handle, &bytes, sizeof(handle));
   if (handle.process == getpid()) return violation("a process opened its own IPC handle");
   const std::lock_guard lock(machine().mutex);
-  if (handle.host != machine().settings.host || machine().settings.fault == "open") {
+  if (handle.host != machine().settings.host || machine().settings.fault == "open" ||
+      machine().settings.link == "none") {
     return cudaErrorInvalidValue;
   }
   const std::string path =
       "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file);
   const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
   if (file < 0) return cudaErrorInvalidValue;
-  *pointer = map({Region::Kind::kMapping, current_device(), handle.bytes, file});
+  *pointer = map({Region::Kind::kMapping, current_device(), handle.bytes, file, handle.card});
   ++importers(*pointer);
   ++machine().records.mappings;
   return cudaSuccess;

@@ -9,6 +9,7 @@
 struct CUevent_st {
   int device;
   std::shared_future<void> done;
+  double seconds = 0;
 };
 
 struct CUstream_st : CUevent_st {
@@ -44,6 +45,8 @@ cudaError_t enqueue(const char* call, cudaStream_t stream, std::function<void()>
   }).detach();
   return cudaSuccess;
 }
+
+void spend(cudaStream_t stream, double seconds) { stream->seconds += seconds; }
 
 void synchronize(cudaStream_t stream) { last_work(stream).wait(); }
 
@@ -123,7 +126,13 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   RETURN_IF_FAILED(require_current("cudaEventRecord", event->device));
   event->done = last_work(stream);
+  event->seconds = stream->seconds;
   return require_current("cudaEventRecord", stream->device);
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  *milliseconds = 1e3 * (end->seconds - start->seconds);
+  return require_current("cudaEventElapsedTime", start->device);
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {

@@ -1,34 +1,20 @@
+#include "ffi/rig/crowd.h"
+
 #include <atomic>
 #include <stdexcept>
 
 #include "ffi/cuda/side_channel.h"
-#include "ffi/rig/crowd.h"
-#include "kernels/protocol/protocol.h"
+#include "ffi/rig/props.h"
+#include "kernels/launch/device_code.h"
 
 namespace jax_overlap::rig {
-
-// In pinned host memory.
-struct Crowd::Board {
-  static constexpr int kMostBlocks = 1024;
-
-  u32 gave_up;
-  u32 arrived[kMostBlocks];
-};
-
 namespace {
 
 constexpr int kSharedBytes = 192 << 10;
 constexpr double kCopySeconds = 5;
-constexpr u64 kLongestHoldNs = 20'000'000'000;
 
-__global__ void hold_multiprocessors(Crowd::Board* board, u32* released) {
-  across_ranks(board->arrived[blockIdx.x]).store(1, kRelaxed);
-  const u64 deadline = clock_ns() + kLongestHoldNs;
-  while (across_ranks(*released).load(kRelaxed) == 0) {
-    if (clock_ns() > deadline) return across_ranks(board->gave_up).store(1, kRelaxed);
-    nap(10000);
-  }
-}
+constinit Kernel<Hold> hold_multiprocessors{device_code::props, "hold_multiprocessors",
+                                            kSharedBytes};
 
 }  // namespace
 
@@ -38,9 +24,7 @@ Crowd::Crowd(int device) : device_(device) {
   *static_cast<Board*>(board_.get()) = {};
   released_ = allocate(sizeof(u32), /*on_host=*/false);
   tell(0);
-  check_cuda(cudaFuncSetAttribute(hold_multiprocessors, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  kSharedBytes),
-             "loading the crowd's kernel");
+  check_cuda(hold_multiprocessors.load(), "loading the crowd's kernel");
   check_cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
 }
 
@@ -64,12 +48,8 @@ void Crowd::hold(int sms) {
   const DeviceScope scope(device_);
   Board* board = new (board_.get()) Board{};
   tell(0);
-  // In pairs, so that what is left can hold clusters.
-  cudaLaunchAttribute pairs{cudaLaunchAttributeClusterDimension};
-  pairs.val.clusterDim = {2, 1, 1};
-  const cudaLaunchConfig_t config{dim3(sms), dim3(1), kSharedBytes, stream_, &pairs, 1};
   check_cuda(
-      cudaLaunchKernelEx(&config, hold_multiprocessors, board, static_cast<u32*>(released_.get())),
+      hold_multiprocessors({dim3(sms), 1}, {board, static_cast<u32*>(released_.get())}, stream_),
       "holding SMs");
   sms_ = sms;
 }

@@ -1,44 +1,22 @@
-#include <cuda/atomic>
+#include "ffi/rig/stopwatch.h"
+
 #include <map>
 #include <mutex>
 
-#include "ffi/rig/stopwatch.h"
+#include "ffi/rig/props.h"
+#include "kernels/launch/device_code.h"
 #include "kernels/protocol/protocol.h"
 
 namespace jax_overlap::rig {
 namespace {
 
-constexpr u64 kLongestHoldNs = 30'000'000;
 // L2 does not always evict its oldest line, so one pass over its size would leave some.
 constexpr u64 kBallastPerL2 = 4;
 constexpr int kEvictBlocks = 1024;
 constexpr int kEvictThreads = 256;
 
-// In pinned host memory. Each word holds the number of a lap.
-struct Gate {
-  alignas(128) u64 opened;  // The host has enqueued all of this lap.
-  alignas(128) u64 passed;  // The device saw that before its deadline.
-};
-
-__global__ void wait_at(Gate* gate, u64 lap) {
-  const u64 deadline = clock_ns() + kLongestHoldNs;
-  while (across_ranks(gate->opened).load(kRelaxed) < lap) {
-    if (clock_ns() > deadline) return;
-    nap(1000);
-  }
-  across_ranks(gate->passed).store(lap, kRelaxed);
-}
-
-// Reads, so that it leaves no dirty lines for the timed work to write back. The ballast is zero:
-// the store is only there to keep the loads.
-__global__ void evict(uint4* ballast, u64 vectors) {
-  u32 seen = 0;
-  for (u64 i = blockIdx.x * blockDim.x + threadIdx.x; i < vectors; i += gridDim.x * blockDim.x) {
-    const uint4 vector = ballast[i];
-    seen |= vector.x | vector.y | vector.z | vector.w;
-  }
-  if (seen != 0) ballast->x = 0;
-}
+constinit Kernel<Lap> wait_at_gate{device_code::props, "wait_at_gate"};
+constinit Kernel<Ballast> evict{device_code::props, "evict"};
 
 u64 l2_bytes(int device) {
   int bytes = 0;
@@ -72,15 +50,13 @@ Stopwatch::Stopwatch(int device)
   gate_in(gate_) = {};
   check_cuda(cudaMemset(ballast_.get(), 0, ballast_bytes_), "clearing the stopwatch's ballast");
   // Loading a kernel lazily would wait behind the one that holds the stream.
-  cudaFuncAttributes attributes;
-  check_cuda(cudaFuncGetAttributes(&attributes, evict), "loading the stopwatch's kernels");
+  check_cuda(evict.load(), "loading the stopwatch's kernels");
 }
 
 void Stopwatch::hold(cudaStream_t stream) {
-  wait_at<<<1, 1, 0, stream>>>(&gate_in(gate_), ++lap_);
-  evict<<<kEvictBlocks, kEvictThreads, 0, stream>>>(static_cast<uint4*>(ballast_.get()),
-                                                    ballast_bytes_ / sizeof(uint4));
-  check_cuda(cudaGetLastError(), "holding the stream");
+  check_cuda(wait_at_gate({1, 1}, {&gate_in(gate_), ++lap_}, stream), "holding the stream");
+  check_cuda(evict({kEvictBlocks, kEvictThreads}, {ballast_.get(), ballast_bytes_}, stream),
+             "emptying L2");
 }
 
 void Stopwatch::start(cudaStream_t stream) {
