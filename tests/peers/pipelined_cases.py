@@ -132,7 +132,7 @@ def other_architectures_avoid_the_hopper_kernel(rig):
     with changed(rig, architecture=75):
         assert_falls_back(rig, mesh, "(sm_80) or newer", "sm_75")
     with changed(rig, True, architecture=89, link="none"):
-        assert_falls_back(rig, mesh, "offers no peer access")
+        assert_falls_back(rig, mesh, "offers no peer access", transport="peer")
 
 
 def cublas_does_not_fit(rig):

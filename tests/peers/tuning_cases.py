@@ -57,7 +57,7 @@ class _Stopwatch:
     def __init__(self, devices):
         self.favourites = [Winner.of("pipelined", by_shard=1), Winner("xla")]
 
-    def interleave(self, bursts, rounds, pause_s):
+    def interleave(self, bursts, rounds, *_):
         favourite = self.favourites.pop(0)
         assert favourite in bursts
         return {key: Timing((50.0 if key == favourite else 100.0,) * rounds) for key in bursts}
