@@ -10,7 +10,7 @@ MAXTEXT_ARGS ?=
 GPU_SECONDS ?= 420
 
 NATIVE_SOURCES := $(sort pyproject.toml CMakeLists.txt $(shell find cmake ffi kernels tests/gpu/native \
-	-type f \( -path 'cmake/*' -o -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \)))
+	-type f \( -path 'cmake/*' ! -name '*.pyc' -o -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \)))
 WITH_RIG := --config-settings=cmake.define.JAX_OVERLAP_STREAMS_RIG=ON
 FORMATTED_SOURCES := $(shell find ffi kernels tests \
 	-type f \( -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \))

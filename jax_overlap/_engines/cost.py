@@ -64,4 +64,6 @@ def _matmul_ns(problem: Problem, group: GroupInfo) -> float:
 
 def _transfer_ns(problem: Problem, group: GroupInfo) -> float:
     received = problem.kind.link_bytes(problem.exchanged_bytes, problem.ranks)
-    return received / (_PCIE_BYTES if group.link == "pcie" else _rates(group).nvlink_bytes)
+    return received / (
+        _PCIE_BYTES if group.link in ("pcie", "host") else _rates(group).nvlink_bytes
+    )

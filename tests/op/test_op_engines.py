@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax_overlap import FallbackWarning, explain
+from jax_overlap import FallbackWarning, explain, initialize
 from jax_overlap._base import compat, extension
 from jax_overlap._base.state import Refusal
 from jax_overlap._engines import choice, registry
@@ -23,6 +23,7 @@ from op_support import (
     trace_call,
     with_gradients,
 )
+from preview_support import needs_preview, preview_mesh
 
 
 @pytest.fixture
@@ -50,6 +51,19 @@ def test_auto_takes_the_fused_engine(mesh, on_a_gpu, dtype, collective):
     with stand_in_group(mesh):
         (call,) = trace_call(mesh, collective=collective, dtype=dtype, precision="default")
     assert (call.engine, call.dtype, on_a_gpu) == ("fused", dtype.__name__, [])
+
+
+@needs_preview
+def test_auto_leaves_few_tiles_with_a_long_k_to_xla(on_a_gpu):
+    mesh = preview_mesh(tp=8)
+
+    def call(k, **options):
+        return trace_call(mesh, (256, k), (k, 128), collective="reduce_scatter", **options)[0]
+
+    with initialize(mesh, "tp"):
+        assert call(1024).engine == call(65536, engine="fused").engine == "fused"
+        assert call(65536).engine == "xla" and "would leave SMs idle" in call(65536).reason
+    assert on_a_gpu == []
 
 
 # The call's arguments, the group's (None for no group), the reason, and whether it warns.

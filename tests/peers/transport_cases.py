@@ -24,7 +24,7 @@ def engine_of_auto(rig, mesh):
 def assert_relays(rig, *phrases):
     """With nothing asked for, every collective goes through host memory and is exact."""
     mesh = rig.mesh()
-    with rig.initialize(mesh) as group:
+    with rig.initialize(mesh, workspace_bytes=2 << 20) as group:
         assert group.engines == ("pipelined", "xla"), group
         assert all(phrase in repr(group) for phrase in ("through host memory", *phrases)), group
         assert engine_of_auto(rig, mesh).engine == "pipelined"

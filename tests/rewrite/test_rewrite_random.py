@@ -17,7 +17,7 @@ pytestmark = needs_rewrite
 def test_random_programs_and_near_misses_keep_their_results(monkeypatch):
     monkeypatch.setattr(cost, "repays_copying", lambda *_: True)  # So that more is rewritten.
     calls, reasons, misses = (collections.Counter() for _ in range(3))
-    for seed in range(int(os.environ.get("JAX_OVERLAP_TEST_PROGRAMS", 8))):
+    for seed in range(int(os.environ.get("JAX_OVERLAP_TEST_PROGRAMS", 25))):
         mesh = preview_mesh(**[{"dp": 2, "tp": 4}, {"tp": 2, "dp": 2}][seed % 2])
         fn, arguments, missed = program(seed, mesh)
         arguments = [abstract(mesh, s, mesh.axis_names, dtype=dtype) for s, dtype in arguments]

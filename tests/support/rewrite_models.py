@@ -122,12 +122,12 @@ def _lora(mesh, weights, name, x, spec):
     return _nnx(mesh, weights, name, x, spec, adapted)
 
 
-def _gradient(apply, mesh, weights, dtype, narrow, batch=BATCH):
+def _gradient(apply, mesh, weights, dtype, narrow, tokens=TOKENS):
     def loss(weights, x):
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return jnp.square(apply(weights, x.astype(dtype)).astype(jnp.float32)).mean()
 
-    x = Array((batch, TOKENS, WIDTH), P(*narrow))
+    x = Array((BATCH, tokens, WIDTH), P(*narrow))
     return jax.value_and_grad(loss), (weights, x)
 
 
@@ -174,8 +174,8 @@ def float32_head(mesh, dtype):
         return jax.nn.log_softmax(_place(mesh, logits, "dp", None, "tp"))
 
     weights = _weights(mesh) | {"head": Array((WIDTH, VOCABULARY), P("dp", "tp"))}
-    # The pipelined engine, which alone takes float32 operands, wants 256 rows on each rank.
-    return _gradient(apply, mesh, weights, dtype, narrow, batch=4 * BATCH)
+    # The pipelined engine, which alone takes float32 operands, wants each rank's rows in long runs.
+    return _gradient(apply, mesh, weights, dtype, narrow, tokens=4 * TOKENS)
 
 
 def pipeline(mesh, dtype):

@@ -279,6 +279,7 @@ def test_several_devices_run_real_ranks(double):
         (["--scales", "row"], "--scales is for FP8 operands, not bfloat16; add --dtype"),
         (["--only", "gpt4"], "no shape has the name or class 'gpt4'"),
         (["--link", "nvlink"], "--link is 'nvlink'; choose from card, pcie, paced"),
+        (["--link", "host,card"], "--link host takes a run of its own"),
         (["--plot", "speed.txt"], "end its name in .png"),
         (["--json", "absent/rows.json"], "cannot write absent/rows.json"),
         (["--shapes", "absent.csv"], "cannot read the shapes file absent.csv"),
