@@ -24,7 +24,7 @@ ifeq ($(FLAX),no)
 EXTRAS := test
 LEFT_OUT := --ignore tests/layers --ignore tests/examples --ignore tests/gpu/test_examples.py \
 	--ignore tests/gpu/test_rewrite.py \
-	$(foreach page,layers converting, \
+	$(foreach page,layers converting experts, \
 		--deselect 'tests/project/test_documented_code.py::test_the_code_of_a_page_runs[$(page).md]')
 else
 EXTRAS := $(ALL_EXTRAS)

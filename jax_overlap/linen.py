@@ -1,7 +1,8 @@
-"""Drop-in replacements for `flax.linen.Dense` and `flax.linen.DenseGeneral`."""
+"""Drop-in replacements for `flax.linen.Dense` and `DenseGeneral`, and a mixture of experts."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from jax.typing import DTypeLike
 
 from jax_overlap._base.compat import flax_import_error
 from jax_overlap._layers import layout
+from jax_overlap._layers.experts import Mixture
 from jax_overlap._layers.options import (
     AxisName,
     Entries,
@@ -31,7 +33,7 @@ try:
 except ImportError as error:
     raise flax_import_error(__name__, error) from error
 
-__all__ = ["Dense", "DenseGeneral", "apply_shared"]
+__all__ = ["Dense", "DenseGeneral", "MixtureOfExperts", "apply_shared"]
 
 
 class Dense(nn.Dense, kw_only=True):
@@ -86,6 +88,47 @@ class DenseGeneral(nn.DenseGeneral, kw_only=True):
     def _request(self, x: jax.Array) -> Request:
         options = _options(self, "sequence_axis")
         return _request(self, options, x, as_tuple(self.axis), as_tuple(self.features))
+
+
+class MixtureOfExperts(nn.Module):
+    """A top-k router and SwiGLU experts. `jax_overlap.nnx.MixtureOfExperts` has the arguments."""
+
+    hidden_features: int
+    experts: int
+    top_k: int
+    _: dataclasses.KW_ONLY
+    axis_name: AxisName
+    split: str = "features"
+    activation_spec: PartitionSpec | None = None
+    mesh: Mesh | AbstractMesh | None = None
+    engine: str = "auto"
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    kernel_init: Any = nn.linear.default_kernel_init
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array, *, return_logits: bool = False) -> Any:
+        """With `return_logits`, also the router's `[*leading, experts]`, for a balancing loss."""
+        x = jnp.asarray(inputs)
+        options = LayerOptions(
+            self.axis_name, "all_gather", self.activation_spec, mesh=self.mesh, engine=self.engine
+        )
+        sizes = x.shape[-1], self.hidden_features, self.experts, self.top_k
+        mixture = Mixture(*sizes, self.split, self.dtype, options)
+        if not self.has_variable("params", "router"):
+            if mesh := _mesh_at_creation(self, options, x):
+                mixture.check_mesh(mesh)
+            for name in mixture.shapes():
+
+                def initializer(key: jax.Array, name: str = name) -> Any:
+                    value = mixture.draw(name, self.kernel_init, key, self.param_dtype)
+                    return _box(options, mesh, value, mixture.entries(name))
+
+                self.param(name, initializer, unbox=False)
+        parameters = {name: _unbox(self.get_variable("params", name)) for name in mixture.shapes()}
+        alone = self.is_initializing() and options.find_mesh(x) is None
+        y, logits = (mixture.apply_without_mesh if alone else mixture.apply)(x, parameters)
+        return (y, logits) if return_logits else y
 
 
 def apply_shared(layers: Sequence[Dense | DenseGeneral], x: jax.Array) -> tuple[jax.Array, ...]:
@@ -168,14 +211,7 @@ def _create_parameters(
     inputs: tuple[int, ...],
     features: tuple[int, ...],
 ) -> None:
-    mesh = options.find_mesh(x)
-    if mesh is not None and layer.is_mutable_collection("params"):
-        options.check_names(mesh)
-        if layout.is_local(options, mesh):
-            raise ValueError(
-                f"{'/'.join(layer.path)} cannot create its global parameters inside a shard_map "
-                f"over axis_name={options.axis_name!r}; call init outside the shard_map"
-            )
+    mesh = _mesh_at_creation(layer, options, x)
     kernel = bias = None
     if options.kernel_spec is not None:
         kernel = entries_of(options.kernel_spec, len(inputs + features))
@@ -192,10 +228,7 @@ def _create_parameters(
             value = jax.tree.map(lambda array: jnp.reshape(array, sum(parts, ())), value)
             if entries is None or isinstance(value, nn.meta.AxisMetadata):
                 return value
-            if mesh is not None:
-                value = _place(options.mesh or mesh, value, entries)
-            concrete = options.mesh if isinstance(options.mesh, Mesh) else None
-            return nn.Partitioned(value, tuple(spec_of(entries)), concrete)
+            return _box(options, mesh, value, entries)
 
         layer.param(name, initializer, unbox=False)
 
@@ -204,10 +237,26 @@ def _create_parameters(
         create("bias", layer.bias_init, (features,), bias)
 
 
-def _place(mesh: Mesh | AbstractMesh, value: jax.Array, entries: Entries) -> jax.Array:
-    if mesh.explicit_axes:
-        return jax.reshard(value, NamedSharding(mesh, spec_of(only(entries, mesh.explicit_axes))))
-    return value
+def _mesh_at_creation(layer: nn.Module, options: LayerOptions, x: jax.Array) -> AbstractMesh | None:
+    mesh = options.find_mesh(x)
+    if mesh is not None and layer.is_mutable_collection("params"):
+        options.check_names(mesh)
+        if layout.is_local(options, mesh):
+            raise ValueError(
+                f"{'/'.join(layer.path)} cannot create its global parameters inside a shard_map "
+                f"over axis_name={options.axis_name!r}; call init outside the shard_map"
+            )
+    return mesh
+
+
+def _box(
+    options: LayerOptions, mesh: AbstractMesh | None, value: jax.Array, entries: Entries
+) -> nn.Partitioned[jax.Array]:
+    if mesh is not None and mesh.explicit_axes:
+        spec = spec_of(only(entries, mesh.explicit_axes))
+        value = jax.reshard(value, NamedSharding(options.mesh or mesh, spec))
+    concrete = options.mesh if isinstance(options.mesh, Mesh) else None
+    return nn.Partitioned(value, tuple(spec_of(entries)), concrete)
 
 
 def _unbox(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Drop-in replacements for `flax.nnx.Linear` and `flax.nnx.LinearGeneral`."""
+"""Drop-in replacements for `flax.nnx.Linear` and `LinearGeneral`, and a mixture of experts."""
 
 from __future__ import annotations
 
@@ -9,11 +9,14 @@ from typing import Any
 import jax
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.typing import DTypeLike
 
 from jax_overlap._base.compat import flax_import_error, results_are_stacked
 from jax_overlap._layers import layout
+from jax_overlap._layers.experts import Mixture
 from jax_overlap._layers.options import (
     AxisName,
+    Entries,
     LayerOptions,
     as_tuple,
     check_no_qwix_rule,
@@ -27,7 +30,9 @@ try:
 except ImportError as error:
     raise flax_import_error(__name__, error) from error
 
-__all__ = ["Linear", "LinearGeneral", "apply_shared"]
+__all__ = ["Linear", "LinearGeneral", "MixtureOfExperts", "apply_shared"]
+
+_LECUN_NORMAL = jax.nn.initializers.lecun_normal()
 
 
 class Linear(nnx.Linear):
@@ -123,6 +128,55 @@ class LinearGeneral(nnx.LinearGeneral):
         return _request(self, x)
 
 
+class MixtureOfExperts(nnx.Module):
+    """A top-k router and SwiGLU experts. No token is dropped.
+
+    Args:
+        features: Of the input and the output.
+        hidden_features: Of each expert, over all ranks.
+        experts: Over all ranks.
+        top_k: Experts for each token. Their gates are the softmax of their logits.
+        split: `"features"` gives each rank a slice of every expert, and `"experts"` some whole.
+        axis_name, activation_spec, mesh, engine: As in `jax_overlap.dot_general`.
+        dtype, param_dtype, kernel_init, rngs: As in `flax.nnx.Linear`. The router always
+            computes in float32.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        hidden_features: int,
+        experts: int,
+        top_k: int,
+        *,
+        axis_name: AxisName,
+        split: str = "features",
+        activation_spec: PartitionSpec | None = None,
+        mesh: Mesh | AbstractMesh | None = None,
+        engine: str = "auto",
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jax.numpy.float32,
+        kernel_init: Any = _LECUN_NORMAL,
+        rngs: nnx.Rngs,
+    ) -> None:
+        options = LayerOptions(axis_name, "all_gather", activation_spec, mesh=mesh, engine=engine)
+        self.mixture = Mixture(features, hidden_features, experts, top_k, split, dtype, options)
+        found = options.require_mesh()
+        self.mixture.check_mesh(found)
+        for name in self.mixture.shapes():
+            value = self.mixture.draw(name, kernel_init, rngs.params(), param_dtype)
+            metadata = _metadata(options, found, self.mixture.entries(name))
+            setattr(self, name, parameter := nnx.Param(value, **metadata))
+            if results_are_stacked():
+                _withhold_sharding(parameter)
+
+    def __call__(self, inputs: jax.Array, *, return_logits: bool = False) -> Any:
+        """With `return_logits`, also the router's `[*leading, experts]`, for a balancing loss."""
+        parameters = {name: getattr(self, name)[...] for name in self.mixture.shapes()}
+        y, logits = self.mixture.apply(jax.numpy.asarray(inputs), parameters)
+        return (y, logits) if return_logits else y
+
+
 def apply_shared(layers: Sequence[Linear | LinearGeneral], x: jax.Array) -> tuple[jax.Array, ...]:
     """Returns `tuple(layer(x) for layer in layers)`, from one gather of `x`.
 
@@ -155,15 +209,19 @@ def _stock_arguments(
     bias = layout.bias_entries(options, kernel, len(inputs))
     arguments = dict(given)
     for name, entries in ("kernel_metadata", kernel), ("bias_metadata", bias):
-        ours: dict[str, Any] = {"out_sharding": tuple(spec_of(entries))}
-        if options.mesh is not None:
-            ours["mesh"] = options.mesh
-        if mesh.explicit_axes and mesh.auto_axes:
-            # Flax refuses to place a new variable on such a mesh.
-            ours["eager_sharding"] = False
         # Flax lets an initializer's own metadata (`nnx.with_partitioning`) override both.
-        arguments[name] = {**ours, **given.get(name, {})}
+        arguments[name] = {**_metadata(options, mesh, entries), **given.get(name, {})}
     return arguments
+
+
+def _metadata(options: LayerOptions, mesh: AbstractMesh, entries: Entries) -> dict[str, Any]:
+    metadata: dict[str, Any] = {"out_sharding": tuple(spec_of(entries))}
+    if options.mesh is not None:
+        metadata["mesh"] = options.mesh
+    if mesh.explicit_axes and mesh.auto_axes:
+        # Flax refuses to place a new variable on such a mesh.
+        metadata["eager_sharding"] = False
+    return metadata
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,10 +250,13 @@ def _defer_metadata(
     for name, parameter in ("kernel_metadata", layer.kernel), ("bias_metadata", layer.bias):
         if parameter is None or "out_sharding" in given.get(name, {}):
             continue
-        ours = arguments[name]["out_sharding"]
-        if parameter.get_metadata("out_sharding") is ours:
-            parameter.del_metadata("out_sharding")
-            parameter.set_metadata(on_add_axis=_OnAddAxis(ours))
+        if parameter.get_metadata("out_sharding") is arguments[name]["out_sharding"]:
+            _withhold_sharding(parameter)
+
+
+def _withhold_sharding(parameter: nnx.Variable[jax.Array]) -> None:
+    parameter.set_metadata(on_add_axis=_OnAddAxis(parameter.get_metadata("out_sharding")))
+    parameter.del_metadata("out_sharding")
 
 
 def _request(layer: Linear | LinearGeneral, x: jax.Array) -> Request:

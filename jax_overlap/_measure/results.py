@@ -103,7 +103,8 @@ class Row:
     def of(cls, shape: Shape, **fields: Any) -> Row:
         own = dataclasses.asdict(shape)
         own["parts"] = "+".join(map(str, shape.parts))
-        return cls(**own, link_bytes=shape.link_bytes, **{"paced_gb_s": None} | fields)
+        fields.setdefault("paced_gb_s", None)
+        return cls(**own, link_bytes=shape.link_bytes, **fields)
 
     def failed(self, error: BaseException | str) -> Row:
         return dataclasses.replace(self, error=str(error).strip() or repr(error))

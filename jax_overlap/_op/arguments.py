@@ -108,10 +108,10 @@ def check(
 ) -> Call:
     if collective not in _NAMES:
         raise ValueError(f"collective={collective!r} is unknown; pass one of {_NAMES}")
-    axes, ranks = _resolve_axes(axis_name)
-    x = _array("x", x)
+    axes, ranks = resolve_axes(axis_name)
+    x = as_array("x", x)
     ws, biases = _weights_and_biases(w, bias, collective)
-    contract = _integer("contract", contract)
+    contract = as_integer("contract", contract)
     names = [f"[{i}]" if isinstance(w, tuple | list) else "" for i in range(len(ws))]
     for name, weight in zip(names, ws, strict=True):
         _check_contract(x, weight, "w" + name, contract)
@@ -157,7 +157,7 @@ def with_scales(call: Call, x_scale: Any, w_scale: Any, several: bool) -> Call:
     if is_fp8(*dtypes):
         return call.in_fp8(x, ws, jnp.bfloat16 if result is None else result)
     wide = jnp.result_type(jnp.bool_, *(dtype for dtype in dtypes if not is_fp8(dtype)))
-    wide = wide if jnp.issubdtype(wide, jnp.floating) else jnp.bfloat16
+    wide = wide if jnp.issubdtype(wide, jnp.floating) else jnp.dtype(jnp.bfloat16)
     whole_x, *whole_ws = (
         v.dequantized(wide) if is_fp8(v.values.dtype) else v.values for v in (x, *ws)
     )
@@ -173,7 +173,7 @@ def _scaled(name: str, index: str, operand: jax.Array, scale: Any) -> Scaled:
             f"{label} is for an operand in float8_e4m3fn or float8_e5m2, and {name} is "
             f"{operand.dtype}; multiply it in yourself, or pass quantize= in its place"
         )
-    scale = _array(label, scale).astype(jnp.float32)
+    scale = as_array(label, scale).astype(jnp.float32)
     if scale.ndim == 0:
         scale = scale.reshape((1,) * operand.ndim)
     pairs = list(zip(operand.shape, scale.shape, strict=False))
@@ -186,7 +186,7 @@ def _scaled(name: str, index: str, operand: jax.Array, scale: Any) -> Scaled:
     return Scaled(operand, scale, tuple(size // (count or 1) for size, count in pairs))
 
 
-def _array(name: str, value: Any) -> jax.Array:
+def as_array(name: str, value: Any) -> jax.Array:
     if isinstance(value, jax.Array):
         return value
     if isinstance(value, np.ndarray | np.generic | int | float | complex) or hasattr(
@@ -196,30 +196,30 @@ def _array(name: str, value: Any) -> jax.Array:
     raise TypeError(f"{name} must be an array, not {type(value).__name__}; pass it to jnp.asarray")
 
 
-def _integer(name: str, value: Any) -> int:
+def as_integer(name: str, value: Any) -> int:
     try:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name}={value!r} is not an integer; pass a Python int") from None
 
 
-def _resolve_axes(axis_name: Any) -> tuple[tuple[Any, ...], int]:
+def resolve_axes(axis_name: Any, caller: str = "collective_matmul") -> tuple[tuple[Any, ...], int]:
     axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     if not axes or len(set(axes)) != len(axes):
         raise ValueError(
             f"axis_name={axis_name!r} must name at least one mesh axis, and each only once"
         )
-    return axes, math.prod(_axis_size(name) for name in axes)
+    return axes, math.prod(_axis_size(name, caller) for name in axes)
 
 
-def _axis_size(name: Any) -> int:
+def _axis_size(name: Any, caller: str) -> int:
     try:
         return lax.axis_size(name)
     except NameError:
         mesh = jax.sharding.get_abstract_mesh()
     if not mesh.manual_axes:
         raise ValueError(
-            f"collective_matmul over axis_name={name!r} was called outside jax.shard_map; call it "
+            f"{caller} over axis_name={name!r} was called outside jax.shard_map; call it "
             "on local shards inside one, or use the layers of jax_overlap.nnx or "
             "jax_overlap.linen, which take global arrays"
         )
@@ -239,7 +239,7 @@ def _weights_and_biases(
     if not isinstance(w, tuple | list):
         if isinstance(bias, tuple | list):
             raise ValueError("bias is a tuple but w is one array; pass one array as bias")
-        return (_array("w", w),), (None if bias is None else _array("bias", bias),)
+        return (as_array("w", w),), (None if bias is None else as_array("bias", bias),)
     if collective and not COLLECTIVES[collective].gathers:
         raise ValueError(
             f"w is a tuple, which only 'all_gather' and None take, not {collective!r}; "
@@ -256,8 +256,8 @@ def _weights_and_biases(
             "pass one entry for each weight, with None where it has no bias"
         )
     return (
-        tuple(_array(f"w[{i}]", weight) for i, weight in enumerate(w)),
-        tuple(None if b is None else _array(f"bias[{i}]", b) for i, b in enumerate(bias)),
+        tuple(as_array(f"w[{i}]", weight) for i, weight in enumerate(w)),
+        tuple(None if b is None else as_array(f"bias[{i}]", b) for i, b in enumerate(bias)),
     )
 
 
@@ -295,7 +295,7 @@ def _resolve_axis(x: jax.Array, axis: int | None, contract: int, collective: str
                 "split the hidden dimension"
             )
         return free - 1 if moves_rows else 0
-    axis = _integer("axis", axis)
+    axis = as_integer("axis", axis)
     if not -x.ndim <= axis < x.ndim or axis % x.ndim > free:
         raise ValueError(
             f"axis={axis} is neither an uncontracted dimension of x nor its first contracted one; "

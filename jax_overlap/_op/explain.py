@@ -45,6 +45,10 @@ class Explanation:
     """The ranks split K of a gather, or N of a reduce-scatter."""
     widens: bool = False
     """Narrower operands give partial products and results in float32."""
+    experts: int = 0
+    """In a grouped matmul: those on each rank. `m` then counts its rows, padding included."""
+    tokens: int = 0
+    """In a grouped matmul: those of all ranks, which it exchanges."""
 
     @property
     def flops(self) -> int:
@@ -56,7 +60,9 @@ class Explanation:
         """The least that each rank receives."""
         if not (kind := COLLECTIVES.get(self.collective or "")):
             return 0
-        elements = self.m * (self.k if kind.gathers else sum(self.n))
+        elements = (self.tokens if self.experts else self.m) * (
+            self.k if kind.gathers else sum(self.n)
+        )
         size = jax.numpy.dtype(self.dtype).itemsize
         if not kind.gathers:
             size = max(size, 4 if self.widens else 2 if is_fp8(self.dtype) else 1)
@@ -64,6 +70,7 @@ class Explanation:
 
     def __str__(self) -> str:
         form = ", hidden dimension" * self.hidden + f", {self.dtype}" + " to float32" * self.widens
+        form += f", {self.experts} experts on {self.tokens} tokens," * bool(self.experts)
         return (
             f"{self.collective or 'local matmul'} over {describe_axes(self.axes)} "
             f"(size {self.ranks}){form} m={self.m} n={'+'.join(map(str, self.n)) or 0} "

@@ -169,8 +169,8 @@ def _outer_product(
         return jnp.dot(values.T, right, preferred_element_type=jnp.float32).astype(result)
     folded = right.astype(jnp.float32) * left.factors([last]).reshape(-1, 1)
     block = len(folded), folded.shape[1] if form.recipe == "tensor" else 1
-    values = Scaled(left.values.reshape(len(right), -1).T)
-    return scaling.product(values, quantize(folded, dtype, block), 1, _PROMOTED, result)
+    columns = Scaled(left.values.reshape(len(right), -1).T)
+    return scaling.product(columns, quantize(folded, dtype, block), 1, _PROMOTED, result)
 
 
 _matmul.defvjp(_forward, _backward)

@@ -144,8 +144,8 @@ class _Trade:
 
         step = 1 if side else -1
         numbers = zip((1, 2)[::step], (wire.pack([1]), wire.pack([contracted])), strict=True)
-        fields = [(Field.DOT, wire.serialize(list(numbers)))]
-        fields += dot.only(Field.PRECISION, Field.METADATA)
+        kept = dot.only(Field.PRECISION, Field.METADATA)
+        fields = [(Field.DOT, wire.serialize(list(numbers))), *kept]
         shape = Shape(dot.dtype, (count * m, n)[::step])
         y = self._graph.add("dot", shape, [x, own][::step], fields)
         view = fitting(View.of(y.dims).transpose((0, 1)[::step]))

@@ -27,6 +27,7 @@ import generate
 import multihost
 import quickstart
 import train_llama
+import train_moe
 from huggingface_llama import load_model
 from llama import Block, Config, Llama, token_spec
 
@@ -40,7 +41,7 @@ def group():
         yield group
 
 
-@pytest.mark.parametrize("example", [quickstart, train_llama, multihost, generate])
+@pytest.mark.parametrize("example", [quickstart, train_llama, train_moe, multihost, generate])
 def test_help(example, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["example", "--help"])
     with pytest.raises(SystemExit, match="0"):
@@ -103,6 +104,14 @@ def test_training_on_a_named_file_writes_the_plot(tmp_path):
     printed = run_main(train_llama, "--text", __file__, "--plot", plot, *options)
     assert float(re.search(r"largest difference ([\d.]+)%", printed)[1]) < 0.01
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("split", ["features", "experts"])
+def test_the_mixture_of_experts_trains_within_1_percent_of_plain_jax(split):
+    printed = launch(EXAMPLES / "train_moe.py", 2, "--split", split, "--steps", 80).stdout[0]
+    first, last = map(float, re.search(r"jax_overlap: loss ([\d.]+) -> ([\d.]+)", printed).groups())
+    assert last < 0.7 * first
+    assert 0 < float(re.search(r"largest difference ([\d.]+)%", printed)[1]) < 1
 
 
 def test_multihost_with_2_processes_of_2_devices():

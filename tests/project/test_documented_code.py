@@ -11,7 +11,7 @@ from preview_support import needs_preview
 from rewrite_support import needs_rewrite
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = ["../README.md", "api.md", "fp8.md", "layers.md", "converting.md"]
+PAGES = ["../README.md", "api.md", "fp8.md", "layers.md", "converting.md", "experts.md"]
 PAGES += [pytest.param("preview.md", marks=needs_preview)]
 PAGES += [pytest.param("rewrite.md", marks=needs_rewrite)]
 

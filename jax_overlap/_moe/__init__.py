@@ -1,0 +1,1 @@
+"""Grouped matmuls for a mixture of experts, with their dispatch and combine."""

@@ -1,0 +1,231 @@
+"""The two public ops: their arguments, and each as the other's dx."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_overlap._base import varying
+from jax_overlap._base.axes import describe_axes
+from jax_overlap._engines import choice
+from jax_overlap._engines.registry import FALLBACK, ON_PEERS
+from jax_overlap._moe.routing import Routing
+from jax_overlap._op import checkpoint, explain
+from jax_overlap._op.arguments import as_array, as_integer, resolve_axes
+
+_NO_KERNEL = "no engine of ours has a grouped matmul"
+
+
+def all_gather_ragged_dot(
+    x: ArrayLike,
+    w: ArrayLike,
+    rows: ArrayLike,
+    group_sizes: ArrayLike,
+    *,
+    axis_name: str | Sequence[str],
+    engine: str = "auto",
+) -> jax.Array:
+    """Sends tokens to their experts, and multiplies. Call it inside `jax.shard_map`.
+
+    It equals `lax.ragged_dot(lax.all_gather(x, axis_name, tiled=True)[rows], w, group_sizes)`.
+    Rows past `group_sizes.sum()` are padding, and give zeros. A token out of range, a negative
+    size or sizes that sum past `rows` give NaN.
+
+    Args:
+        x: `[tokens, K]`, this rank's tokens.
+        w: `[experts, K, N]`, this rank's experts, or its slice of each.
+        rows: int32. For each row of the result, sorted by expert, its token in the gathered `x`.
+        group_sizes: int32. The rows of each expert.
+        axis_name: The mesh axis, or a tuple of them, major first.
+        engine: `"auto"` or `"xla"`.
+
+    Returns:
+        `[len(rows), N]`.
+    """
+    name = "all_gather_ragged_dot"
+    form = _Form.checked(name, axis_name, engine)
+    x, w = _operands("x", x, w)
+    routing = _routing(rows, group_sizes, len(w), len(x) * form.ranks)
+    if form.ranks > 1 and (same := varying.manual(form.axes) - varying.of(x)):
+        raise ValueError(
+            f"{name} needs x to vary over {describe_axes(tuple(sorted(same)))}, but it is the "
+            "same on all those devices, so its tokens would be repeated; shard them in in_specs"
+        )
+    with jax.named_scope(name):
+        return checkpoint.saveable(_dispatch(form, *form.alike(x, w, routing)))
+
+
+def ragged_dot_reduce_scatter(
+    h: ArrayLike,
+    w: ArrayLike,
+    rows: ArrayLike,
+    group_sizes: ArrayLike,
+    *,
+    tokens: int,
+    gates: ArrayLike | None = None,
+    axis_name: str | Sequence[str],
+    engine: str = "auto",
+) -> jax.Array:
+    """Multiplies, and sums each token's rows on the rank that owns it. Call it in `jax.shard_map`.
+
+    With `y = gates[:, None] * lax.ragged_dot(h, w, group_sizes)`, it equals
+    `lax.psum_scatter(zeros((ranks * tokens, N)).at[rows].add(y), axis_name, tiled=True)`.
+    Padding adds nothing, whatever it holds. Bad routing gives NaN on every rank.
+
+    Args:
+        h: `[len(rows), K]`, sorted by expert.
+        w, rows, group_sizes, axis_name, engine: As in `all_gather_ragged_dot`.
+        tokens: How many each rank owns.
+        gates: `[len(rows)]`, each row's weight in its token's sum.
+
+    Returns:
+        `[tokens, N]`, in the dtype of the product.
+    """
+    name = "ragged_dot_reduce_scatter"
+    form = _Form.checked(name, axis_name, engine)
+    h, w = _operands("h", h, w)
+    if (tokens := as_integer("tokens", tokens)) < 0:
+        raise ValueError(f"tokens={tokens} is negative; pass how many tokens each rank owns")
+    routing = _routing(rows, group_sizes, len(w), tokens * form.ranks)
+    gates = jnp.ones(len(h)) if gates is None else as_array("gates", gates)
+    for label, shape in ("h", h.shape[:1]), ("gates", gates.shape):
+        if shape != routing.rows.shape:
+            raise ValueError(
+                f"rows has the shape {routing.rows.shape} on this device, and {label} has "
+                f"{shape}; give {label} one entry for each row"
+            )
+    with jax.named_scope(name):
+        operands = form.alike(h, w, gates.astype(_sum_dtype(h)), routing)
+        return checkpoint.saveable(_combine(form, *operands))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    axes: tuple[Any, ...]
+    ranks: int
+    reason: str
+
+    @classmethod
+    def checked(cls, name: str, axis_name: Any, engine: str) -> _Form:
+        choice.check_name(engine)
+        if engine in ON_PEERS:
+            raise ValueError(
+                f"engine={engine!r} cannot serve {name}: {_NO_KERNEL}; pass engine='auto'"
+            )
+        reason = _NO_KERNEL if engine == "auto" else f"engine={engine!r} was requested"
+        return cls(*resolve_axes(axis_name, name), reason)
+
+    def alike(self, *operands: Any) -> Any:
+        """Makes them vary over the same axes, which is where their gradients are summed."""
+        axes = varying.of(*jax.tree.leaves(operands)) | varying.manual(self.axes)
+        return jax.tree.map(lambda operand: varying.cast(operand, axes), operands)
+
+    def gather(self, x: jax.Array) -> jax.Array:
+        return lax.all_gather(x, self.axes, tiled=True)
+
+    def multiply(self, collective: str, x: jax.Array, w: jax.Array, routing: Routing) -> jax.Array:
+        experts, k, n = w.shape
+        explanation = explain.Explanation(
+            collective,
+            self.axes,
+            self.ranks,
+            len(x),
+            (n,),
+            k,
+            x.dtype.name,
+            FALLBACK.name,
+            explain.with_note(explain.current_note(), self.reason),
+            experts=experts,
+            tokens=routing.tokens,
+        )
+        return explain.mark(routing.multiply(x, w), explanation)
+
+
+def _operands(name: str, x: Any, w: Any) -> tuple[jax.Array, jax.Array]:
+    x, w = as_array(name, x), as_array("w", w)
+    if x.ndim != 2 or w.ndim != 3 or x.shape[1] != w.shape[1] or not len(w):
+        raise ValueError(
+            f"{name} is {x.shape} and w is {w.shape} on this device; pass {name} as [rows, K] and "
+            "w as [experts, K, N], with at least one expert, and shard their K alike"
+        )
+    if not jnp.issubdtype(dtype := jnp.result_type(x, w), jnp.floating):
+        raise TypeError(f"{name} and w are {dtype}; cast them to a floating-point type")
+    return x.astype(dtype), w.astype(dtype)
+
+
+def _routing(rows: Any, group_sizes: Any, experts: int, tokens: int) -> Routing:
+    found = {"rows": as_array("rows", rows), "group_sizes": as_array("group_sizes", group_sizes)}
+    for name, value in found.items():
+        if value.dtype not in (jnp.int32, jnp.int64) or value.ndim != 1:
+            raise ValueError(
+                f"{name} is {value.dtype} of shape {value.shape} on this device; pass a vector "
+                "of int32"
+            )
+    if len(found["group_sizes"]) != experts:
+        raise ValueError(
+            f"group_sizes has {len(found['group_sizes'])} entries on this device, and w has "
+            f"{experts} experts; count the rows of this rank's experts alone"
+        )
+    return Routing.checked(found["rows"], found["group_sizes"], tokens)
+
+
+def _sum_dtype(x: jax.Array) -> Any:
+    return jnp.float64 if x.dtype == jnp.float64 else jnp.float32
+
+
+def _scale(gates: jax.Array, rows: jax.Array) -> jax.Array:
+    return gates[:, None] * rows.astype(gates.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _dispatch(form: _Form, x: jax.Array, w: jax.Array, routing: Routing) -> jax.Array:
+    return _dispatch_forward(form, x, w, routing)[0]
+
+
+def _dispatch_forward(
+    form: _Form, x: jax.Array, w: jax.Array, routing: Routing
+) -> tuple[jax.Array, Any]:
+    # Its rows are not kept, since they hold each token once for each of its experts.
+    gathered = checkpoint.saveable(form.gather(x))
+    return form.multiply("all_gather", routing.take(gathered), w, routing), (gathered, w, routing)
+
+
+def _dispatch_backward(form: _Form, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
+    gathered, w, routing = saved
+    gates = jnp.ones(len(dy), _sum_dtype(dy))
+    with explain.note("a derivative"):
+        dx = _combine(form, *form.alike(dy, w.mT, gates, routing))
+    return dx, routing.outer_products(routing.take(gathered), dy), None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _combine(
+    form: _Form, h: jax.Array, w: jax.Array, gates: jax.Array, routing: Routing
+) -> jax.Array:
+    partial = routing.add(_scale(gates, form.multiply("reduce_scatter", h, w, routing)))
+    return lax.psum_scatter(partial.astype(h.dtype), form.axes, tiled=True)
+
+
+def _combine_forward(form: _Form, *operands: Any) -> tuple[jax.Array, Any]:
+    return _combine(form, *operands), operands
+
+
+def _combine_backward(form: _Form, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
+    h, w, gates, routing = saved
+    with explain.note("a derivative"):
+        ungated, (gathered, *_) = _dispatch_forward(form, dy, w.mT, routing)
+    h, gates = routing.without_padding(h), routing.without_padding(gates)
+    dw = routing.outer_products(_scale(gates, h).astype(h.dtype), routing.take(gathered))
+    dgates = (h.astype(gates.dtype) * ungated.astype(gates.dtype)).sum(1)
+    return _scale(gates, ungated).astype(h.dtype), dw, dgates, None
+
+
+_dispatch.defvjp(_dispatch_forward, _dispatch_backward)
+_combine.defvjp(_combine_forward, _combine_backward)

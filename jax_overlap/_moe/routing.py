@@ -1,0 +1,63 @@
+"""Which token each row of a grouped matmul is for, and the `lax` expressions that follow it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_OVER_ROWS = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=("rows", "sizes", "bad"), meta_fields=("tokens",)
+)
+@dataclasses.dataclass(frozen=True)
+class Routing:
+    """Safe to follow, whatever it was made from."""
+
+    rows: jax.Array
+    """Padding names the token after the last."""
+    sizes: jax.Array
+    bad: jax.Array
+    """If so, all rows are padding, and all results are NaN."""
+    tokens: int
+    """Of all ranks."""
+
+    @classmethod
+    def checked(cls, rows: jax.Array, sizes: jax.Array, tokens: int) -> Routing:
+        # Every running sum counts, since the last may have wrapped round.
+        ends = jnp.cumsum(sizes)
+        bad = jnp.any((sizes < 0) | (sizes > len(rows)) | (ends > len(rows)))
+        used = jnp.arange(len(rows), dtype=ends.dtype) < ends[-1]
+        bad |= jnp.any(used & ((rows < 0) | (rows >= tokens)))
+        safe = jnp.where(used & ~bad, rows, tokens), jnp.where(bad, 0, sizes)
+        return cls(safe[0].astype(jnp.int32), safe[1].astype(jnp.int32), bad, tokens)
+
+    def take(self, tokens: jax.Array) -> jax.Array:
+        """Each row's token, and zeros for padding."""
+        return jnp.pad(tokens, ((0, 1), (0, 0)))[self.rows]
+
+    def add(self, rows: jax.Array) -> jax.Array:
+        """The sum of each token's rows."""
+        sums = jax.ops.segment_sum(rows, self.rows, self.tokens + 1)
+        return self._spoiled(sums[:-1])
+
+    def without_padding(self, rows: jax.Array) -> jax.Array:
+        used = lax.broadcast_in_dim(self.rows < self.tokens, rows.shape, (0,))
+        return jnp.where(used, rows, 0)
+
+    def multiply(self, rows: jax.Array, w: jax.Array) -> jax.Array:
+        product = lax.ragged_dot(self.without_padding(rows), w, self.sizes)
+        return self._spoiled(self.without_padding(product))
+
+    def outer_products(self, left: jax.Array, right: jax.Array) -> jax.Array:
+        """For each expert, `left.T @ right` over its rows."""
+        left, right = map(self.without_padding, (left, right))
+        return self._spoiled(lax.ragged_dot_general(left, right, self.sizes, _OVER_ROWS))
+
+    def _spoiled(self, result: jax.Array) -> jax.Array:
+        return jnp.where(self.bad, jnp.nan, result)
