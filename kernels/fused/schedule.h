@@ -107,7 +107,7 @@ JO_HOST_DEVICE int steps_in(const Plan& plan, int rank, int places) {
 
 // Tiles load scales in blocks this many steps ahead, so a slice of x brings the columns for steps
 // that much later than its own.
-inline constexpr int kScaleLead = 2, kMostSliceScales = kStepsPerSlice + kScaleLead;
+inline constexpr int kScaleLead = 1, kMostSliceScales = kStepsPerSlice + kScaleLead;
 
 JO_HOST_DEVICE int first_scale_column(const Plan& plan, int slice) {
   return lesser(plan.scale_columns, slice == 0 ? 0 : slice * kStepsPerSlice + kScaleLead);

@@ -21,7 +21,7 @@ inline constexpr int kStageStripBytes = kStripColumns * kStepBytes;
 // A block has twelve warps, the most with which ptxas takes a wgmma of full width. Its threads
 // start with equal shares of the SM's registers, and then trade.
 inline constexpr int kBlockThreads = 12 * 32, kLaunchRegisters = 168;
-inline constexpr int kSharedBytes = 226 << 10;
+inline constexpr int kSharedBytes = 227 << 10;
 
 // The driver's CUtensorMap.
 struct alignas(64) TensorMap {

@@ -20,6 +20,7 @@ inline constexpr int kOutboxPanelBytes = kBlockRows * kPanelRowBytes;
 // the one before has left, even if all SMs store at once.
 inline constexpr int kFirstHandOverStep = 3, kLastHandOverStep = 5;
 inline constexpr int kTileSlots = 4;
+inline constexpr int kWarpRows = kBlockRows / kMathWarps;
 
 // Where a tile's operands come from, in the form that costs the loader least.
 struct alignas(16) Sources {
@@ -55,6 +56,9 @@ struct alignas(1024) Shared {
   u64 outbox_filled;
   u64 outbox_drained;
 
+  // Scales in blocks, of this step and the next: a math warp's rows, then its tile's strips.
+  alignas(16) float step_scales[kMathWarps][2][kWarpRows + kMaxTileStrips];
+
   Exchange exchange;
   u32 patience;  // Of waits on barriers. Zero once one has run out.
 };
@@ -88,8 +92,12 @@ JO_DEVICE void init_barriers() {
 
 // Barriers depend only on this cluster's warps, whose waits on peers end at their own deadline, so
 // this one's is a backstop. Once it has passed, the block waits for nothing more.
+JO_DEVICE bool wait_at(u32 barrier, u32 parity) {
+  return ptx::wait_for_phase(barrier, parity, ptx::shared_address(&shared().patience));
+}
+
 JO_DEVICE bool wait_for(const u64& barrier, u32 parity) {
-  return ptx::wait_for_phase(address_of(barrier), parity, ptx::shared_address(&shared().patience));
+  return wait_at(address_of(barrier), parity);
 }
 
 JO_DEVICE bool stalled() { return *static_cast<volatile u32*>(&shared().patience) == 0; }

@@ -10,7 +10,6 @@ namespace jax_overlap::sm90 {
 
 // A thread holds 32 sums of each strip. A panel takes 16 of its words, and so a round 32.
 inline constexpr int kStripSums = 32, kPanelWords = 16, kRoundWords = kOutboxPanels * kPanelWords;
-inline constexpr int kWarpRows = 16;
 static_assert(kMaxTileStrips <= 2 * kOutboxPanels, "16-bit tiles leave in at most two rounds");
 
 // A tile's last round waits in registers until the next tile's multiplications are under way, so

@@ -132,12 +132,16 @@ class MathWarp {
   }
 
   // The tensor cores keep about 14 bits of a sum of FP8 products. Here each step's is added in
-  // float32, by one warpgroup while the other multiplies.
+  // float32, by one warpgroup while the other multiplies. They fall into that rhythm alone, and a
+  // barrier that enforces it costs 4%.
   template <DType kX, DType kW, int kSums>
     requires(Formats::kPromotes)
   JO_DEVICE int run_steps(float (&sums)[kSums], const Tile& tile) {
     constexpr int kStrips = kSums / kStripSums;
-    const Stages stages = stages_of(tile);
+    Stages stages = stages_of(tile);
+    // Otherwise ptxas works these out anew in every step, from an address that it has spilled.
+    stages.w = ptx::from_lane_0(stages.w);
+    loaded_ = ptx::from_lane_0(address_of(shared().stage_loaded[0]));
 #pragma unroll
     for (float& sum : sums) sum = 0;
     wait_for(shared().stage_loaded[ring_.slot], ring_.parity);
@@ -146,14 +150,12 @@ class MathWarp {
     StepScales scales(arguments_, tile, warp_);
 #pragma unroll 1
     for (int left = arguments_.plan.steps; left > 0; --left) {
-      wait_for(shared().stage_loaded[ring_.slot], ring_.parity);
       add_share<kX, kW, 0>(sums, share, stages, scales, left);
       if constexpr (kStrips == kShareStrips + 1) {
         add_share<kX, kW, kShareStrips>(sums, odd_share, stages, scales, left);
       } else if constexpr (kStrips > kShareStrips) {
         add_share<kX, kW, kShareStrips>(sums, share, stages, scales, left);
       }
-      ring_.advance(arguments_.stages);
     }
     return -1;
   }
@@ -162,18 +164,24 @@ class MathWarp {
   JO_DEVICE void add_share(float (&sums)[kSums], float (&share)[kShareSums], const Stages& stages,
                            StepScales& scales, int left) {
     constexpr int kCount = kShareSums / kStripSums, kStrips = kSums / kStripSums;
+    constexpr bool kEndsStep = kFirst + kCount == kStrips;
+    const int slot = ring_.slot;
     start_step<kX, kW>(share, stages, kFirst, false);
+    // All that the next multiplications need comes here, while these are under way.
     if constexpr (kFirst == 0) scales.advance(left);
-    float2 factors[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) factors[i] = scales.of_strip(kFirst + i);
+    float factors[2 * kCount];
+    scales.find(kFirst, factors);
+    ptx::settle(factors);
+    if constexpr (kEndsStep) {
+      ring_.advance(arguments_.stages);
+      if (left > 1) wait_at(loaded_ + ring_.slot * u32(sizeof(u64)), ring_.parity);
+    }
     ptx::mma_wait<0>();
     ptx::settle(share);
-    if constexpr (kFirst + kCount == kStrips) release_stage(ring_.slot);
+    if constexpr (kEndsStep) release_stage(slot);
 #pragma unroll
     for (int i = 0; i < kCount * kStripSums; ++i) {
-      const float2 factor = factors[i / kStripSums];
-      sums[kFirst * kStripSums + i] += share[i] * (i % 4 < 2 ? factor.x : factor.y);
+      sums[kFirst * kStripSums + i] += share[i] * factors[i / kStripSums * 2 + i % 4 / 2];
     }
   }
 
@@ -234,6 +242,7 @@ class MathWarp {
   Cursor tiles_;
   Tile next_;
   Cursor ring_;
+  u32 loaded_;  // The address of the first stage's barrier, where sums are promoted.
   // One array for every width: to ptxas, sums that wgmma overwrites are live all the same.
   // Left undefined, they make CUDA 12.8 serialise the multiplications.
   float sums_[kMaxTileStrips * kStripSums] = {};

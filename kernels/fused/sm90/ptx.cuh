@@ -179,6 +179,26 @@ JO_DEVICE void store_matrices(u32 row_address, uint4 pairs) {
       : "memory");
 }
 
+// It takes no register while it is in flight.
+JO_DEVICE void copy_word_if(bool condition, u32 to, const void* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }\n"
+      "cp.async.commit_group;" ::"r"(to),
+      "l"(from), "r"(u32(condition))
+      : "memory");
+}
+
+JO_DEVICE void wait_words_copied() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+
+JO_DEVICE float2 load_pair(u32 address) {
+  float2 pair;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+               : "=f"(pair.x), "=f"(pair.y)
+               : "r"(address)
+               : "memory");
+  return pair;
+}
+
 JO_DEVICE void store_words(u32 address, u32 first, u32 second) {
   asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(address), "r"(first), "r"(second)
                : "memory");

@@ -105,10 +105,13 @@ class TileScales {
   float rows_[2], columns_[kStrips][2];
 };
 
-// Scales in blocks, loaded kScaleLead steps ahead. The first lanes follow the warp's rows, and the
-// next the tile's strips.
+// Scales in blocks, copied a step ahead into shared memory: the sums leave no registers for them.
+// The first lanes follow the warp's rows, in the pairs that a thread holds, and the next the
+// strips.
 class StepScales {
  public:
+  static_assert(kScaleLead == 1);
+
   JO_DEVICE StepScales(const Arguments& arguments, const Tile& tile, int warp) {
     const Plan& plan = arguments.plan;
     const int lane = ptx::lane_now(), depth = first_step(plan, tile);
@@ -116,40 +119,52 @@ class StepScales {
     const WarpRows rows(arguments, tile, warp);
     const StripScales strip(arguments, tile.strip + lane % kMaxTileStrips);
     const bool blocks = (of_x ? plan.x_scaling : plan.w_scaling) == Scaling::kBlock;
-    const float *of_row = rows.at(lane, depth), *of_strip = strip.at(Scaling::kBlock, 0, depth);
+    const float* of_row = rows.at(lane / 2 + lane % 2 * 8, depth);
+    const float* of_strip = strip.at(Scaling::kBlock, 0, depth);
     from_ = of_x ? of_row : of_strip;
-    pitch_ = !blocks ? 0 : of_x ? rows.pitch() : scale_blocks(strip.n);
-#pragma unroll
-    for (int i = 0; i < kScaleLead; ++i) load(i < plan.steps);
+    pitch_ = !blocks || lane >= kCount ? 0 : of_x ? rows.pitch() : scale_blocks(strip.n);
+    __syncwarp();
+    // An operand without blocks keeps these.
+    for (auto& scales : shared().step_scales[warp]) scales[min(lane, kCount - 1)] = 1;
+    __syncwarp();
+    current_ = ptx::from_lane_0(ptx::shared_address(shared().step_scales[warp][0]));
+    next_ = current_ + kCount * sizeof(float);
+    copy_next(true);
   }
 
-  // Takes up those of a step that is `left` from the end.
+  // Takes up those of the next step, which is `left` from the end.
   JO_DEVICE void advance(int left) {
-    current_ = coming_[0];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      rows_[i] = __shfl_sync(ptx::kAllLanes, current_, ptx::lane() / 4 + 8 * i);
-    }
-    load(left > kScaleLead);
+    ptx::wait_words_copied();
+    __syncwarp();
+    const u32 spent = current_;
+    current_ = next_;
+    next_ = spent;
+    copy_next(left > 1);
   }
 
-  // For this lane's upper and lower row.
-  JO_DEVICE float2 of_strip(int strip) const {
-    const float column = __shfl_sync(ptx::kAllLanes, current_, kWarpRows + strip);
-    return {rows_[0] * column, rows_[1] * column};
+  // For this lane's upper and lower row, in `first_strip` and in the strip after it.
+  template <int kFactors>
+  JO_DEVICE void find(int first_strip, float (&factors)[kFactors]) const {
+    static_assert(kFactors <= 4);
+    const float2 rows = ptx::load_pair(current_ + ptx::lane() / 4 * sizeof(float2));
+    const float2 strips = ptx::load_pair(current_ + (kWarpRows + first_strip) * sizeof(float));
+#pragma unroll
+    for (int i = 0; i < kFactors; ++i) {
+      factors[i] = (i % 2 == 0 ? rows.x : rows.y) * (i < 2 ? strips.x : strips.y);
+    }
   }
 
  private:
-  JO_DEVICE void load(bool exists) {
-#pragma unroll
-    for (int i = 1; i < kScaleLead; ++i) coming_[i - 1] = coming_[i];
-    coming_[kScaleLead - 1] = ptx::load_if(exists && pitch_ != 0, from_);
+  static constexpr int kCount = kWarpRows + kMaxTileStrips;
+
+  JO_DEVICE void copy_next(bool exists) {
+    ptx::copy_word_if(exists && pitch_ != 0, next_ + ptx::lane() * sizeof(float), from_);
     from_ += pitch_;
   }
 
+  u32 current_, next_;
   const float* from_;
   int pitch_;
-  float coming_[kScaleLead] = {}, current_, rows_[2];
 };
 
 }  // namespace jax_overlap::sm90
