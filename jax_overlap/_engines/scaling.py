@@ -84,6 +84,8 @@ def product(x: Scaled, w: Scaled, contract: int, precision: Any, dtype: Any) -> 
     )
     if x.varies_along(inner[0]) or w.varies_along(inner[1]):
         wide = jnp.float32 if jnp.dtype(dtype).itemsize > 2 else jnp.bfloat16
+        # XLA's GPU compiler would drop a cast to FP8 and back, and so round unlike our kernels.
+        x, w = (dataclasses.replace(v, values=lax.optimization_barrier(v.values)) for v in (x, w))
         return dot(x.dequantized(wide), w.dequantized(wide)).astype(dtype)
     by_row, by_column = x.factors(inner[0]), w.factors(inner[1])
     factors = jnp.outer(by_row, by_column).reshape(by_row.shape + by_column.shape)
