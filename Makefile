@@ -7,7 +7,7 @@ FLAX ?= yes
 PYTEST_ARGS ?=
 PREBUILT ?=
 MAXTEXT_ARGS ?=
-GPU_SECONDS ?= 420
+GPU_SECONDS ?= 570
 
 NATIVE_SOURCES := $(sort pyproject.toml CMakeLists.txt $(shell find cmake ffi kernels tests/gpu/native \
 	-type f \( -path 'cmake/*' ! -name '*.pyc' -o -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh' \)))
