@@ -15,7 +15,9 @@ def fp8_forms(rig):
     layers = every_form(rig.ranks, rig.engine)
     checks = [forward(rig, layer) for layer in layers]
     checks += [forward(rig, layer, precision=PRECISIONS[1]) for layer in layers[:3]]
-    Batch(rig, checks).run()
+    # On the CUDA double, XLA's CPU runtime starts a program's independent calls in any order.
+    for batch in [[check] for check in checks] if rig.on_cpu else [checks]:
+        Batch(rig, batch).run()
 
 
 def compare_with_xla(rig, labels, program, placed, expected, calls):
