@@ -26,6 +26,11 @@ def manual(axes: Iterable[Any]) -> frozenset[Any]:
     return frozenset(axes).intersection(jax.sharding.get_abstract_mesh().manual_axes)
 
 
+def repeated(value: jax.Array, axes: Iterable[Any]) -> tuple[Any, ...]:
+    """Those of `axes` along which several devices are known to hold the same `value`."""
+    return tuple(a for a in axes if a in manual([a]) - of(value) and lax.axis_size(a) > 1)
+
+
 def cast(value: jax.Array, axes: frozenset[Any]) -> jax.Array:
     """Makes `value` vary over `axes`, so that its gradient is summed over them at this point."""
     kind = jax.typeof(value).manual_axis_type

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -109,7 +108,8 @@ def _launch_scaled(call: Launch, exchange: Exchange) -> list[jax.Array]:
     x_scale = None if problem.x_scaling == "none" else next(scales)
     x = exchange.scaled_before(scaling.scaled_x(call.xs[0], x_scale))
     results = []
-    for stored, bias in itertools.zip_longest(call.ws, call.biases):
+    biases: Sequence[jax.Array | None] = call.biases or [None] * problem.parts
+    for stored, bias in zip(call.ws, biases, strict=True):
         w = scaling.scaled_w(stored.T, next(scales, None), problem.w_scaling)
         y = scaling.product(x, w, 1, call.precision, problem.out.dtype)
         results.append(add_bias(exchange.after(y), bias))

@@ -123,34 +123,36 @@ def _on_global_arrays(
     spec = spec_of(tokens.with_features(1))
     in_specs = spec, {name: spec_of(mixture.entries(name)) for name in mixture.shapes()}
     operands = jax.tree.map(functools.partial(layout.reshard, mesh), operands, in_specs)
-    local = functools.partial(_on_shards if tokens.collective else _on_shared_tokens, mixture)
+    local = functools.partial(_on_shards, mixture, shared=not tokens.collective)
     y, logits = mapping.over_free_axes(local, in_specs, (spec, spec), True, mesh, *operands)
     return y, logits
 
 
-def _on_shards(mixture: Mixture, x: jax.Array, parameters: Parameters) -> Results:
+def _on_shards(
+    mixture: Mixture, x: jax.Array, parameters: Parameters, shared: bool = False
+) -> Results:
     flat = x.reshape(-1, mixture.features)
     logits = _logits(flat, parameters)
-    y = _run_experts(mixture, flat, logits, parameters)
+    y = (_run_on_shared_tokens if shared else _run_experts)(mixture, flat, logits, parameters)
     return y.reshape(x.shape), logits.reshape(*x.shape[:-1], mixture.experts)
 
 
-def _on_shared_tokens(mixture: Mixture, x: jax.Array, parameters: Parameters) -> Results:
+def _run_on_shared_tokens(
+    mixture: Mixture, x: jax.Array, logits: jax.Array, parameters: Parameters
+) -> jax.Array:
     """Every rank holds every token, as in decoding. Each takes a share of them as its own."""
     axes = mixture.options.tensor_axes
-    flat, ranks = x.reshape(-1, mixture.features), lax.axis_size(axes)
-    logits = _logits(flat, parameters)
-    share = -(-len(flat) // ranks)
+    ranks = lax.axis_size(axes)
+    share = -(-len(x) // ranks)
     start = lax.axis_index(axes) * share
 
     def own(array: jax.Array) -> jax.Array:
-        padded = jnp.pad(array, ((0, share * ranks - len(flat)), (0, 0)))
+        padded = jnp.pad(array, ((0, share * ranks - len(x)), (0, 0)))
         return lax.dynamic_slice_in_dim(varying.cast(padded, varying.of(start)), start, share)
 
-    y = _run_experts(mixture, own(flat), own(logits), parameters)
+    y = _run_experts(mixture, own(x), own(logits), parameters)
     placed = lax.dynamic_update_slice_in_dim(jnp.tile(jnp.zeros_like(y), (ranks, 1)), y, start, 0)
-    y = lax.psum(placed, axes)[: len(flat)]
-    return y.reshape(x.shape), logits.reshape(*x.shape[:-1], mixture.experts)
+    return lax.psum(placed, axes)[: len(x)]
 
 
 def _logits(x: jax.Array, parameters: Parameters) -> jax.Array:

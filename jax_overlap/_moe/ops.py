@@ -53,9 +53,9 @@ def all_gather_ragged_dot(
     form = _Form.checked(name, axis_name, engine)
     x, w = _operands("x", x, w)
     routing = _routing(rows, group_sizes, len(w), len(x) * form.ranks)
-    if form.ranks > 1 and (same := varying.manual(form.axes) - varying.of(x)):
+    if repeated := varying.repeated(x, form.axes):
         raise ValueError(
-            f"{name} needs x to vary over {describe_axes(tuple(sorted(same)))}, but it is the "
+            f"{name} needs x to vary over {describe_axes(repeated)}, but it is the "
             "same on all those devices, so its tokens would be repeated; shard them in in_specs"
         )
     with jax.named_scope(name):

@@ -308,14 +308,12 @@ def _resolve_axis(x: jax.Array, axis: int | None, contract: int, collective: str
 def _check_sharding(call: Call) -> None:
     if call.kind and call.kind.scatters:
         _check_scatter(call, call.ws[0])
-    if call.kind and call.kind.gathers:
-        absent = varying.manual(call.axes) - varying.of(call.x)
-        if repeated := tuple(a for a in call.axes if a in absent and lax.axis_size(a) > 1):
-            raise ValueError(
-                f"all_gather needs x to vary over {describe_axes(repeated)}, but it is the same "
-                f"on all those devices, so its {'features' if call.hidden else 'rows'} would be "
-                f"repeated; shard axis {call.axis} of x in in_specs, or pass collective=None"
-            )
+    if call.kind and call.kind.gathers and (repeated := varying.repeated(call.x, call.axes)):
+        raise ValueError(
+            f"all_gather needs x to vary over {describe_axes(repeated)}, but it is the same "
+            f"on all those devices, so its {'features' if call.hidden else 'rows'} would be "
+            f"repeated; shard axis {call.axis} of x in in_specs, or pass collective=None"
+        )
 
 
 def _check_scatter(call: Call, w: jax.Array) -> None:
