@@ -56,6 +56,7 @@ struct Launch {
   std::function<Word(int row, int column)> input;
   std::function<void()> before_work;  // Before each tile and transfer.
   Step omitted = Step::kNone;
+  bool movers_idle = false;  // Transfers are left until the tiles have run out.
   std::vector<Word> gathered{}, out{};
   std::vector<Word> stand_in{};  // A word for each piece, if an input is misaligned.
 };
@@ -69,12 +70,13 @@ class HostCluster {
     begin_call(call_, launch_.group, plan_.ranks, plan_.signature, launch_.position);
     const int order = entry_order(launch_.group);
     if (!launch_.stand_in.empty()) realign();
+    const int movers = launch_.movers_idle ? 0 : plan_.movers;
     std::thread mover([&] {
-      if (order < plan_.movers) run_transfers();
+      if (order < movers) run_transfers();
     });
     std::thread stager([&] {
       if (order < plan_.stagers) run_stages();
-      if (clusters + order < plan_.movers) run_transfers();
+      if (clusters + order < movers) run_transfers();
     });
     run_tiles(order == 0);
     if (plan_.pushes() && await_peers() && !omits(Step::kAbort)) heed_abort(call_);

@@ -228,12 +228,16 @@ void run_fault(FaultKind fault, Kind kind) {
   world.on_every_rank([&](int rank) {
     const auto causes = [&](FaultKind cause) { return rank == kCulprit && fault == cause; };
     if (times_out && rank != kCulprit) world.group(rank).timeout_ns = 2 * kSecond;
+    // Any wait that polls for long finds the abort word too. A late rank that pushes all its
+    // packets before it sums them waits for nothing, so only heed_abort() can tell it.
+    const bool never_waits = causes(FaultKind::kAbsent) && plan.route == Route::kOneHop;
     Launch launch = world.launch(causes(FaultKind::kMismatch) ? other : plan, 1, rank);
+    launch.movers_idle = never_waits;
     if (causes(FaultKind::kAbsent)) others_left.wait();
     if (causes(FaultKind::kSilent)) launch.before_work = [&] { others_left.wait(); };
     if (causes(FaultKind::kMisplaced)) launch.position = 0;
     if (causes(FaultKind::kClosed)) world.group(rank).open = 0;
-    run_kernel(launch, kClusters, false);
+    run_kernel(launch, kClusters, never_waits);
     if (rank != kCulprit) others_left.count_down();
     EXPECT(is_nan(launch));
 
