@@ -27,15 +27,15 @@ JO_DEVICE void copy_share(const Realignment::Copy& copy, int piece, int pieces) 
 }
 
 // Returns once every input is in its stand-in, or the call has failed.
-JO_DEVICE void realign_inputs(const Job& job, Exchange& exchange) {
+JO_DEVICE void realign_inputs(const Realignment& realignment, Exchange& exchange) {
   while (true) {
     if (threadIdx.x == 0) exchange.realigned_piece = claim_realignment(exchange.call);
     __syncthreads();
     const int piece = exchange.realigned_piece;
     if (piece >= kRealignedPieces) break;
 #pragma unroll 1
-    for (int i = 0; i < job.realignment.inputs; ++i) {
-      copy_share(job.realignment.input[i], piece, kRealignedPieces);
+    for (int i = 0; i < realignment.inputs; ++i) {
+      copy_share(realignment.input[i], piece, kRealignedPieces);
     }
     __syncthreads();
     if (threadIdx.x == 0) count_realignment(exchange.call);

@@ -23,17 +23,21 @@ struct Exchange {
   Departure departure;
 };
 
+// By one thread.
+template <typename AnyJob>
+JO_DEVICE void begin_exchange(const AnyJob& job, Exchange& exchange) {
+  const float link_ns_per_byte = job.group->link_ns_per_byte;
+  const u32 link_latency_ns = job.group->link_latency_ns;
+  begin_call(exchange.call, job.group, job.plan.ranks, job.plan.signature, *job.operands.position);
+  exchange.link_ns_per_byte = link_ns_per_byte;
+  exchange.link_latency_ns = link_latency_ns;
+  exchange.peers_entered = 0;
+}
+
 // By one whole warp.
 JO_DEVICE void read_group(const Job& job, Exchange& exchange) {
   const Plan& plan = job.plan;
-  if (ptx::lane() == 0) {
-    const float link_ns_per_byte = job.group->link_ns_per_byte;
-    const u32 link_latency_ns = job.group->link_latency_ns;
-    begin_call(exchange.call, job.group, plan.ranks, plan.signature, *job.operands.position);
-    exchange.link_ns_per_byte = link_ns_per_byte;
-    exchange.link_latency_ns = link_latency_ns;
-    exchange.peers_entered = 0;
-  }
+  if (ptx::lane() == 0) begin_exchange(job, exchange);
   __syncwarp();
   const int lane = ptx::lane();
   if (lane < kMaxParts) exchange.legs[lane] = leg_at(plan, exchange.call.rank, lane);

@@ -55,7 +55,7 @@ class CellPiece {
     }
     store_if(true, rank, sum[0], sum[1]);
     clear_cells(slots, sources, cell_);
-    if (!Turn::all_arrived(await_cells(call_, slots, peers, second, cells))) return false;
+    if (!all_arrived(await_cells(call_, slots, peers, second, cells))) return false;
     turn_.cross_link(hop_bytes);
 #pragma unroll
     for (int peer = 0; peer < kMaxRanks; ++peer) {

@@ -5,6 +5,24 @@
 
 namespace jax_overlap {
 
+// Joins the lanes' waits: what one lane acquired, the whole warp may then read.
+JO_DEVICE bool all_arrived(bool arrived) {
+  __syncwarp();
+  return __all_sync(ptx::kAllLanes, arrived);
+}
+
+// Books the bytes' time on one clock, no sooner than a flag's latency from now, and waits until
+// they would have crossed.
+JO_DEVICE void pace(const Exchange& exchange, Group& group, int bytes) {
+  constexpr u64 kTicksPerNs = 256, kLongestNs = 100000000;
+  const auto busy_until = within_rank(group.link_busy_until);
+  const u64 now = clock_ns();
+  const u64 ticks = u64(ceilf(bytes * exchange.link_ns_per_byte * kTicksPerNs));
+  busy_until.fetch_max((now + exchange.link_latency_ns) * kTicksPerNs, kRelaxed);
+  const u64 end = busy_until.fetch_add(ticks, kRelaxed) + ticks;
+  pause_until(now + lesser((end - now * kTicksPerNs) / kTicksPerNs, kLongestNs));
+}
+
 class Turn {
  public:
   JO_DEVICE Turn(const Job& job, Exchange& exchange)
@@ -30,9 +48,8 @@ class Turn {
     return true;
   }
 
-  // Joins the lanes' waits: what one lane acquired, the whole warp may then read. The next ticket
-  // is claimed here, so that its round trip hides behind the data's. Holding it blocks nobody,
-  // since this transfer depends on nothing later.
+  // Joins the lanes' waits. The next ticket is claimed here, so that its round trip hides behind
+  // the data's. Holding it blocks nobody, since this transfer depends on nothing later.
   JO_DEVICE bool begin(bool arrived, int link_bytes) {
     if (!all_arrived(arrived)) return false;
     if (traces()) event().ready = clock_ns();
@@ -49,14 +66,11 @@ class Turn {
     if (traces()) event().done = clock_ns();
   }
 
-  JO_DEVICE static bool all_arrived(bool arrived) {
-    __syncwarp();
-    return __all_sync(ptx::kAllLanes, arrived);
-  }
-
   // Takes no time but on the mirror rig's simulated link.
   JO_DEVICE void cross_link(int bytes) const {
-    if (exchange.link_ns_per_byte != 0 && bytes != 0 && ptx::lane() == 0) pace(bytes);
+    if (exchange.link_ns_per_byte != 0 && bytes != 0 && ptx::lane() == 0) {
+      pace(exchange, *job.group, bytes);
+    }
     __syncwarp();
   }
 
@@ -72,18 +86,6 @@ class Turn {
   JO_DEVICE void claim() {
     u32* queue = stages_ ? &job.group->next_stage : &job.group->next_transfer;
     claimed_ = ptx::lane() == 0 ? ptx::take_ticket(queue) : 0;
-  }
-
-  // Books the bytes' time on one clock, no sooner than a flag's latency from now, and waits until
-  // they would have crossed.
-  JO_DEVICE void pace(int bytes) const {
-    constexpr u64 kTicksPerNs = 256, kLongestNs = 100000000;
-    const auto busy_until = within_rank(job.group->link_busy_until);
-    const u64 now = clock_ns();
-    const u64 ticks = u64(ceilf(bytes * exchange.link_ns_per_byte * kTicksPerNs));
-    busy_until.fetch_max((now + exchange.link_latency_ns) * kTicksPerNs, kRelaxed);
-    const u64 end = busy_until.fetch_add(ticks, kRelaxed) + ticks;
-    pause_until(now + lesser((end - now * kTicksPerNs) / kTicksPerNs, kLongestNs));
   }
 
   JO_DEVICE bool traces() const { return job.instruments.trace != nullptr && ptx::lane() == 0; }

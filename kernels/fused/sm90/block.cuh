@@ -63,19 +63,17 @@ struct alignas(1024) Shared {
   u32 patience;  // Of waits on barriers. Zero once one has run out.
 };
 
-JO_DEVICE Shared& shared() {
-  extern __shared__ __align__(1024) std::byte memory[];
-  return *reinterpret_cast<Shared*>(memory);
-}
+JO_DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
 
 JO_DEVICE u32 address_of(const u64& barrier) { return ptx::shared_address(&barrier); }
 
-// By one thread: a warp would take its lanes in turn, with a fence for each.
-JO_DEVICE void init_barriers() {
+// By one thread: a warp would take its lanes in turn, with a fence for each. The arguments count
+// the threads that fill a stage, and the loaders that ask for the next tile.
+JO_DEVICE void init_barriers(int fillers = 1, int askers = 1) {
   Shared& block = shared();
 #pragma unroll
   for (int i = 0; i < kMaxStages; ++i) {
-    ptx::barrier_init(address_of(block.stage_loaded[i]), 1);
+    ptx::barrier_init(address_of(block.stage_loaded[i]), fillers);
     ptx::barrier_init(address_of(block.stage_consumed[i]), kClusterBlocks * kMathWarps);
   }
 #pragma unroll
@@ -84,7 +82,7 @@ JO_DEVICE void init_barriers() {
     ptx::barrier_init(address_of(block.tile_posted[i]), 32);
     ptx::barrier_init(address_of(block.tile_read[i]), kClusterBlocks * (kMathWarps + 1));
   }
-  ptx::barrier_init(address_of(block.tile_wanted), 1);
+  ptx::barrier_init(address_of(block.tile_wanted), askers);
   ptx::barrier_init(address_of(block.outbox_filled), kMathWarps);
   ptx::barrier_init(address_of(block.outbox_drained), 1);
   ptx::publish_barriers();
@@ -98,6 +96,12 @@ JO_DEVICE bool wait_at(u32 barrier, u32 parity) {
 
 JO_DEVICE bool wait_for(const u64& barrier, u32 parity) {
   return wait_at(address_of(barrier), parity);
+}
+
+// By one thread, once the call has begun.
+JO_DEVICE void set_patience() {
+  Shared& block = shared();
+  block.patience = u32(local_timeout_ns(block.exchange.call) >> (ptx::kPatienceShift - 1)) + 2;
 }
 
 JO_DEVICE bool stalled() { return *static_cast<volatile u32*>(&shared().patience) == 0; }

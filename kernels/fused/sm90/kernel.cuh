@@ -57,9 +57,7 @@ JO_DEVICE void run_block(const Arguments& arguments) {
     if (ptx::lane() == 0) block.exchange.entry_order = entry_order(arguments.group);
   } else if (warp == kFirstMoverWarp + 1) {
     read_group(arguments, block.exchange);
-    if (ptx::lane() == 0) {
-      block.patience = u32(local_timeout_ns(block.exchange.call) >> (ptx::kPatienceShift - 1)) + 2;
-    }
+    if (ptx::lane() == 0) set_patience();
   } else if (warp == kFirstMathWarp) {
     if (ptx::elected()) init_barriers();
   } else {
@@ -70,7 +68,7 @@ JO_DEVICE void run_block(const Arguments& arguments) {
   __syncthreads();
   ptx::cluster_wait();
   if (arguments.realignment.inputs != 0) [[unlikely]] {
-    realign_inputs(arguments, block.exchange);
+    realign_inputs(arguments.realignment, block.exchange);
     ptx::fence_engine_global();  // The copy engine reads what ordinary stores wrote.
   }
 

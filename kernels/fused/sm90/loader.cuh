@@ -7,10 +7,10 @@
 namespace jax_overlap::sm90 {
 
 // The steward's own waits end at their deadline, so this one's is a backstop.
-JO_DEVICE int await_step(Sources& sources, int step) {
+JO_DEVICE int await_step(int& ready_steps, int step) {
   const u64 start = clock_ns();
   int ready;
-  while ((ready = within_block(sources.ready_steps).load(kAcquire)) <= step && !stalled()) {
+  while ((ready = within_block(ready_steps).load(kAcquire)) <= step && !stalled()) {
     nap(20);
     if ((clock_ns() - start) >> ptx::kPatienceShift >= shared().patience) shared().patience = 0;
   }
@@ -54,7 +54,7 @@ JO_DEVICE bool load_tile(const Arguments& arguments, Sources& sources, Cursor& r
 #pragma unroll
       for (Sources::Strip& strip : strips) strip.map += plan.depth_parts > 1;
     }
-    if (step == ready && (ready = await_step(sources, step)) == step) return false;
+    if (step == ready && (ready = await_step(sources.ready_steps, step)) == step) return false;
     const int end = min(min(leg_end, ready), step + arguments.stages - ring.slot);
     u32 stage = ring.slot * arguments.stage_bytes;
 #pragma unroll 1

@@ -1,7 +1,8 @@
-// The math warps: the main loop, and what follows it for each tile.
+// The math warps: each tile's steps, and what follows them.
 #pragma once
 
 #include "kernels/common/epilogue.cuh"
+#include "kernels/fused/sm90/main_loop.cuh"
 #include "kernels/fused/sm90/scales.cuh"
 
 namespace jax_overlap::sm90 {
@@ -63,10 +64,7 @@ class MathWarp {
     }
     const auto end_steps = [&] {
       next_ = next_tile(tiles_);
-      if constexpr (Formats::kPromotes) return;
-      ptx::mma_wait<0>();
-      ptx::settle(sums);
-      release_stage(last_slot);
+      if constexpr (!Formats::kPromotes) loop_.finish(sums, last_slot);
     };
     if constexpr (Formats::kFp8) {
       const TileScales<kStrips> scales(arguments_, tile, warp_);
@@ -80,11 +78,6 @@ class MathWarp {
     delivery_.deliver(sums, tile);
   }
 
-  // Where a step's operands lie, in the 16 bytes that descriptors count.
-  struct Stages {
-    u32 x, w, pitch;
-  };
-
   JO_DEVICE Stages stages_of(const Tile& tile) const {
     const u32 ring = ptx::matrix_position(shared().ring);
     const int skipped = skipped_rows(arguments_, tile) % kBlockRows;
@@ -92,41 +85,19 @@ class MathWarp {
             ring + u32(arguments_.rows_bytes) / 16, u32(arguments_.stage_bytes) / 16};
   }
 
-  // Starts one step's multiplications, from `first_strip` on.
-  template <DType kX, DType kW, int kSums>
-  JO_DEVICE void start_step(float (&sums)[kSums], const Stages& stages, int first_strip,
-                            bool adds) {
-    // One wgmma goes 32 bytes along a row, or 16 rows down.
-    constexpr int kAlongRow = 32 / 16, kDownRows = 16 * kPanelRowBytes / 16;
-    const u32 stage = ring_.slot * stages.pitch;
-    const u32 x = stages.x + stage, w = stages.w + stage + first_strip * (kStageStripBytes / 16);
-    ptx::mma_begin();
-#pragma unroll
-    for (int i = 0; i < kStepBytes / 32; ++i) {
-      ptx::mma<kX, kW, !kTransposed>(
-          sums, ptx::matrix_descriptor(x + i * kAlongRow),
-          ptx::matrix_descriptor(w + i * (kTransposed ? kAlongRow : kDownRows)), adds || i > 0);
-    }
-    ptx::mma_commit();
-  }
-
   // Returns the slot of the step that is still under way.
   template <DType kX, DType kW, int kSums>
     requires(!Formats::kPromotes)
   JO_DEVICE int run_steps(float (&sums)[kSums], const Tile& tile) {
-    const int steps = arguments_.plan.steps,
-              hand_over_step = min(warp_ < 4 ? kFirstHandOverStep : kLastHandOverStep, steps - 1);
+    const int steps = arguments_.plan.steps, hand_over_step = hand_over_step_of(warp_, steps);
     const Stages stages = stages_of(tile);
     int previous_slot = -1;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      wait_for(shared().stage_loaded[ring_.slot], ring_.parity);
-      start_step<kX, kW>(sums, stages, 0, step > 0);
-      ptx::mma_wait<1>();
-      release_stage(previous_slot);
+      loop_.template take_step<kX, kW>(sums, stages, step > 0, previous_slot);
       if (step == hand_over_step) delivery_.hand_over_held();
-      previous_slot = ring_.slot;
-      ring_.advance(arguments_.stages);
+      previous_slot = loop_.ring.slot;
+      loop_.ring.advance(arguments_.stages);
     }
     return previous_slot;
   }
@@ -144,7 +115,7 @@ class MathWarp {
     loaded_ = ptx::from_lane_0(address_of(shared().stage_loaded[0]));
 #pragma unroll
     for (float& sum : sums) sum = 0;
-    wait_for(shared().stage_loaded[ring_.slot], ring_.parity);
+    wait_for(shared().stage_loaded[loop_.ring.slot], loop_.ring.parity);
     // Were the two one array, ptxas would serialise the multiplications.
     float share[lesser(kStrips, kShareStrips) * kStripSums] = {}, odd_share[kStripSums] = {};
     StepScales scales(arguments_, tile, warp_);
@@ -165,38 +136,24 @@ class MathWarp {
                            StepScales& scales, int left) {
     constexpr int kCount = kShareSums / kStripSums, kStrips = kSums / kStripSums;
     constexpr bool kEndsStep = kFirst + kCount == kStrips;
-    const int slot = ring_.slot;
-    start_step<kX, kW>(share, stages, kFirst, false);
+    const int slot = loop_.ring.slot;
+    loop_.template start_step<kX, kW>(share, stages, kFirst, false);
     // All that the next multiplications need comes here, while these are under way.
     if constexpr (kFirst == 0) scales.advance(left);
     float factors[2 * kCount];
     scales.find(kFirst, factors);
     ptx::settle(factors);
     if constexpr (kEndsStep) {
-      ring_.advance(arguments_.stages);
-      if (left > 1) wait_at(loaded_ + ring_.slot * u32(sizeof(u64)), ring_.parity);
+      loop_.ring.advance(arguments_.stages);
+      if (left > 1) wait_at(loaded_ + loop_.ring.slot * u32(sizeof(u64)), loop_.ring.parity);
     }
     ptx::mma_wait<0>();
     ptx::settle(share);
-    if constexpr (kEndsStep) release_stage(slot);
+    if constexpr (kEndsStep) loop_.release_stage(slot);
 #pragma unroll
     for (int i = 0; i < kCount * kStripSums; ++i) {
       sums[kFirst * kStripSums + i] += share[i] * factors[i / kStripSums * 2 + i % 4 / 2];
     }
-  }
-
-  // A negative slot is none.
-  JO_DEVICE void release_stage(int slot) {
-    ptx::arrive_in_cluster_if(slot >= 0 && consumed_ != 0, consumed_ + slot * u32(sizeof(u64)));
-  }
-
-  // A lane for each block signals its barriers. The shuffle keeps ptxas from working this out anew
-  // in every step.
-  JO_DEVICE static u32 first_consumed_barrier() {
-    const int lane = ptx::lane();
-    const u32 barrier =
-        ptx::in_block(address_of(shared().stage_consumed[0]), lane % kClusterBlocks);
-    return __shfl_sync(ptx::kAllLanes, lane < kClusterBlocks ? barrier : 0, lane);
   }
 
   // Each lane takes two columns of each strip.
@@ -230,7 +187,7 @@ class MathWarp {
 
   JO_DEVICE void trace_start(const Tile& tile) const {
     const u64 claimed = clock_ns();
-    wait_for(shared().stage_loaded[ring_.slot], ring_.parity);
+    wait_for(shared().stage_loaded[loop_.ring.slot], loop_.ring.parity);
     if (traces()) event(tile) = {TraceKind::kTile, blockIdx.x, claimed, clock_ns(), 0};
     __syncwarp();
   }
@@ -238,10 +195,9 @@ class MathWarp {
   const Arguments& arguments_;
   const int warp_;
   Delivery<Formats::kOut, !Formats::kPromotes> delivery_;
-  const u32 consumed_ = first_consumed_barrier();
   Cursor tiles_;
   Tile next_;
-  Cursor ring_;
+  MainLoop<false, !kTransposed> loop_;
   u32 loaded_;  // The address of the first stage's barrier, where sums are promoted.
   // One array for every width: to ptxas, sums that wgmma overwrites are live all the same.
   // Left undefined, they make CUDA 12.8 serialise the multiplications.

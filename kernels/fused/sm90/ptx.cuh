@@ -9,6 +9,11 @@ namespace jax_overlap::ptx {
 
 JO_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+JO_DEVICE std::byte* shared_memory() {
+  extern __shared__ __align__(1024) std::byte memory[];
+  return memory;
+}
+
 // ---- Warps and clusters ----
 
 // The same lane every time, in a form that lets ptxas keep TMA operands in uniform registers.
@@ -145,6 +150,24 @@ JO_DEVICE void load_box(u32 to, const void* map, int inner, int outer, u32 barri
   }
 }
 
+// The same, from one matrix of a stack.
+template <bool kToBoth>
+JO_DEVICE void load_box_of(u32 to, const void* map, int inner, int outer, int matrix, u32 barrier) {
+  if constexpr (kToBoth) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+        "l"(map), "r"(inner), "r"(outer), "r"(matrix), "r"(barrier), "h"(std::uint16_t{3})
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+        "l"(map), "r"(inner), "r"(outer), "r"(matrix), "r"(barrier)
+        : "memory");
+  }
+}
+
 JO_DEVICE void store_box(const void* map, int inner, int outer, u32 from) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], "
@@ -189,6 +212,20 @@ JO_DEVICE void copy_word_if(bool condition, u32 to, const void* from) {
 }
 
 JO_DEVICE void wait_words_copied() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+
+// Nor does this. Where the vector does not exist, it reads nothing and writes zeros.
+JO_DEVICE void copy_vector(u32 to, const std::byte* from, bool exists) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+          to),
+      "l"(from), "r"(u32(exists))
+      : "memory");
+}
+
+// One of the barrier's arrivals, once this thread's copies so far have landed.
+JO_DEVICE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
 
 JO_DEVICE float2 load_pair(u32 address) {
   float2 pair;
@@ -258,24 +295,25 @@ JO_DEVICE u32 matrix_position(const void* pointer) {
                "wgmma.mma_async.sync.aligned.m64n" #columns kind " {"                             \
                JO_NAMES_##columns "}, %" #a_ ", %" #b_ ", p, 1, 1" layouts "; }"                  \
                : JO_SUMS_##columns##_COLUMNS                                                      \
-               : "l"(a), "l"(b), "r"(int(add)), "n"(kColumnsContiguous ? 1 : 0))
-#define JO_MMA(columns, a_, b_, add_, major_)                                                                  \
-  if constexpr (kA == DType::kBFloat16) JO_MMA_OF("k16.f32.bf16.bf16", ", 0, %" #major_, columns, a_, b_, add_); \
-  else if constexpr (kA == DType::kFloat16) JO_MMA_OF("k16.f32.f16.f16", ", 0, %" #major_, columns, a_, b_, add_); \
+               : "l"(a), "l"(b), "r"(int(add)), "n"(int{kRowsContiguous}), "n"(int{kColumnsContiguous}))
+#define JO_MMA(columns, a_, b_, add_, majors)                                                                  \
+  if constexpr (kA == DType::kBFloat16) JO_MMA_OF("k16.f32.bf16.bf16", majors, columns, a_, b_, add_);          \
+  else if constexpr (kA == DType::kFloat16) JO_MMA_OF("k16.f32.f16.f16", majors, columns, a_, b_, add_);        \
   else if constexpr (kA == DType::kE4M3 && kB == kA) JO_MMA_OF("k32.f32.e4m3.e4m3", "", columns, a_, b_, add_);  \
   else if constexpr (kA == DType::kE4M3) JO_MMA_OF("k32.f32.e4m3.e5m2", "", columns, a_, b_, add_);              \
   else if constexpr (kB == kA) JO_MMA_OF("k32.f32.e5m2.e5m2", "", columns, a_, b_, add_);                        \
   else JO_MMA_OF("k32.f32.e5m2.e4m3", "", columns, a_, b_, add_)
 
-// d (+)= a [64, 32 bytes] times b [32 bytes, 2 * kSums], by one warpgroup.
-template <DType kA, DType kB, bool kColumnsContiguous, int kSums>
+// d (+)= a [64, 32 bytes] times b [32 bytes, 2 * kSums], by one warpgroup. An operand is contiguous
+// along K, unless its flag says that it is along the rows or the columns of d.
+template <DType kA, DType kB, bool kRowsContiguous, bool kColumnsContiguous, int kSums>
 JO_DEVICE void mma(float (&d)[kSums], u64 a, u64 b, bool add) {
-  static_assert(!(is_fp8(kB) && kColumnsContiguous), "FP8 operands are contiguous along K");
+  static_assert(!(is_fp8(kB) && (kRowsContiguous || kColumnsContiguous)), "FP8 operands are contiguous along K");
   static_assert(kSums % 32 == 0 && kSums <= 128, "a tile is one to four strips wide");
-  if constexpr (kSums == 32) { JO_MMA(64, 32, 33, 34, 35); }
-  if constexpr (kSums == 64) { JO_MMA(128, 64, 65, 66, 67); }
-  if constexpr (kSums == 96) { JO_MMA(192, 96, 97, 98, 99); }
-  if constexpr (kSums == 128) { JO_MMA(256, 128, 129, 130, 131); }
+  if constexpr (kSums == 32) { JO_MMA(64, 32, 33, 34, ", %35, %36"); }
+  if constexpr (kSums == 64) { JO_MMA(128, 64, 65, 66, ", %67, %68"); }
+  if constexpr (kSums == 96) { JO_MMA(192, 96, 97, 98, ", %99, %100"); }
+  if constexpr (kSums == 128) { JO_MMA(256, 128, 129, 130, ", %131, %132"); }
 }
 // clang-format on
 

@@ -7,11 +7,11 @@
 
 namespace jax_overlap::sm90 {
 
-// Lane 0 holds the ticket. A block that has failed ends the queue early.
-JO_DEVICE void share_ticket(const Plan& plan, int ticket, const Cursor& cursor) {
+// Lane 0 holds the ticket. A block that has failed ends the queue early, with the ticket `end`.
+JO_DEVICE void share_ticket(int ticket, const int& end, const Cursor& cursor) {
   Shared& block = shared();
   wait_for(block.tile_read[cursor.slot], cursor.parity ^ 1);
-  ticket = ptx::from_lane_0(block.exchange.call.has_failed() ? plan.tile_pairs : ticket);
+  ticket = ptx::from_lane_0(block.exchange.call.has_failed() ? end : ticket);
   if (const int half = ptx::lane(); half < kClusterBlocks) {
     ptx::send_in_cluster(ptx::in_block(ptx::shared_address(&block.tickets[cursor.slot]), half),
                          ticket, ptx::in_block(address_of(block.ticket_drawn[cursor.slot]), half));
@@ -83,7 +83,7 @@ class Scheduler {
     const Plan& plan = arguments_.plan;
     Shared& block = shared();
     const int half = ptx::block_in_cluster(), slot = cursor_.slot;
-    if (half == 0) share_ticket(plan, ticket, cursor_);
+    if (half == 0) share_ticket(ticket, plan.tile_pairs, cursor_);
     wait_for(block.ticket_drawn[slot], cursor_.parity);
     ticket = ptx::from_lane_0(stalled() ? plan.tile_pairs : block.tickets[slot]);
     const Tile tile = tile_at(plan, block.exchange.call.rank, ticket, half);

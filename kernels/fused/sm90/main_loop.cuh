@@ -1,0 +1,78 @@
+// A math warp's way round the ring, which the dense and the grouped kernels share.
+#pragma once
+
+#include "kernels/fused/sm90/block.cuh"
+
+namespace jax_overlap::sm90 {
+
+// Where a step's operands lie, in the 16 bytes that descriptors count.
+struct Stages {
+  u32 x, w, pitch;
+};
+
+JO_DEVICE int hand_over_step_of(int warp, int steps) {
+  return min(warp < 4 ? kFirstHandOverStep : kLastHandOverStep, steps - 1);
+}
+
+// K runs along an operand's rows in the ring, or down them. With `kCopied`, ordinary copies fill a
+// part of each stage.
+template <bool kXDown, bool kWDown, bool kCopied = false>
+class MainLoop {
+ public:
+  Cursor ring;
+
+  // Starts one step's multiplications, from `first_strip` on.
+  template <DType kX, DType kW, int kSums>
+  JO_DEVICE void start_step(float (&sums)[kSums], const Stages& stages, int first_strip,
+                            bool adds) {
+    // One wgmma goes 32 bytes along a row, or 16 rows down.
+    constexpr int kAlongRow = 32 / 16, kDownRows = 16 * kPanelRowBytes / 16;
+    const u32 stage = ring.slot * stages.pitch;
+    const u32 x = stages.x + stage, w = stages.w + stage + first_strip * (kStageStripBytes / 16);
+    ptx::mma_begin();
+#pragma unroll
+    for (int i = 0; i < kStepBytes / 32; ++i) {
+      ptx::mma<kX, kW, kXDown, kWDown>(
+          sums, ptx::matrix_descriptor(x + i * (kXDown ? kDownRows : kAlongRow)),
+          ptx::matrix_descriptor(w + i * (kWDown ? kDownRows : kAlongRow)), adds || i > 0);
+    }
+    ptx::mma_commit();
+  }
+
+  // Starts the step in `ring`'s slot once it is loaded, and ends the one before.
+  template <DType kX, DType kW, int kSums>
+  JO_DEVICE void take_step(float (&sums)[kSums], const Stages& stages, bool adds,
+                           int previous_slot) {
+    wait_for(shared().stage_loaded[ring.slot], ring.parity);
+    if constexpr (kCopied) ptx::fence_engine_shared();  // The tensor cores read as the engine does.
+    start_step<kX, kW>(sums, stages, 0, adds);
+    ptx::mma_wait<1>();
+    release_stage(previous_slot);
+  }
+
+  template <int kSums>
+  JO_DEVICE void finish(float (&sums)[kSums], int last_slot) {
+    ptx::mma_wait<0>();
+    ptx::settle(sums);
+    release_stage(last_slot);
+  }
+
+  // A negative slot is none.
+  JO_DEVICE void release_stage(int slot) {
+    ptx::arrive_in_cluster_if(slot >= 0 && consumed_ != 0, consumed_ + slot * u32(sizeof(u64)));
+  }
+
+ private:
+  // A lane for each block signals its barriers. The shuffle keeps ptxas from working this out anew
+  // in every step.
+  JO_DEVICE static u32 first_consumed_barrier() {
+    const int lane = ptx::lane();
+    const u32 barrier =
+        ptx::in_block(address_of(shared().stage_consumed[0]), lane % kClusterBlocks);
+    return __shfl_sync(ptx::kAllLanes, lane < kClusterBlocks ? barrier : 0, lane);
+  }
+
+  const u32 consumed_ = first_consumed_barrier();
+};
+
+}  // namespace jax_overlap::sm90
