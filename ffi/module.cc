@@ -42,6 +42,14 @@ struct Fields {
   }
 };
 
+GroupedProblem served_grouped(const nb::dict& fields) {
+  const auto problem = read_problem<GroupedProblem>(Fields{fields});
+  if (const std::string reason = grouped_refusal(problem); !reason.empty()) {
+    throw std::invalid_argument(reason);
+  }
+  return problem;
+}
+
 Problem served_problem(const Engine& engine, const nb::dict& fields) {
   const Problem problem = read_problem(Fields{fields});
   if (const std::string reason = engine.refusal(problem); !reason.empty()) {
@@ -130,6 +138,11 @@ void bind_engine_details(nb::module_& module) {
   module.def("fused_clusters", fused_clusters, WithoutGil());
   module.def("trace_events", count_trace_events);
   module.def("tiles_ns", tiles_ns);
+  module.def("grouped_refusal", [](const nb::dict& problem) {
+    return grouped_refusal(read_problem<GroupedProblem>(Fields{problem}));
+  });
+  module.def("grouped_needs",
+             [](const nb::dict& problem) { return grouped_needs(served_grouped(problem)); });
   module.def("blas_trouble", blas_trouble, WithoutGil());
   nb::class_<ShardLayout>(module, "ShardLayout")
       .def("__init__",

@@ -8,7 +8,6 @@
 
 #include "ffi/cuda/devices.h"
 #include "ffi/cuda/runtime.h"
-#include "ffi/engines/engine.h"
 #include "kernels/fused/fused.h"
 #include "kernels/fused/limits.h"
 
@@ -49,19 +48,42 @@ Needs needs(const Problem& problem, const Tuning& tuning) {
   return {workspace_needed(problem), 0, route == Route::kOneHop, route != Route::kPulled};
 }
 
-std::unique_ptr<Launcher> make_launcher(const CardShare& share) {
+const FusedKernel& kernel_for(const CardShare& share) {
   const int architecture = architecture_of(share.device);
   const FusedKernel* kernel = fused_kernel_for(architecture);
   if (kernel == nullptr || share.clusters == 0) {
     throw std::invalid_argument("jax_overlap: the fused kernel does not run on this sm_" +
                                 std::to_string(architecture) + " card; use engine=\"xla\"");
   }
-  return std::make_unique<FusedLauncher>(*kernel, share.clusters);
+  return *kernel;
+}
+
+std::unique_ptr<Launcher> make_launcher(const CardShare& share) {
+  return std::make_unique<FusedLauncher>(kernel_for(share), share.clusters);
 }
 
 }  // namespace
 
 const Engine kFusedEngine{"fused", check_limits, needs, make_launcher};
+
+std::string grouped_refusal(const GroupedProblem& problem) {
+  return grouped::check_limits(problem);
+}
+
+Needs grouped_needs(const GroupedProblem& problem) {
+  const grouped::Plan plan = grouped::outline(problem);
+  return {plan.workspace_bytes, plan.scratch_bytes};
+}
+
+void enqueue_grouped(const CardShare& share, Group* group, const GroupedLaunch& launch,
+                     cudaStream_t stream) {
+  const FusedKernel& kernel = kernel_for(share);
+  const grouped::Job job{
+      grouped::make_plan(launch.problem, launch.tuning, {kernel.costs, share.clusters}),
+      launch.operands, group, launch.realignment};
+  check_cuda(kernel.launch_grouped(launch.problem, job, share.clusters, stream),
+             "launching the grouped kernel");
+}
 
 int fused_clusters(int device) {
   static std::mutex mutex;

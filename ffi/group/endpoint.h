@@ -17,6 +17,7 @@
 #include <set>
 #include <string>
 #include <tuple>
+#include <variant>
 #include <vector>
 
 #include "ffi/engines/engine.h"
@@ -99,8 +100,10 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   void enter(std::int64_t execution);
   // Throws if `engine` cannot take the call in this group.
   Needs needs(const Engine& engine, const Launch& launch) const;
+  Needs needs(const GroupedProblem& problem) const;
   // Enqueues one call. The endpoint's device must be current.
   void launch(const Engine& engine, Launch launch, const Origin& origin, cudaStream_t stream);
+  void launch(GroupedLaunch launch, const Origin& origin, cudaStream_t stream);
   // How often this rank's thread has waited for the others, and has launched into a graph.
   u64 meetings() const { return meetings_; }
   u64 captures() const { return captures_; }
@@ -139,6 +142,9 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
  private:
   enum class State { kConnecting, kActive, kDetaching, kDetached };
 
+  // What tells one kind of call from another.
+  using Form = std::tuple<const Engine*, std::variant<Problem, GroupedProblem>, Tuning>;
+
   static constexpr std::int64_t kNoExecution = -1;  // As XLA has it.
 
   explicit Endpoint(EndpointOptions options);
@@ -151,7 +157,12 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   std::string trouble() const;
   void meet(std::int64_t execution);
   void step(bool together);
-  bool is_first_launch(const Engine& engine, const Launch& launch, const void* site);
+  CardShare share() const { return {options_.device, options_.clusters, options_.reserved_sms}; }
+  void require_fit(int ranks, const Needs& needs) const;
+  template <typename Prepare>
+  void submit(const Form& form, bool numbered, const Origin& origin, cudaStream_t stream,
+              Prepare prepare);
+  bool is_first_launch(const Form& form, const void* site);
   Meeting::Visit visit();
   void conclude(const std::optional<Fault>& ended);
   void follow_last_call(cudaStream_t stream);
@@ -180,7 +191,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   std::recursive_mutex launch_mutex_;  // Guards the next five, and the slot's stand-ins.
   std::map<const Engine*, std::unique_ptr<Launcher>> launchers_;
   std::optional<std::int64_t> execution_;  // The last one in which the ranks met.
-  std::set<std::tuple<const void*, const Engine*, Problem, Tuning>> launched_;
+  std::set<std::pair<const void*, Form>> launched_;
   u64 launches_ = 0;
   std::optional<cudaStream_t> last_stream_;
 

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "ffi/cuda/runtime.h"
+#include "ffi/engines/fused.h"
 #include "ffi/group/endpoint.h"
 
 namespace jax_overlap {
@@ -38,54 +39,84 @@ void Endpoint::enter(std::int64_t execution) {
 Needs Endpoint::needs(const Engine& engine, const Launch& launch) const {
   const Problem& problem = launch.problem;
   if (const std::string reason = engine.refusal(problem); !reason.empty()) refuse(options_, reason);
-  if (problem.ranks != options_.ranks) {
-    refuse(options_, "it is for " + std::to_string(problem.ranks) + " ranks and the group has " +
+  const Needs needs = engine.needs(problem, launch.tuning);
+  require_fit(problem.ranks, needs);
+  return needs;
+}
+
+Needs Endpoint::needs(const GroupedProblem& problem) const {
+  if (const std::string reason = grouped_refusal(problem); !reason.empty())
+    refuse(options_, reason);
+  const Needs needs = grouped_needs(problem);
+  require_fit(problem.ranks, needs);
+  return needs;
+}
+
+void Endpoint::require_fit(int ranks, const Needs& needs) const {
+  if (ranks != options_.ranks) {
+    refuse(options_, "it is for " + std::to_string(ranks) + " ranks and the group has " +
                          std::to_string(options_.ranks) + "; compile it again");
   }
-  const Needs needs = engine.needs(problem, launch.tuning);
   if (needs.workspace_bytes > options_.workspace_bytes) {
     refuse(options_, "it needs a workspace of " + std::to_string(needs.workspace_bytes) +
                          " bytes and the group has " + std::to_string(options_.workspace_bytes) +
                          "; pass a larger workspace_bytes");
   }
-  return needs;
 }
 
+// prepare() does all that may wait for the device, and returns what enqueues the call.
+//
 // A fault does not stop this: the kernel then returns NaN at once, and the rest of the program runs
 // on, so that no peer is left alone in one of XLA's own collectives.
-void Endpoint::launch(const Engine& engine, Launch launch, const Origin& origin,
-                      cudaStream_t stream) {
-  needs(engine, launch);
+template <typename Prepare>
+void Endpoint::submit(const Form& form, bool numbered, const Origin& origin, cudaStream_t stream,
+                      Prepare prepare) {
   const std::lock_guard lock(launch_mutex_);
   require_active();
   try {
-    Launcher& ours = launcher(engine);
-    realign(launch);
-    const Member place = member();
-    ours.prepare(place, launch);
-    const bool first = is_first_launch(engine, launch, origin.site);
+    const auto enqueue = prepare();
+    const bool first = is_first_launch(form, origin.site);
     if (is_capturing(stream)) {
       ++captures_;
-      return ours.enqueue(place, launch, stream);
+      return enqueue();
     }
     meet(origin.execution);
     step(first);
     follow_last_call(stream);
-    ours.enqueue(place, launch, stream);
+    enqueue();
     step(first);
   } catch (const std::runtime_error&) {
     fail({FaultKind::kAbsent, options_.rank, options_.rank, options_.first_sequence + launches_});
     throw;
   }
-  ++launches_;
+  launches_ += numbered;
+}
+
+void Endpoint::launch(const Engine& engine, Launch launch, const Origin& origin,
+                      cudaStream_t stream) {
+  needs(engine, launch);
+  submit({&engine, launch.problem, launch.tuning}, true, origin, stream, [&] {
+    Launcher& ours = launcher(engine);
+    realign(launch);
+    const Member place = member();
+    ours.prepare(place, launch);
+    return [&ours, &launch, place, stream] { ours.enqueue(place, launch, stream); };
+  });
+}
+
+void Endpoint::launch(GroupedLaunch launch, const Origin& origin, cudaStream_t stream) {
+  needs(launch.problem);
+  const bool numbered = !is_local(launch.problem.grouped);
+  submit({&kFusedEngine, launch.problem, launch.tuning}, numbered, origin, stream, [&] {
+    slot_.stand_ins.realign(launch, options_.device, patience());
+    return [&] { enqueue_grouped(share(), slot_.group, launch, stream); };
+  });
 }
 
 Launcher& Endpoint::launcher(const Engine& engine) {
   const std::lock_guard lock(launch_mutex_);
   std::unique_ptr<Launcher>& launcher = launchers_[&engine];
-  if (!launcher) {
-    launcher = engine.make_launcher({options_.device, options_.clusters, options_.reserved_sms});
-  }
+  if (!launcher) launcher = engine.make_launcher(share());
   return *launcher;
 }
 
@@ -112,11 +143,11 @@ void Endpoint::require_active() const {
   if (state_ != State::kActive) throw std::runtime_error(trouble());
 }
 
-bool Endpoint::is_first_launch(const Engine& engine, const Launch& launch, const void* site) {
+bool Endpoint::is_first_launch(const Form& form, const void* site) {
   constexpr std::size_t kMostSites = 1 << 15;
   if (std::has_single_bit(local_ranks_)) return false;
   if (launched_.size() == kMostSites) launched_.clear();
-  return launched_.emplace(site, &engine, launch.problem, launch.tuning).second;
+  return launched_.emplace(site, form).second;
 }
 
 void Endpoint::meet(std::int64_t execution) {

@@ -57,6 +57,16 @@ std::string Endpoint::fault_message(const Fault& fault) const {
            << " closed the group while a call was pending. Wait for results before close(), and "
               "make the same calls on every rank.";
       break;
+    case FaultKind::kBadRows:
+      text << "in call " << fault.call << ", rows on " << who(fault.rank)
+           << " names a token that does not exist. Keep each entry before group_sizes.sum() "
+              "between 0 and ranks * tokens - 1.";
+      break;
+    case FaultKind::kBadSizes:
+      text << "in call " << fault.call << ", group_sizes on " << who(fault.rank)
+           << " has a negative entry, or sums past len(rows). Count each expert's rows, and give "
+              "rows room for all of them.";
+      break;
     default:
       text << "the kernel of " << who(fault.rank) << " stalled in call " << fault.call
            << " for timeout_s=" << options_.timeout_s

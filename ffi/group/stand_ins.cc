@@ -45,7 +45,8 @@ std::byte* allocate(u64 bytes, int device, double seconds) {
 
 }  // namespace
 
-void StandIns::realign(Launch& launch, int device, double seconds) {
+template <typename AnyLaunch>
+void StandIns::realign(AnyLaunch& launch, int device, double seconds) {
   u64 needed = 0;
   const auto count = [&](const void* array, u64 bytes) { needed += room_for(array, bytes); };
   for_each_input(launch.problem, launch.operands, count);
@@ -74,5 +75,8 @@ void StandIns::realign(Launch& launch, int device, double seconds) {
     }
   });
 }
+
+template void StandIns::realign(Launch&, int, double);
+template void StandIns::realign(GroupedLaunch&, int, double);
 
 }  // namespace jax_overlap

@@ -1,6 +1,7 @@
 // Aligned memory for those arrays of a call that XLA passes at an odd offset.
 #pragma once
 
+#include "kernels/common/grouped.h"
 #include "kernels/common/launch.h"
 
 namespace jax_overlap {
@@ -11,7 +12,8 @@ class StandIns {
  public:
   // Points `launch` at stand-ins, and lists the copies. It may be called during a capture.
   // `seconds` bounds the wait for new memory.
-  void realign(Launch& launch, int device, double seconds);
+  template <typename AnyLaunch>
+  void realign(AnyLaunch& launch, int device, double seconds);
 
  private:
   std::byte* memory_ = nullptr;

@@ -67,11 +67,11 @@ class FieldReader {
   std::size_t taken_ = 0;
 };
 
-template <typename Source>
-Problem read_problem(const Source& source, std::size_t other_attributes = 0) {
-  Problem problem{};
+template <typename AnyProblem = Problem, typename Source>
+AnyProblem read_problem(const Source& source, std::size_t other_attributes = 0) {
+  AnyProblem problem{};
   FieldReader reader(source);
-  Problem::for_each_field(problem, [&](const char* name, auto& field) { reader(name, field); });
+  AnyProblem::for_each_field(problem, [&](const char* name, auto& field) { reader(name, field); });
   reader.require_all_taken(other_attributes);
   return problem;
 }

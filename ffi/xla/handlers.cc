@@ -41,6 +41,7 @@ class Attributes {
   }
 
   std::string_view group() const { return require<std::string_view>("group"); }
+  Tuning tuning() const { return read_tuning(Attributes(require<ffi::Dictionary>("tuning"))); }
 
  private:
   ffi::Dictionary all_;
@@ -56,28 +57,58 @@ ffi::Error initialize(ffi::RunId run, ffi::RemainingArgs, ffi::RemainingRets, ff
   return reporting_errors([&] { endpoint_of(Attributes(all))->admit(run.run_id); });
 }
 
+constexpr int kOtherAttributes = 3;  // group, tuning and traced.
+
+void* take_trace(Buffers& buffers, u64 bytes, cudaStream_t stream) {
+  void* trace = buffers.result(bytes);
+  check_cuda(cudaMemsetAsync(trace, 0, bytes, stream), "clearing the trace");
+  return trace;
+}
+
+Launch describe_dense(const Engine& engine, const Attributes& attributes, Endpoint& endpoint,
+                      Buffers& buffers, cudaStream_t stream) {
+  Launch launch{read_problem(attributes, kOtherAttributes)};
+  launch.tuning = attributes.tuning();
+  const Needs needs = endpoint.needs(engine, launch);
+  launch.operands = buffers.take_operands(launch.problem);
+  if (needs.scratch_bytes != 0) launch.scratch = buffers.result(needs.scratch_bytes);
+  if (attributes.require<bool>("traced")) {
+    const u64 bytes = endpoint.launcher(engine).trace_events(launch) * sizeof(TraceEvent);
+    launch.instruments.trace = static_cast<TraceEvent*>(take_trace(buffers, bytes, stream));
+  }
+  buffers.require_all_taken();
+  return launch;
+}
+
+// Its trace is one count, of the bytes that it pulled.
+GroupedLaunch describe_grouped(const Attributes& attributes, const Endpoint& endpoint,
+                               Buffers& buffers, cudaStream_t stream) {
+  const auto problem = read_problem<GroupedProblem>(attributes, kOtherAttributes);
+  const Needs needs = endpoint.needs(problem);
+  GroupedOperands operands = buffers.take_operands(problem);
+  if (needs.scratch_bytes != 0) operands.scratch = bytes_at(buffers.result(needs.scratch_bytes));
+  if (attributes.require<bool>("traced")) {
+    operands.pulled_bytes = static_cast<u64*>(take_trace(buffers, sizeof(u64), stream));
+  }
+  buffers.require_all_taken();
+  return {problem, operands, attributes.tuning()};
+}
+
 template <const Engine& kEngine>
 ffi::Error execute(cudaStream_t stream, ffi::RunId run, ffi::RemainingArgs operands,
                    ffi::RemainingRets results, ffi::Dictionary all) {
   return reporting_errors([&] {
-    constexpr int kOtherAttributes = 3;  // group, tuning and traced.
     const Attributes attributes(all);
     const auto endpoint = endpoint_of(attributes);
-    Launch launch{read_problem(attributes, kOtherAttributes)};
-    launch.tuning = read_tuning(Attributes(attributes.require<ffi::Dictionary>("tuning")));
-    const Needs needs = endpoint->needs(kEngine, launch);
-
     Buffers buffers(operands, results);
-    launch.operands = buffers.take_operands(launch.problem);
-    if (needs.scratch_bytes != 0) launch.scratch = buffers.result(needs.scratch_bytes);
-    if (attributes.require<bool>("traced")) {
-      const u64 bytes = endpoint->launcher(kEngine).trace_events(launch) * sizeof(TraceEvent);
-      launch.instruments.trace = static_cast<TraceEvent*>(buffers.result(bytes));
-      check_cuda(cudaMemsetAsync(launch.instruments.trace, 0, bytes, stream), "clearing the trace");
-    }
-    buffers.require_all_taken();
     // A program keeps each call's attributes in one place, which therefore names the call site.
-    endpoint->launch(kEngine, launch, {run.run_id, attributes.group().data()}, stream);
+    const Origin origin{run.run_id, attributes.group().data()};
+    if (&kEngine == &kFusedEngine && all.contains("grouped")) {
+      endpoint->launch(describe_grouped(attributes, *endpoint, buffers, stream), origin, stream);
+    } else {
+      endpoint->launch(kEngine, describe_dense(kEngine, attributes, *endpoint, buffers, stream),
+                       origin, stream);
+    }
   });
 }
 

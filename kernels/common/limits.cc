@@ -16,26 +16,6 @@ constexpr int kDefaultHopBytes = 2 << 20;
 // Rows are whole vectors, and never shorter steps than these, so wider dtypes take the same shapes.
 constexpr int kFewestRowElements = 8;
 
-std::string check_extent(const std::string& engine, const char* name, int64_t size) {
-  if (size < 1 || size > kMaxExtent) {
-    return engine + " needs " + name + " between 1 and " + to_string(kMaxExtent) + ", and it is " +
-           to_string(size) + "; use engine='xla'";
-  }
-  return {};
-}
-
-std::string check_width(const std::string& engine, const char* name, int64_t size,
-                        std::initializer_list<Format> arrays) {
-  int64_t unit = kFewestRowElements;
-  for (const Format& array : arrays) unit = std::max<int64_t>(unit, vector_elements(array.dtype));
-  if (size % unit != 0) {
-    return engine + " needs " + name + " to be a multiple of " + to_string(unit) +
-           " on each rank, and it is " + to_string(size) + "; pad it to " +
-           to_string(ceil_div(size, unit) * unit);
-  }
-  return check_extent(engine, name, size);
-}
-
 std::string check_scales(const Problem& problem, const std::string& engine) {
   const bool x_blocks = problem.x_scaling == Scaling::kBlock;
   const bool w_blocks = problem.w_scaling == Scaling::kBlock;
@@ -69,11 +49,34 @@ struct Hash {
 
 }  // namespace
 
-std::string check_sizes(const Problem& problem, const std::string& engine) {
-  if (problem.ranks < 2 || problem.ranks > kMaxRanks) {
-    return engine + " takes 2 to " + to_string(kMaxRanks) + " ranks, and the axis has " +
-           to_string(problem.ranks) + "; use a smaller axis or engine='xla'";
+std::string check_ranks(const std::string& engine, int ranks) {
+  if (ranks >= 2 && ranks <= kMaxRanks) return {};
+  return engine + " takes 2 to " + to_string(kMaxRanks) + " ranks, and the axis has " +
+         to_string(ranks) + "; use a smaller axis or engine='xla'";
+}
+
+std::string check_extent(const std::string& engine, const char* name, int64_t size) {
+  if (size < 1 || size > kMaxExtent) {
+    return engine + " needs " + name + " between 1 and " + to_string(kMaxExtent) + ", and it is " +
+           to_string(size) + "; use engine='xla'";
   }
+  return {};
+}
+
+std::string check_width(const std::string& engine, const char* name, int64_t size,
+                        std::initializer_list<Format> arrays) {
+  int64_t unit = kFewestRowElements;
+  for (const Format& array : arrays) unit = std::max<int64_t>(unit, vector_elements(array.dtype));
+  if (size % unit != 0) {
+    return engine + " needs " + name + " to be a multiple of " + to_string(unit) +
+           " on each rank, and it is " + to_string(size) + "; pad it to " +
+           to_string(ceil_div(size, unit) * unit);
+  }
+  return check_extent(engine, name, size);
+}
+
+std::string check_sizes(const Problem& problem, const std::string& engine) {
+  if (std::string reason = check_ranks(engine, problem.ranks); !reason.empty()) return reason;
   if (problem.parts < 1 || problem.parts > kMaxParts) {
     return engine + " takes at most " + to_string(kMaxParts) + " weights, and got " +
            to_string(problem.parts) + "; concatenate some of them";

@@ -61,19 +61,21 @@ constexpr void for_each_result_scale(const Problem& problem, auto& operands, Vis
   if (bytes != 0) visit(operands.gathered_scale, bytes);
 }
 
+// A visitor that points each array at what `source` returns for its bytes.
+constexpr auto placed_by(auto& source) {
+  return [&source]<typename T>(T*& array, u64 bytes) {
+    array = static_cast<T*>(static_cast<void*>(source(bytes)));
+  };
+}
+
 // Gives each array the address that `input` or `result` returns for its bytes.
 template <typename Input, typename Result>
 constexpr Operands lay_out(const Problem& problem, Input input, Result result) {
-  const auto from = [](auto& source) {
-    return [&source]<typename T>(T*& array, u64 bytes) {
-      array = static_cast<T*>(static_cast<void*>(source(bytes)));
-    };
-  };
   Operands operands{};
-  for_each_input(problem, operands, from(input));
-  for_each_input_scale(problem, operands, from(input));
-  for_each_result(problem, operands, from(result));
-  for_each_result_scale(problem, operands, from(result));
+  for_each_input(problem, operands, placed_by(input));
+  for_each_input_scale(problem, operands, placed_by(input));
+  for_each_result(problem, operands, placed_by(result));
+  for_each_result_scale(problem, operands, placed_by(result));
   return operands;
 }
 

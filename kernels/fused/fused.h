@@ -3,11 +3,12 @@
 
 #include <cuda_runtime_api.h>
 
+#include "kernels/fused/grouped/plan.h"
 #include "kernels/fused/job.h"
 
 namespace jax_overlap {
 
-// One folder's kernel. Both functions work on the current device.
+// One folder's kernel. Its functions work on the current device.
 struct FusedKernel {
   int architecture;  // As in sm_90. The code runs on no other, not even a later one.
   const Costs* costs;
@@ -15,6 +16,8 @@ struct FusedKernel {
   cudaError_t (*load)(int* clusters);
   // `clusters` is at most load()'s.
   cudaError_t (*launch)(const Problem& problem, const Job& job, int clusters, cudaStream_t stream);
+  cudaError_t (*launch_grouped)(const GroupedProblem& problem, const grouped::Job& job,
+                                int clusters, cudaStream_t stream);
 };
 
 namespace sm90 {

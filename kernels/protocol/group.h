@@ -35,6 +35,8 @@ enum class FaultKind : u32 {
   kMisplaced = 4,  // `rank` ran at another mesh position than it was set up for.
   kStalled = 5,    // A wait inside `rank`'s own kernel ran out.
   kClosed = 6,     // `rank`'s group was closed.
+  kBadRows = 7,    // A grouped matmul's `rows` on `rank` named a token that does not exist.
+  kBadSizes = 8,   // Its `group_sizes` held a negative size, or summed past its rows.
 };
 
 // One word, so that a single store publishes it.

@@ -53,11 +53,16 @@ JO_HOST_DEVICE u64 clock_ns() {
 #endif
 }
 
+#ifndef __CUDA_ARCH__
+// Where one host thread plays many of the device's, it takes their turns here.
+inline thread_local void (*host_nap)() = [] { std::this_thread::yield(); };
+#endif
+
 JO_HOST_DEVICE void nap([[maybe_unused]] u32 ns) {
 #ifdef __CUDA_ARCH__
   __nanosleep(ns);
 #else
-  std::this_thread::yield();
+  host_nap();
 #endif
 }
 

@@ -1,30 +1,9 @@
 #include "kernels/fused/sm90/arguments.h"
 
-#include <cudaTypedefs.h>
-
 #include <algorithm>
-
-#include "kernels/launch/device_code.h"
 
 namespace jax_overlap::sm90 {
 namespace {
-
-PFN_cuTensorMapEncodeTiled_v12000 encoder() {
-  static void* const found = find_in_driver("cuTensorMapEncodeTiled");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(found);
-}
-
-// A row-major array, read or written in boxes of `box_rows` by 128 bytes. What a box covers past an
-// edge reads as zero and is not written. The copy engine only moves bits, so one type serves all.
-bool encode(TensorMap& map, const void* base, u64 rows, u64 columns, u32 box_rows) {
-  const cuuint64_t shape[] = {columns, rows}, stride[] = {columns * kOperandBytes};
-  const cuuint32_t box[] = {kStripColumns, box_rows}, steps[] = {1, 1};
-  return encoder()(reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
-                   const_cast<void*>(base), shape, stride, box, steps,
-                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
-}
 
 Corner corner_of(const Problem& problem, const Plan& plan) {
   const u32 depth = plan.prefetched_steps * kStepDepth, columns = plan.columns[0];
@@ -40,7 +19,7 @@ Corner corner_of(const Problem& problem, const Plan& plan) {
 }  // namespace
 
 cudaError_t make_arguments(const Problem& problem, const Job& job, Arguments& arguments) {
-  if (encoder() == nullptr) return cudaErrorInsufficientDriver;
+  if (!can_encode()) return cudaErrorInsufficientDriver;
   static_cast<Job&>(arguments) = job;
   const Plan& plan = job.plan;
   const Operands& operands = job.operands;

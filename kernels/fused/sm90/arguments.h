@@ -4,12 +4,10 @@
 #include <cuda_runtime_api.h>
 
 #include "kernels/fused/job.h"
+#include "kernels/fused/sm90/tensor_map.h"
 
 namespace jax_overlap::sm90 {
 
-// The tensor maps count elements of 16 bits. FP8 operands are contiguous along K, so two of their
-// elements pass for one.
-inline constexpr int kOperandBytes = 2;
 inline constexpr int kStepDepth = kStepBytes / kOperandBytes;
 
 // Shared memory: a ring of stages, each one step of a block's rows and of its tile's strips.
@@ -22,11 +20,6 @@ inline constexpr int kStageStripBytes = kStripColumns * kStepBytes;
 // start with equal shares of the SM's registers, and then trade.
 inline constexpr int kBlockThreads = 12 * 32, kLaunchRegisters = 168;
 inline constexpr int kSharedBytes = 227 << 10;
-
-// The driver's CUtensorMap.
-struct alignas(64) TensorMap {
-  u64 opaque[16];
-};
 
 struct Maps {
   // A reduction's x, by part. A gather has the gathered x first, then its own shard.

@@ -13,6 +13,11 @@ inline constexpr int kFirstMathWarp = kFirstMoverWarp + kMoverWarps, kMathWarps 
 static_assert(kBlockThreads == 32 * (kFirstMathWarp + kMathWarps));
 static_assert(kFirstMathWarp == 4, "wgmma and setmaxnreg work on aligned groups of four warps");
 
+// Per thread: a math warp's, with one set of sums or two, and what that leaves each other warp.
+inline constexpr int kWideRegisters = 192, kPromotingRegisters = 216;
+template <int kMath>
+inline constexpr int kRegistersBeside = 3 * kLaunchRegisters - 2 * kMath;
+
 // A finished tile leaves in rounds of this many panels.
 inline constexpr int kOutboxPanels = 2;
 inline constexpr int kOutboxPanelBytes = kBlockRows * kPanelRowBytes;
@@ -62,6 +67,8 @@ struct alignas(1024) Shared {
   Exchange exchange;
   u32 patience;  // Of waits on barriers. Zero once one has run out.
 };
+
+static_assert(sizeof(Shared) <= kSharedBytes);
 
 JO_DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
 

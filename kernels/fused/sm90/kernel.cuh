@@ -8,12 +8,8 @@
 
 namespace jax_overlap::sm90 {
 
-// Per thread.
 template <typename Formats>
-inline constexpr int kMathRegisters = Formats::kPromotes ? 216 : 192;
-template <typename Formats>
-inline constexpr int kLightRegisters = 3 * kLaunchRegisters - 2 * kMathRegisters<Formats>;
-static_assert(sizeof(Shared) <= kSharedBytes);
+inline constexpr int kMathRegisters = Formats::kPromotes ? kPromotingRegisters : kWideRegisters;
 
 JO_DEVICE void prefetch_maps(const Arguments& arguments) {
   const Plan& plan = arguments.plan;
@@ -77,7 +73,7 @@ JO_DEVICE void run_block(const Arguments& arguments) {
     ptx::grow_registers<kMathRegisters<Formats>>();
     MathWarp<Formats>(arguments, warp - kFirstMathWarp).run();
   } else {
-    ptx::shrink_registers<kLightRegisters<Formats>>();
+    ptx::shrink_registers<kRegistersBeside<kMathRegisters<Formats>>>();
     if (warp == kStewardWarp) run_steward(arguments, first_ticket);
     if (warp == kLoaderWarp && ptx::elected()) {
       arguments.plan.side_by_side ? run_loader<kTransposed, true>(arguments)

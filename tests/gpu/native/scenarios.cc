@@ -14,6 +14,7 @@
 #include "ffi/engines/fused.h"
 #include "ffi/rig/crowd.h"
 #include "kernels/fused/fused.h"
+#include "tests/gpu/native/experts.h"
 #include "tests/gpu/native/programs.h"
 
 namespace jax_overlap::streams {
@@ -301,18 +302,21 @@ u64 mirror(Engines engines) {
   return program.size();
 }
 
-const std::map<std::string, u64 (*)(Engines)> kScenarios = {{"edges", edges},
-                                                            {"mixed", mixed},
-                                                            {"misaligned", misaligned},
-                                                            {"delays", delays},
-                                                            {"long-2", long_run<2, 100'000>},
-                                                            {"long-4", long_run<4, 100'000>},
-                                                            {"long-8", long_run<8, 100'000>},
-                                                            {"two-axes", two_axes},
-                                                            {"soak", long_run<4, 1'000'000>},
-                                                            {"crowded", crowded},
-                                                            {"faults", faults},
-                                                            {"mirror", mirror}};
+const std::map<std::string, u64 (*)(Engines)> kScenarios = {
+    {"edges", edges},
+    {"mixed", mixed},
+    {"misaligned", misaligned},
+    {"delays", delays},
+    {"long-2", long_run<2, 100'000>},
+    {"long-4", long_run<4, 100'000>},
+    {"long-8", long_run<8, 100'000>},
+    {"two-axes", two_axes},
+    {"soak", long_run<4, 1'000'000>},
+    {"crowded", crowded},
+    {"faults", faults},
+    {"mirror", mirror},
+    {"experts", [](Engines) { return experts(); }},
+    {"experts-mirror", [](Engines) { return experts_on_mirror(); }}};
 
 const std::map<std::string, Engines> kChoices = {{"fused", Engines::kFused},
                                                  {"pipelined", Engines::kPipelined},

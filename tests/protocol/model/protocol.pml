@@ -1,6 +1,7 @@
 /* The protocol of kernels/protocol/protocol.h, as the steward and mover warps use it.
  *
- * Each rank runs CALLS kernels in order, and every sequence of the five kinds of call is explored.
+ * Each rank runs CALLS kernels in order, and every sequence of the six kinds of call is explored.
+ * A grouped dispatch takes the steps of a gather, and a weight's gradient none.
  * A kernel has CLUSTERS clusters, each with workers for its tiles, its transfers and its stages.
  * Memory is sequentially consistent. A cell of data holds a stamp that names its call and content,
  * and every read asserts the stamp, so a read that comes too early or too late fails.
@@ -38,15 +39,17 @@
 #define CLEARING 17
 #define SECOND_HOP_CLEARING 18
 #define FIRST_STAGER 19
+#define TILES_WAIT 20
 #define LACKS(safeguard) (WITHOUT == safeguard)
 
 /* Kinds of call. */
 #define GATHER 1
 #define SCATTER 2
 #define TWO_STEP 3
-#define ONE_HOP 4
-#define TWO_HOPS 5
-#define KINDS 5
+#define COMBINE 4
+#define ONE_HOP 5
+#define TWO_HOPS 6
+#define KINDS 6
 
 /* Contents of a cell. */
 #define SHARD 1
@@ -89,7 +92,7 @@ typedef Rank {
   byte sequence = 1;
   bit fault;
   byte entered, exited, next_tile, next_transfer, next_stage;
-  bit arrived[CELLS];
+  bit arrived[CELLS];  /* A gather's pulls, or a combine's tiles. */
   Worker worker[ROLES * CLUSTERS];
 
   byte kind;
@@ -140,7 +143,8 @@ hidden byte i, j, k, slowest;
 #define TILE_OWNER PEER(self.ticket + 1)
 #define TILE_PIECE (self.ticket / RANKS)
 
-#define STAGES (me.kind == GATHER -> PIECES : 0)
+/* A combine stages the sums of its tiles' rows. */
+#define STAGES (me.kind == GATHER -> PIECES : (me.kind == COMBINE -> CELLS : 0))
 
 /* A gather pulls from each peer in turn. A two-step all-reduce alternates sums and spreads. */
 #define TRANSFERS \
@@ -151,7 +155,7 @@ hidden byte i, j, k, slowest;
   (IS_PULL -> self.ticket / (RANKS - 1) : (ALTERNATES -> self.ticket / 2 : self.ticket % PIECES))
 #define SOURCE PEER(1 + self.ticket % (RANKS - 1))
 #define IS_SPREAD (me.kind == TWO_STEP && (ALTERNATES -> self.ticket % 2 : self.ticket < PIECES))
-#define IS_SUM (me.kind == SCATTER || (me.kind == TWO_STEP && !IS_SPREAD))
+#define IS_SUM (me.kind == SCATTER || me.kind == COMBINE || (me.kind == TWO_STEP && !IS_SPREAD))
 
 inline stop() {
   self.phase = LEAVE;
@@ -208,14 +212,18 @@ inline claim_tile() {
 
 #define TILE_READY (me.kind != GATHER || ARRIVED || LACKS(ARRIVAL_WAIT))
 
+inline offer_partial() {
+  me.workspace[TILE_OWNER * PIECES + TILE_PIECE] = STAMP(PARTIAL);
+  ranks[TILE_OWNER].from[rank].flag[TILE_PIECE] = me.sequence
+}
+
 inline tile() {
   if
   :: me.kind == GATHER -> assert(ARRIVED)
   :: me.kind == ONE_HOP -> TO_ALL(inbox[INBOX(self.ticket)], STAMP(PARTIAL))
   :: me.kind == TWO_HOPS -> ranks[TILE_OWNER].from[rank].inbox[INBOX(TILE_PIECE)] = STAMP(PARTIAL)
-  :: else ->
-       me.workspace[TILE_OWNER * PIECES + TILE_PIECE] = STAMP(PARTIAL);
-       ranks[TILE_OWNER].from[rank].flag[TILE_PIECE] = me.sequence
+  :: me.kind == COMBINE -> me.arrived[self.ticket] = 1
+  :: else -> offer_partial()
   fi
 }
 
@@ -228,9 +236,15 @@ inline tile() {
     me.from[i].field[INBOX(PIECE)] = (lacking -> me.from[i].field[INBOX(PIECE)] : 0) \
   }
 
+#define STAGE_READY (me.kind != COMBINE || me.arrived[self.ticket] || LACKS(TILES_WAIT))
+
 inline stage() {
-  me.workspace[self.ticket] = STAMP(SHARD);
-  TO_PEERS(flag[self.ticket], me.sequence)
+  if
+  :: me.kind == COMBINE -> assert(me.arrived[self.ticket]); offer_partial()
+  :: else ->
+       me.workspace[self.ticket] = STAMP(SHARD);
+       TO_PEERS(flag[self.ticket], me.sequence)
+  fi
 }
 
 inline transfer() {
@@ -271,6 +285,7 @@ inline choose_kind() {
   :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = GATHER
   :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = SCATTER
   :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = TWO_STEP
+  :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = COMBINE
   :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = ONE_HOP
   :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = TWO_HOPS
   :: else
@@ -285,6 +300,7 @@ inline choose_kind() {
        :: me.kind = (me.kind + 1) % KINDS + 1
        :: me.kind = (me.kind + 2) % KINDS + 1
        :: me.kind = (me.kind + 3) % KINDS + 1
+       :: me.kind = (me.kind + 4) % KINDS + 1
        fi
   :: true
   fi
@@ -392,7 +408,7 @@ active [RANKS * ROLES * CLUSTERS] proctype work() {
        self.phase == STAGER_AWAITS && (LACKS(STAGER_SIGNATURE_WAIT) || ALL_PEERS(MATCHES)) ->
        claim_stage()
      }
-  :: d_step { self.phase == STAGE -> stage(); me.finished++; claim_stage() }
+  :: d_step { self.phase == STAGE && STAGE_READY -> stage(); me.finished++; claim_stage() }
 
   /* Faults. After one, a worker may stop at any point, or go on. */
   :: d_step { AWAITS_PEERS && ANY_PEER(DIFFERS) -> me.fault = 1; stop() }

@@ -36,6 +36,7 @@ SAFEGUARDS = [
     ("MOVER_SIGNATURE_WAIT", NUMBERS_FROM_A_MISMATCH, dict(MISMATCHES=1)),
     ("STAGED_WAIT", WRONG_WORKSPACE, {}),
     ("ARRIVAL_WAIT", r"assertion violated.*arrived", {}),
+    ("TILES_WAIT", r"assertion violated.*arrived", {}),
     ("PARTIAL_WAIT", WRONG_WORKSPACE, {}),
     ("INBOX_WAIT", WRONG_INBOX, {}),
     ("SECOND_HOP_WAIT", WRONG_SUM, {}),

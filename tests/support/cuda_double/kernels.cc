@@ -1,5 +1,5 @@
 // The double's fused kernel. It takes the real steps of kernels/protocol/protocol.h on one
-// thread, around a plain matmul.
+// thread, around a plain matmul. The grouped kernels are the real ones, on the emulated card.
 #include <cstring>
 #include <thread>
 
@@ -8,6 +8,14 @@
 #include "kernels/protocol/protocol.h"
 #include "tests/support/cuda_double/elements.h"
 #include "tests/support/cuda_double/machine.h"
+#include "tests/support/hopper/machine.h"
+
+namespace jax_overlap::sm90 {
+extern const FusedKernel kEmulatedKernel;
+}
+#define kKernel kEmulatedKernel
+#include "kernels/fused/sm90/launch.cc"
+#undef kKernel
 
 namespace jax_overlap {
 
@@ -146,7 +154,8 @@ cudaError_t load_fused(int* clusters) {
   return require_current("load_fused");
 }
 
-cudaError_t launch_fused(const Problem& problem, const Job& job, int, cudaStream_t stream) {
+cudaError_t start(const auto& problem, const auto& job, cudaStream_t stream,
+                  std::function<void()> kernel) {
   const std::lock_guard lock(machine().mutex);
   if (machine().settings.architecture != 90) return violation("sm_90a code on another card");
   if (!loaded.contains(current_device())) return violation("a launch had to load its kernel");
@@ -159,12 +168,27 @@ cudaError_t launch_fused(const Problem& problem, const Job& job, int, cudaStream
   ++machine().records.launches;
   machine().records.launching_threads.insert(
       std::hash<std::thread::id>()(std::this_thread::get_id()));
-  return enqueue("a launch", stream,
-                 [=] { FusedCall(problem, job.operands).run(job.group, job.realignment); });
+  return enqueue("a launch", stream, std::move(kernel));
+}
+
+cudaError_t launch_fused(const Problem& problem, const Job& job, int, cudaStream_t stream) {
+  return start(problem, job, stream,
+               [=] { FusedCall(problem, job.operands).run(job.group, job.realignment); });
+}
+
+cudaError_t launch_grouped(const GroupedProblem& problem, const grouped::Job& job, int,
+                           cudaStream_t stream) {
+  constexpr int kClusters = 1;
+  const auto launch = [=] {
+    if (sm90::kEmulatedKernel.launch_grouped(problem, job, kClusters, nullptr) != cudaSuccess) {
+      hopper::fail("the launch failed");
+    }
+  };
+  return start(problem, job, stream, [=] { hopper::run(job.group->sequence, {launch}); });
 }
 
 }  // namespace
 
-const FusedKernel sm90::kKernel{90, &sm90::kCosts, load_fused, launch_fused};
+const FusedKernel sm90::kKernel{90, &sm90::kCosts, load_fused, launch_fused, launch_grouped};
 
 }  // namespace jax_overlap

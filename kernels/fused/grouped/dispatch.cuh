@@ -1,0 +1,124 @@
+// A dispatch's transfers. A rank stages all its tokens, and pulls those that its rows name: each
+// once, in the order in which its tiles first need them.
+#pragma once
+
+#include "kernels/fused/grouped/mover.cuh"
+
+namespace jax_overlap::grouped {
+
+class DispatchMover : Mover {
+ public:
+  JO_DEVICE DispatchMover(const Job& job, Exchange& exchange, const Census& census)
+      : Mover(job, exchange, census) {}
+
+  JO_DEVICE void run(bool stages, bool pulls) const {
+    const auto stage = [&](int ticket) { return stage_chunk(ticket); };
+    if (stages && !serve(job_.group->next_stage, plan_.slices * plan_.chunks, stage)) return;
+    if (!pulls || !Indexer<Grouped::kDispatch>(job_, call_, census_.rows).build()) return;
+    const int chunks = ceil_div(census_.rows, kChunk), tickets = chunks * plan_.slices;
+    const int padding = ceil_div(plan_.rows - census_.rows, kChunk);
+    serve(job_.group->next_transfer, tickets + padding, [&](int ticket) {
+      return ticket < tickets ? pull_chunk(ticket, chunks) : clear_padding(ticket - tickets);
+    });
+  }
+
+ private:
+  // Copies a slice of one token for each of the `lanes`, from and to that lane's addresses.
+  JO_DEVICE void copy_slice(int slice, u32 lanes, const std::byte* from, std::byte* to) const {
+    const int start = slice * plan_.slice_bytes, end = start + width_of(slice);
+#pragma unroll 1
+    for (int first = start; first < end; first += kSliceBytes) {
+      const int byte = first + ptx::lane() * kVectorBytes;
+#pragma unroll 1
+      for (u32 unread = lanes, unwritten = lanes; unread != 0;) {
+        uint4 vectors[kBatch];
+#pragma unroll
+        for (uint4& vector : vectors) {
+          const std::byte* token = from_lane(from, __ffs(unread) - 1);
+          vector = ptx::load_fresh_or_zero(unread != 0 && byte < end, token + byte);
+          unread &= unread - 1;
+        }
+#pragma unroll
+        for (const uint4& vector : vectors) {
+          std::byte* token = from_lane(to, __ffs(unwritten) - 1);
+          if (unwritten != 0 && byte < end) ptx::store_vector(token + byte, vector);
+          unwritten &= unwritten - 1;
+        }
+      }
+    }
+  }
+
+  JO_DEVICE const std::byte* own_tokens() const {
+    return static_cast<const std::byte*>(job_.operands.x);
+  }
+
+  JO_DEVICE bool stage_chunk(int ticket) const {
+    const int slice = ticket / plan_.chunks, chunk = ticket % plan_.chunks;
+    const int lane = ptx::lane(), token = chunk * kChunk + lane;
+    const u64 offset = u64(token) * plan_.row_bytes;
+    copy_slice(slice, __ballot_sync(ptx::kAllLanes, token < plan_.tokens.value),
+               own_tokens() + offset, call_.workspace[call_.rank] + offset);
+    flag_if(lane < plan_.ranks && lane != call_.rank, lane, flag_of(slice, chunk));
+    return true;
+  }
+
+  JO_DEVICE bool pull_chunk(int ticket, int chunks) const {
+    const Index index{job_};
+    const int first = ticket / (plan_.pull_band * plan_.slices) * plan_.pull_band;
+    const int height = min(plan_.pull_band, chunks - first), rest = ticket - first * plan_.slices;
+    const int slice = rest / height, chunk = first + rest % height;
+
+    const int row = chunk * kChunk + ptx::lane();
+    const int token = job_.operands.rows[min(row, census_.rows - 1)];
+    const bool wanted = index.first_rows()[token] == ~u32(row);
+    const u32 lanes = __ballot_sync(ptx::kAllLanes, wanted);
+    if (lanes == 0) return true;
+
+    const int owner = plan_.tokens.quotient(token), local = token - owner * plan_.tokens.value;
+    const bool remote = wanted && owner != call_.rank;
+    if (!all_arrived(!remote || await_flag(call_, owner, flag_of(slice, local / kChunk)))) {
+      return false;
+    }
+    cross_link(__popc(__ballot_sync(ptx::kAllLanes, remote)), slice);
+    copy_slice(slice, lanes,
+               (remote ? call_.workspace[owner] : own_tokens()) + u64(local) * plan_.row_bytes,
+               static_cast<std::byte*>(job_.operands.gathered) + u64(token) * plan_.row_bytes);
+    __syncwarp();
+    // Pairs with the fence in await_slice().
+    if (ptx::lane() == 0) within_rank(index.pulled()[chunk]).fetch_or(1u << slice, kRelease);
+    __syncwarp();
+    return true;
+  }
+
+  JO_DEVICE bool clear_padding(int chunk) const {
+    const u64 pitch = plan_.n * kElementBytes, first = census_.rows + chunk * kChunk;
+    const u64 end = lesser<u64>(first + kChunk, plan_.rows) * pitch;
+    for (u64 byte = first * pitch + ptx::lane() * kVectorBytes; byte < end; byte += kSliceBytes) {
+      ptx::store_result(static_cast<std::byte*>(job_.operands.out) + byte, {});
+    }
+    __syncwarp();
+    return true;
+  }
+};
+
+// For a whole warp, whose lanes name the chunks of rows that pull a tile's tokens. Waits for
+// `slice`, and returns the first one that is still missing. After a fault it returns them all: the
+// tile runs on, and its result is overwritten.
+template <int kChunks>
+JO_DEVICE int await_slice(const Job& job, Call& call, const int (&chunks)[kChunks], int slice) {
+  u32 there = 0;
+  const auto arrived = [&] {
+    there = ~0u;
+#pragma unroll
+    for (int chunk : chunks) there &= within_rank(Index{job}.pulled()[chunk]).load(kRelaxed);
+    return (there >> slice & 1) != 0;
+  };
+  const bool came = await(call, local_timeout_ns(call), FaultKind::kStalled, call.rank, arrived);
+  __syncwarp();
+  fence_within_rank();
+  if (!all_arrived(came)) return kMostSlices;
+  const u32 missing = ~__reduce_and_sync(ptx::kAllLanes, there);
+  return missing != 0 ? __ffs(missing) - 1 : kMostSlices;
+}
+
+}  // namespace jax_overlap::grouped

@@ -1,0 +1,65 @@
+// What the movers of a dispatch and of a combine have in common.
+#pragma once
+
+#include "kernels/fused/grouped/index.cuh"
+
+namespace jax_overlap::grouped {
+
+// Vectors that a lane has in flight.
+inline constexpr int kBatch = 16;
+
+JO_DEVICE std::byte* from_lane(const std::byte* address, int lane) {
+  return reinterpret_cast<std::byte*>(
+      __shfl_sync(ptx::kAllLanes, reinterpret_cast<u64>(address), lane));
+}
+
+class Mover {
+ protected:
+  JO_DEVICE Mover(const Job& job, Exchange& exchange, const Census& census)
+      : job_(job), plan_(job.plan), exchange_(exchange), call_(exchange.call), census_(census) {}
+
+  // Calls move(ticket) until that or the queue fails. The next ticket's round trip hides behind the
+  // data's. Holding it blocks nobody, since a transfer depends on nothing later in its queue.
+  template <typename Move>
+  JO_DEVICE bool serve(u32& queue, int tickets, Move move) const {
+    const auto claim = [&] { return ptx::lane() == 0 ? ptx::take_ticket(&queue) : 0; };
+    int claimed = claim();
+    if (!await_peers(exchange_)) return false;
+    for (int ticket; (ticket = ptx::from_lane_0(claimed)) < tickets;) {
+      claimed = claim();
+      if (!move(ticket)) return false;
+    }
+    return true;
+  }
+
+  JO_DEVICE int flag_of(int slice, int chunk) const { return slice * plan_.chunks + chunk; }
+
+  JO_DEVICE int width_of(int slice) const {
+    return min(plan_.slice_bytes, plan_.row_bytes - slice * plan_.slice_bytes);
+  }
+
+  // Before `tokens` of a slice are read from peers. It takes no time but on the mirror rig.
+  JO_DEVICE void cross_link(int tokens, int slice) const {
+    if (const int bytes = tokens * width_of(slice); bytes != 0 && ptx::lane() == 0) {
+      if (u64* total = job_.operands.pulled_bytes) within_rank(*total).fetch_add(bytes, kRelaxed);
+      if (exchange_.link_ns_per_byte != 0) pace(exchange_, *job_.group, bytes);
+    }
+    __syncwarp();
+  }
+
+  // Every lane's stores come before the flag, which each lane that is `wanted` posts to `reader`.
+  JO_DEVICE void flag_if(bool wanted, int reader, int flag) const {
+    __syncwarp();
+    release_data();
+    if (wanted) post_flag(call_, reader, flag);
+    __syncwarp();
+  }
+
+  const Job& job_;
+  const Plan& plan_;
+  Exchange& exchange_;
+  Call& call_;
+  const Census& census_;
+};
+
+}  // namespace jax_overlap::grouped

@@ -1,0 +1,70 @@
+// What the host knows of a grouped matmul's work. The rest depends on the routing, which only the
+// device sees.
+#pragma once
+
+#include "kernels/common/grouped.h"
+#include "kernels/fused/plan.h"
+#include "kernels/protocol/group.h"
+
+namespace jax_overlap::grouped {
+
+inline constexpr int kElementBytes = 2;
+inline constexpr int kTileColumns = kMaxTileStrips * kStripColumns;
+inline constexpr int kStepDepth = kStepBytes / kElementBytes;
+static_assert(kTileColumns * kElementBytes == kSliceBytes, "a warp moves a tile's row at once");
+
+// Movers take tokens and rows in chunks, one to a lane.
+inline constexpr int kChunk = 32;
+// One word tells which slices of a chunk of rows a dispatch has pulled.
+inline constexpr int kMostSlices = 32;
+
+// In Group::rows_done, each on a cache line of its own. The last is one for each tile column.
+enum Counter { kIndexClaimed = 0, kIndexDone = 32, kListed = 64, kTilesDone = 96 };
+
+// A dispatch stages its tokens in the workspace as they are. A combine puts its sum for every
+// rank's tokens there, [all tokens, n], without those that have no row here. A word for each
+// [slice, owner, chunk] follows, whose bits say which tokens have one.
+struct Plan {
+  Grouped kind;
+  int ranks;
+  u64 signature;
+  Divisor tokens;  // Of each rank.
+  int all_tokens, rows, experts, n, k;
+
+  // Tiles. A sweep takes one band of tile columns through all experts.
+  int columns;
+  int band_columns;
+  int band_pairs;  // Of blocks, which go through an expert's weight together.
+
+  // Transfers. A slice is a run of a token's bytes; in a combine, those of one tile column.
+  int row_bytes;
+  int slices, slice_bytes;
+  int chunks;      // Of each rank's tokens.
+  int pull_band;   // Dispatch: the chunks of rows that are pulled together, slice by slice.
+  int slot_shift;  // Combine: a token's sum has 2^this terms, one for each rank and then zeros.
+  int pullers;     // Warps that pull from the start.
+
+  // The scratch starts with `zeroed_words`, which the kernel clears.
+  int zeroed_words;
+  u64 products_at;  // Combine: the offset of the unsummed [rows, n].
+  u64 scratch_bytes;
+  u64 workspace_bytes;
+  u64 out_bytes;
+};
+
+struct Job {
+  Plan plan;
+  GroupedOperands operands;
+  Group* group;
+  Realignment realignment;
+};
+
+// Why the kernel cannot take `problem`, with the remedy, or nothing.
+std::string check_limits(const GroupedProblem& problem);
+
+// The fields that depend on neither the card nor the tuning. `problem` has passed check_limits().
+Plan outline(const GroupedProblem& problem);
+
+Plan make_plan(const GroupedProblem& problem, const Tuning& tuning, const Target& target);
+
+}  // namespace jax_overlap::grouped
