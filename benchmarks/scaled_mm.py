@@ -10,6 +10,7 @@ import argparse
 import dataclasses
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -25,24 +26,33 @@ from jax_overlap.bench import report
 _HOLD_CYCLES = 2_000_000
 
 
-def microseconds(shape: Shape, options: Options) -> float:
-    def noise(rows: int) -> torch.Tensor:
-        return torch.randn(rows, shape.k, device="cuda").to(torch.float8_e4m3fn)
-
-    x, ws = noise(shape.m), [noise(shape.n).T for _ in range(calls_per_burst(shape))]
-    x_scale = torch.rand(shape.k // 128, shape.m, device="cuda").T
-    w_scale = torch.rand(shape.n // 128, shape.k // 128, device="cuda").T
+def time_burst(burst: Callable[[], list[torch.Tensor]]) -> float:
+    """Microseconds for each of its results."""
+    options = Options()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     samples = []
     for _ in range(1 + options.rounds):
         time.sleep(options.pause_ms / 1e3)
         torch.cuda._sleep(_HOLD_CYCLES)
         start.record()
-        ys = [torch._scaled_mm(x, w, x_scale, w_scale, out_dtype=torch.bfloat16) for w in ws]
+        ys = burst()
         end.record()
         end.synchronize()
         samples.append(1e3 * start.elapsed_time(end) / len(ys))
     return statistics.median(samples[1:])
+
+
+def microseconds(shape: Shape) -> float:
+    def noise(rows: int) -> torch.Tensor:
+        return torch.randn(rows, shape.k, device="cuda").to(torch.float8_e4m3fn)
+
+    x, ws = noise(shape.m), [noise(shape.n).T for _ in range(calls_per_burst(shape))]
+    x_scale = torch.rand(shape.k // 128, shape.m, device="cuda").T
+    w_scale = torch.rand(shape.n // 128, shape.k // 128, device="cuda").T
+    scales = x_scale, w_scale
+    return time_burst(
+        lambda: [torch._scaled_mm(x, w, *scales, out_dtype=torch.bfloat16) for w in ws]
+    )
 
 
 def main() -> None:
@@ -52,7 +62,7 @@ def main() -> None:
     args = parser.parse_args()
     lines = []
     for shape in select(read_shapes(args.shapes), args.only):
-        us = microseconds(dataclasses.replace(shape, dtype=E4M3), Options())
+        us = microseconds(dataclasses.replace(shape, dtype=E4M3))
         lines.append([shape.name, report.microseconds(us), f"{shape.flops / us / 1e6:.0f}"])
     print(torch.cuda.get_device_name())
     report.print_table(["shape", "us", "TFLOP/s"], lines)

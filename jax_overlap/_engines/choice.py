@@ -51,12 +51,16 @@ def choose(requested: str, problem: Problem | Refusal, group: GroupInfo | Refusa
         return tuned
     if requested == "auto":
         return _choose_untuned(problem, group)
-    if refusal := ENGINES[requested].refusal(problem, group):
+    return insist_on(requested, ENGINES[requested].refusal(problem, group))
+
+
+def insist_on(engine: str, refusal: Refusal | None) -> Choice:
+    if refusal:
         raise ValueError(
-            f"engine={requested!r} cannot serve this call (engine='auto' would fall back): "
+            f"engine={engine!r} cannot serve this call (engine='auto' would fall back): "
             f"{refusal.reason}"
         )
-    return Choice(requested, f"engine={requested!r} was requested")
+    return Choice(engine, f"engine={engine!r} was requested")
 
 
 def _choose_tuned(

@@ -40,6 +40,12 @@ def nanoseconds(problem: Problem, group: GroupInfo) -> int:
     return _START_NS + round(max(_matmul_ns(problem, group), _transfer_ns(problem, group)))
 
 
+def grouped_nanoseconds(matmul: Problem, exchange: Problem | None, group: GroupInfo) -> int:
+    """A grouped matmul multiplies as one dense call does, and exchanges at most as another."""
+    transfer = _transfer_ns(exchange, group) if exchange else 0
+    return _START_NS + round(max(_matmul_ns(matmul, group), transfer))
+
+
 def in_turn_nanoseconds(problem: Problem, group: GroupInfo) -> int:
     """XLA's own path: a matmul that uses the whole card, and a collective."""
     return _COLLECTIVE_START_NS + round(_matmul_ns(problem, group) + _transfer_ns(problem, group))

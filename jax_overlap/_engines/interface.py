@@ -40,10 +40,12 @@ class Launch:
     scales: Sequence[jax.Array] = ()
 
     def mesh_position(self) -> jax.Array:
-        """This device's row-major index in the mesh. Axes of size 1 need not be manual."""
-        if self.position is not None:
-            return self.position
-        return lax.axis_index(tuple(name for name, size in self.group.mesh_shape if size > 1))
+        return mesh_position(self.group) if self.position is None else self.position
+
+
+def mesh_position(group: GroupInfo) -> jax.Array:
+    """This device's row-major index in the mesh. Axes of size 1 need not be manual."""
+    return lax.axis_index(tuple(name for name, size in group.mesh_shape if size > 1))
 
 
 class Engine(abc.ABC):

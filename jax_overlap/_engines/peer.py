@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +30,7 @@ def completed(tuning: Tuning, link: Link) -> dict[str, int]:
 
 
 class CustomCall(NamedTuple):
-    """Its operands are the device's position in the mesh, the xs, weights, biases and scales."""
+    """Its operands are the device's position in the mesh, then the problem's arrays."""
 
     target: str
     attributes: dict[str, Any]
@@ -37,6 +38,38 @@ class CustomCall(NamedTuple):
     """Results after the problem's own, which nothing reads. That makes XLA allocate them."""
     notes: dict[str, str]
     """Frontend attributes, for XLA itself."""
+
+    @classmethod
+    def of(
+        cls, target: str, attributes: dict[str, Any], scratch_bytes: int, nanoseconds: int
+    ) -> CustomCall:
+        return cls(
+            target,
+            attributes | {"traced": False},
+            [jax.ShapeDtypeStruct((scratch_bytes,), jnp.uint8)] * bool(scratch_bytes),
+            # XLA's scheduler would take the call for free, and hide no other collective behind it.
+            {"latency_metadata": str(nanoseconds)},
+        )
+
+    def trace(
+        self,
+        operands: Sequence[jax.Array],
+        results: Sequence[jax.ShapeDtypeStruct],
+        one_stream: bool,
+        events: tuple[int, ...] | None = None,
+    ) -> list[jax.Array]:
+        """Returns `results`, and then the engine's trace if `events` gives its shape."""
+        extension.register_handlers()
+        trace = [jax.ShapeDtypeStruct(events, jnp.uint32)] if events else []
+        with set_xla_metadata(**self.notes):
+            found = jax.ffi.ffi_call(self.target, [*results, *self.scratch, *trace])(
+                *operands, **self.attributes | {"traced": bool(events)}
+            )
+        kept = found[: len(results)]
+        if one_stream:  # XLA cannot compile a barrier on another stream.
+            # To write one result into a scan's stack in place, XLA would make the whole call twice.
+            kept = [jax.lax.optimization_barrier(y) for y in kept]
+        return [*kept, *found[len(results) + len(self.scratch) :]]
 
 
 class PeerEngine(Engine):
@@ -116,7 +149,7 @@ class PeerEngine(Engine):
             )
         if must_gain and (reason := self.futility(problem, group)):
             return Refusal(reason)
-        return of_group or _workspace_refusal(self.needs(problem).workspace_bytes, group)
+        return of_group or workspace_refusal(self.needs(problem).workspace_bytes, group)
 
     def target(self, group: GroupInfo, one_stream: bool) -> str:
         return self.targets[0]
@@ -128,35 +161,22 @@ class PeerEngine(Engine):
         self, group: GroupInfo, problem: Problem, tuning: Tuning, one_stream: bool = True
     ) -> CustomCall:
         knobs = completed(tuning, group.link) | ({} if group.packets else {"hop_bytes": -1})
-        scratch_bytes = self.needs(problem, knobs).scratch_bytes
-        return CustomCall(
+        return CustomCall.of(
             self.target(group, one_stream),
-            {"group": group.key, "tuning": knobs, "traced": False, **problem.attributes()},
-            [jax.ShapeDtypeStruct((scratch_bytes,), jnp.uint8)] * bool(scratch_bytes),
-            # XLA's scheduler would take the call for free, and hide no other collective behind it.
-            {"latency_metadata": str(cost.nanoseconds(problem, group))},
+            {"group": group.key, "tuning": knobs, **problem.attributes()},
+            self.needs(problem, knobs).scratch_bytes,
+            cost.nanoseconds(problem, group),
         )
 
     def launch(self, call: Launch) -> list[jax.Array]:
-        extension.register_handlers()
         custom = self.describe(call.group, call.problem, call.tuning, call.one_stream)
-        results, trace = call.problem.results(), []
-        if call.traced:
-            shape = self.trace_shape(call.group, call.problem, custom.attributes["tuning"])
-            trace.append(jax.ShapeDtypeStruct(shape, jnp.uint32))
+        tuning = custom.attributes["tuning"]
+        events = self.trace_shape(call.group, call.problem, tuning) if call.traced else None
         operands = [call.mesh_position(), *call.xs, *call.ws, *call.biases, *call.scales]
-        with set_xla_metadata(**custom.notes):
-            found = jax.ffi.ffi_call(custom.target, [*results, *custom.scratch, *trace])(
-                *operands, **custom.attributes | {"traced": call.traced}
-            )
-        kept = found[: len(results)]
-        if call.one_stream:  # XLA cannot compile a barrier on another stream.
-            # To write one result into a scan's stack in place, XLA would make the whole call twice.
-            kept = [jax.lax.optimization_barrier(y) for y in kept]
-        return [*kept, *found[len(results) + len(custom.scratch) :]]
+        return custom.trace(operands, call.problem.results(), call.one_stream, events)
 
 
-def _workspace_refusal(needed: int, group: GroupInfo) -> Refusal | None:
+def workspace_refusal(needed: int, group: GroupInfo) -> Refusal | None:
     if needed <= group.workspace_bytes:
         return None
     return Refusal(

@@ -20,7 +20,7 @@ from jax_overlap._base.state import GroupInfo
 from jax_overlap._measure import fp8, reference
 from jax_overlap._measure.results import FORWARD, Row, TraceKey
 from jax_overlap._measure.session import Lowerings, Options, Programs
-from jax_overlap._measure.shapes import Shape, UsageError
+from jax_overlap._measure.shapes import Shape, UsageError, require_dense
 from jax_overlap._measure.stopwatch import Burst, Stopwatch, calls_per_burst
 from jax_overlap._op import primitive
 from jax_overlap._op.op import collective_matmul
@@ -35,6 +35,7 @@ _WORKSPACE_SLACK = 1 << 20
 
 def ranks_cases(shapes: Sequence[Shape], engine: str, options: Options) -> list[RanksCase]:
     """Sets up a group for each rank count that divides the GPUs. All GPUs work in every case."""
+    require_dense(shapes)
     if share_a_card():
         raise UsageError(
             "these processes share a GPU and take turns on it, so their times would mean "

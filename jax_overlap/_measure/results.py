@@ -22,6 +22,7 @@ from jax_overlap._measure.shapes import DTYPES, Shape, UsageError
 FORWARD = "forward"
 BACKWARD = "backward"
 HIDDEN = "hidden"
+DW = "dw"
 MOST_EVENTS = 500_000
 
 _MOST_ROWS_BYTES = 128 << 20
@@ -98,6 +99,9 @@ class Row:
     """The default is the rate in files that lack the field."""
     load_s: float = 0.0
     scales: str = "none"
+    experts: int = 0
+    top_k: int = 0
+    split: str = ""
 
     @classmethod
     def of(cls, shape: Shape, **fields: Any) -> Row:

@@ -20,7 +20,7 @@ from jax_overlap._base.state import CallShape
 from jax_overlap._engines.collectives import COLLECTIVES
 from jax_overlap._engines.problem import Problem
 from jax_overlap._engines.scaling import FP8
-from jax_overlap._measure import files
+from jax_overlap._measure import files, routing
 from jax_overlap._measure.text import UsageError as UsageError
 from jax_overlap._measure.text import printable, say
 
@@ -28,7 +28,10 @@ BUILT_IN = Path(__file__).with_name("shapes.csv")
 DTYPES = ("bfloat16", "float16", *FP8)
 ELEMENT_BYTES = 2
 """Of a result."""
+RAGGED_GATHER, RAGGED_SCATTER = RAGGED = "all_gather_ragged_dot", "ragged_dot_reduce_scatter"
 
+_KNOWN = (*COLLECTIVES, *RAGGED)
+_MOST_LOGITS = 1 << 26
 _COLUMNS = ("name", "collective", "ranks", "m", "n", "k")
 _PLUS = re.compile(r"(?<=\d)\s*\+\s*(?=\d)")
 _DELIMITERS = ",;\t|"
@@ -58,6 +61,18 @@ class Shape:
     dtype: str = DTYPES[0]
     """Of x. Beside FP8 the weights are E4M3, and the results bfloat16."""
     scales: str = "none"
+    experts: int = 0
+    """In a grouped matmul: those of all ranks. `m` then counts all ranks' tokens."""
+    top_k: int = 0
+    split: str = ""
+
+    @property
+    def routing(self) -> routing.Routing:
+        return routing.draw(self.ranks, self.m, self.experts, self.top_k, self.split)
+
+    @property
+    def gemm_rows(self) -> int:
+        return len(self.routing.rows) if self.experts else self.m
 
     @property
     def fp8(self) -> bool:
@@ -69,7 +84,7 @@ class Shape:
 
     @property
     def flops(self) -> int:
-        return 2 * self.m * self.n * self.k
+        return 2 * self.gemm_rows * self.n * self.k
 
     @property
     def payload_bytes(self) -> int:
@@ -79,6 +94,10 @@ class Shape:
     @property
     def link_bytes(self) -> int:
         """The least that a rank must receive."""
+        if self.experts:
+            gathers = self.collective == RAGGED_GATHER
+            token_bytes = (self.k if gathers else self.n) * ELEMENT_BYTES
+            return self.routing.remote_tokens(gathers) * token_bytes
         return COLLECTIVES[self.collective].link_bytes(self.payload_bytes, self.ranks)
 
     @property
@@ -133,6 +152,14 @@ def select(shapes: Sequence[Shape], patterns: Sequence[str]) -> list[Shape]:
     return [s for s in shapes if any(matches(p, s.name, s.category) for p in patterns or ["*"])]
 
 
+def require_dense(shapes: Sequence[Shape]) -> None:
+    if grouped := [shape.name for shape in shapes if shape.experts]:
+        raise UsageError(
+            "grouped matmuls are timed on the mirror rig alone, and not tuned; run `jax-overlap "
+            f"bench --link card`, or leave out {_listed(grouped)} with --only"
+        )
+
+
 def _listed(words: Sequence[str]) -> str:
     more = f" and {len(words) - _MOST_LISTED} more" * (len(words) > _MOST_LISTED)
     return printable(", ".join(words[:_MOST_LISTED])) + more
@@ -166,7 +193,7 @@ def _records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     for start, end, cells in _rows(path, lines, delimiter, header_end):
         record = dict(zip(header, cells, strict=False))
         if _is_marked(cells[0]):
-            is_shape = _collective(record.get("collective", "")) in COLLECTIVES
+            is_shape = _collective(record.get("collective", "")) in _KNOWN
             # Before a size, as in #4096, the mark can only start a comment.
             is_text = header[0] not in _COLUMNS[1:] and re.match(r'\s*"|\s*#\d+\b', lines[start])
             if not (is_shape and is_text):
@@ -239,14 +266,12 @@ def _parse(cells: dict[str, str], separators: set[str]) -> Shape:
     if empty := [column for column in _COLUMNS if not cells.get(column)]:
         raise ValueError(f"no value for {', '.join(empty)}; fill it in or remove the row")
     collective = _collective(cells["collective"])
-    if collective not in COLLECTIVES:
-        raise ValueError(
-            f"collective is {cells['collective']!r}; write one of {', '.join(COLLECTIVES)}"
-        )
+    if collective not in _KNOWN:
+        raise ValueError(f"collective is {cells['collective']!r}; write one of {', '.join(_KNOWN)}")
     ranks, m, k = (_count(column, cells[column], separators) for column in ("ranks", "m", "k"))
     ns = tuple(_count("n", term, separators) for term in _PLUS.split(cells["n"]))
     parts = ns if len(ns) > 1 else ()
-    if parts and not COLLECTIVES[collective].gathers:
+    if parts and collective != "all_gather":
         raise ValueError(
             f"n is {cells['n']!r}, and only an all_gather takes several weights; write one number"
         )
@@ -259,7 +284,28 @@ def _parse(cells: dict[str, str], separators: set[str]) -> Shape:
             f"{collective} needs m ({m}), which counts all ranks' rows, to divide by "
             f"ranks ({ranks}); pad it"
         )
-    return Shape(cells["name"], collective, ranks, m, sum(ns), k, cells.get("class", ""), parts)
+    shape = Shape(cells["name"], collective, ranks, m, sum(ns), k, cells.get("class", ""), parts)
+    return _with_experts(shape, cells, separators) if collective in RAGGED else shape
+
+
+def _with_experts(shape: Shape, cells: dict[str, str], separators: set[str]) -> Shape:
+    if empty := [column for column in ("experts", "top_k", "split") if not cells.get(column)]:
+        raise ValueError(f"{shape.collective} needs a value for {', '.join(empty)}; fill it in")
+    experts, top_k = (_count(column, cells[column], separators) for column in ("experts", "top_k"))
+    if (split := cells["split"].lower()) not in routing.SPLITS:
+        raise ValueError(f"split is {cells['split']!r}; write {' or '.join(routing.SPLITS)}")
+    if top_k > experts:
+        raise ValueError(f"top_k is {top_k}, and there are only {experts} experts; lower it")
+    if split == "experts" and experts % shape.ranks:
+        raise ValueError(
+            f"{experts} experts do not divide among {shape.ranks} ranks; split the features"
+        )
+    if shape.m * max(experts, shape.ranks) > _MOST_LOGITS:
+        raise ValueError(
+            f"m times the experts, or the ranks, is over the limit of {_MOST_LOGITS:,}; lower one"
+        )
+    category = shape.category or shape.collective
+    return dataclasses.replace(shape, category=category, experts=experts, top_k=top_k, split=split)
 
 
 def _count(column: str, cell: str, separators: set[str]) -> int:

@@ -35,7 +35,8 @@ _BYTES_PER_SECOND = 3e12
 
 
 def calls_per_burst(shape: Shape) -> int:
-    elements = shape.m * shape.k + shape.k * shape.n + shape.m * shape.n
+    weights = len(shape.routing.sizes) if shape.experts else 1
+    elements = shape.gemm_rows * (shape.k + shape.n) + weights * shape.k * shape.n
     seconds = max(shape.flops / _FLOPS_PER_SECOND, elements * ELEMENT_BYTES / _BYTES_PER_SECOND)
     seconds /= 2 if shape.fp8 else 1
     return min(max(round(_BURST_SECONDS / seconds), 1), _MOST_CALLS)

@@ -9,18 +9,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
 from jax_overlap._base import varying
 from jax_overlap._base.axes import describe_axes
 from jax_overlap._engines import choice
-from jax_overlap._engines.registry import FALLBACK, ON_PEERS
+from jax_overlap._engines.grouped import GroupedProblem, Kind
+from jax_overlap._moe import matmul
 from jax_overlap._moe.routing import Routing
 from jax_overlap._op import checkpoint, explain
 from jax_overlap._op.arguments import as_array, as_integer, resolve_axes
 
-_NO_KERNEL = "no engine of ours has a grouped matmul"
+_Routing = tuple[jax.Array, jax.Array]
+"""The rows and the group sizes, as the user gave them."""
 
 
 def all_gather_ragged_dot(
@@ -44,15 +45,17 @@ def all_gather_ragged_dot(
         rows: int32. For each row of the result, sorted by expert, its token in the gathered `x`.
         group_sizes: int32. The rows of each expert.
         axis_name: The mesh axis, or a tuple of them, major first.
-        engine: `"auto"` or `"xla"`.
+        engine: `"auto"` and `"xla"` take that expression. `"fused"` takes our kernel, which has
+            not run on a GPU yet. There, bad routing also fails the peer group.
 
     Returns:
         `[len(rows), N]`.
     """
     name = "all_gather_ragged_dot"
-    form = _Form.checked(name, axis_name, engine)
+    choice.check_name(engine)
+    axes = resolve_axes(axis_name, name)
     x, w = _operands("x", x, w)
-    routing = _routing(rows, group_sizes, len(w), len(x) * form.ranks)
+    form, routing = _Form(*axes, engine, len(x)), _routing(rows, group_sizes, len(w))
     if repeated := varying.repeated(x, form.axes):
         raise ValueError(
             f"{name} needs x to vary over {describe_axes(repeated)}, but it is the "
@@ -89,16 +92,17 @@ def ragged_dot_reduce_scatter(
         `[tokens, N]`, in the dtype of the product.
     """
     name = "ragged_dot_reduce_scatter"
-    form = _Form.checked(name, axis_name, engine)
+    choice.check_name(engine)
+    axes = resolve_axes(axis_name, name)
     h, w = _operands("h", h, w)
     if (tokens := as_integer("tokens", tokens)) < 0:
         raise ValueError(f"tokens={tokens} is negative; pass how many tokens each rank owns")
-    routing = _routing(rows, group_sizes, len(w), tokens * form.ranks)
+    form, routing = _Form(*axes, engine, tokens), _routing(rows, group_sizes, len(w))
     gates = jnp.ones(len(h)) if gates is None else as_array("gates", gates)
     for label, shape in ("h", h.shape[:1]), ("gates", gates.shape):
-        if shape != routing.rows.shape:
+        if shape != routing[0].shape:
             raise ValueError(
-                f"rows has the shape {routing.rows.shape} on this device, and {label} has "
+                f"rows has the shape {routing[0].shape} on this device, and {label} has "
                 f"{shape}; give {label} one entry for each row"
             )
     with jax.named_scope(name):
@@ -110,42 +114,44 @@ def ragged_dot_reduce_scatter(
 class _Form:
     axes: tuple[Any, ...]
     ranks: int
-    reason: str
+    engine: str
+    tokens: int
+    """Of each rank."""
+    transposed: bool = False
+    """The weight is stored `[experts, N, K]`."""
 
-    @classmethod
-    def checked(cls, name: str, axis_name: Any, engine: str) -> _Form:
-        choice.check_name(engine)
-        if engine in ON_PEERS:
-            raise ValueError(
-                f"engine={engine!r} cannot serve {name}: {_NO_KERNEL}; pass engine='auto'"
-            )
-        reason = _NO_KERNEL if engine == "auto" else f"engine={engine!r} was requested"
-        return cls(*resolve_axes(axis_name, name), reason)
+    @property
+    def flipped(self) -> _Form:
+        return dataclasses.replace(self, transposed=not self.transposed)
 
     def alike(self, *operands: Any) -> Any:
         """Makes them vary over the same axes, which is where their gradients are summed."""
         axes = varying.of(*jax.tree.leaves(operands)) | varying.manual(self.axes)
         return jax.tree.map(lambda operand: varying.cast(operand, axes), operands)
 
-    def gather(self, x: jax.Array) -> jax.Array:
-        return lax.all_gather(x, self.axes, tiled=True)
-
-    def multiply(self, collective: str, x: jax.Array, w: jax.Array, routing: Routing) -> jax.Array:
-        experts, k, n = w.shape
-        explanation = explain.Explanation(
-            collective,
-            self.axes,
+    def run(
+        self, kind: Kind, x: jax.Array, w: jax.Array, routing: _Routing, *gates: jax.Array
+    ) -> list[jax.Array]:
+        rows, experts = (each.shape[0] for each in routing)
+        transposed = self.transposed and w.ndim == 3
+        sizes = (
             self.ranks,
-            len(x),
-            (n,),
-            k,
-            x.dtype.name,
-            FALLBACK.name,
-            explain.with_note(explain.current_note(), self.reason),
-            experts=experts,
-            tokens=routing.tokens,
+            self.tokens,
+            rows,
+            experts,
+            w.shape[-2 if transposed else -1],
+            x.shape[1],
         )
-        return explain.mark(routing.multiply(x, w), explanation)
+        problem = GroupedProblem(kind, x.dtype.name, transposed, *sizes)
+        return matmul.run(problem, self.axes, self.engine, x, w, *routing, *gates)
+
+    def weight_gradient(
+        self, by_token: jax.Array, by_row: jax.Array, routing: _Routing, tokens_enter: bool
+    ) -> jax.Array:
+        """Of a matmul whose input is the tokens and whose result is the rows, or the reverse."""
+        if tokens_enter != self.transposed:
+            return self.run("tokens_by_rows", by_token, by_row, routing)[0]
+        return self.run("rows_by_tokens", by_row, by_token, routing)[0]
 
 
 def _operands(name: str, x: Any, w: Any) -> tuple[jax.Array, jax.Array]:
@@ -160,7 +166,7 @@ def _operands(name: str, x: Any, w: Any) -> tuple[jax.Array, jax.Array]:
     return x.astype(dtype), w.astype(dtype)
 
 
-def _routing(rows: Any, group_sizes: Any, experts: int, tokens: int) -> Routing:
+def _routing(rows: Any, group_sizes: Any, experts: int) -> _Routing:
     found = {"rows": as_array("rows", rows), "group_sizes": as_array("group_sizes", group_sizes)}
     for name, value in found.items():
         if value.dtype not in (jnp.int32, jnp.int64) or value.ndim != 1:
@@ -173,44 +179,39 @@ def _routing(rows: Any, group_sizes: Any, experts: int, tokens: int) -> Routing:
             f"group_sizes has {len(found['group_sizes'])} entries on this device, and w has "
             f"{experts} experts; count the rows of this rank's experts alone"
         )
-    return Routing.checked(found["rows"], found["group_sizes"], tokens)
+    return found["rows"], found["group_sizes"]
 
 
 def _sum_dtype(x: jax.Array) -> Any:
     return jnp.float64 if x.dtype == jnp.float64 else jnp.float32
 
 
-def _scale(gates: jax.Array, rows: jax.Array) -> jax.Array:
-    return gates[:, None] * rows.astype(gates.dtype)
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _dispatch(form: _Form, x: jax.Array, w: jax.Array, routing: Routing) -> jax.Array:
+def _dispatch(form: _Form, x: jax.Array, w: jax.Array, routing: _Routing) -> jax.Array:
     return _dispatch_forward(form, x, w, routing)[0]
 
 
 def _dispatch_forward(
-    form: _Form, x: jax.Array, w: jax.Array, routing: Routing
+    form: _Form, x: jax.Array, w: jax.Array, routing: _Routing
 ) -> tuple[jax.Array, Any]:
     # Its rows are not kept, since they hold each token once for each of its experts.
-    gathered = checkpoint.saveable(form.gather(x))
-    return form.multiply("all_gather", routing.take(gathered), w, routing), (gathered, w, routing)
+    y, gathered = form.run("dispatch", x, w, routing)
+    return y, (checkpoint.saveable(gathered), w, routing)
 
 
 def _dispatch_backward(form: _Form, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
     gathered, w, routing = saved
     gates = jnp.ones(len(dy), _sum_dtype(dy))
     with explain.note("a derivative"):
-        dx = _combine(form, *form.alike(dy, w.mT, gates, routing))
-    return dx, routing.outer_products(routing.take(gathered), dy), None
+        dx = _combine(form.flipped, *form.alike(dy, w, gates, routing))
+        return dx, form.weight_gradient(gathered, dy, routing, tokens_enter=True), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _combine(
-    form: _Form, h: jax.Array, w: jax.Array, gates: jax.Array, routing: Routing
+    form: _Form, h: jax.Array, w: jax.Array, gates: jax.Array, routing: _Routing
 ) -> jax.Array:
-    partial = routing.add(_scale(gates, form.multiply("reduce_scatter", h, w, routing)))
-    return lax.psum_scatter(partial.astype(h.dtype), form.axes, tiled=True)
+    return form.run("combine", h, w, routing, gates)[0]
 
 
 def _combine_forward(form: _Form, *operands: Any) -> tuple[jax.Array, Any]:
@@ -219,12 +220,14 @@ def _combine_forward(form: _Form, *operands: Any) -> tuple[jax.Array, Any]:
 
 def _combine_backward(form: _Form, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
     h, w, gates, routing = saved
+    checked = Routing.checked(routing[0], routing[1], form.ranks * form.tokens)
+    h, gates = map(checked.without_padding, (h, gates))
     with explain.note("a derivative"):
-        ungated, (gathered, *_) = _dispatch_forward(form, dy, w.mT, routing)
-    h, gates = routing.without_padding(h), routing.without_padding(gates)
-    dw = routing.outer_products(_scale(gates, h).astype(h.dtype), routing.take(gathered))
+        ungated, gathered = form.flipped.run("dispatch", dy, w, routing)
+        gated = matmul.scale(gates, h).astype(h.dtype)
+        dw = form.weight_gradient(gathered, gated, routing, tokens_enter=False)
     dgates = (h.astype(gates.dtype) * ungated.astype(gates.dtype)).sum(1)
-    return _scale(gates, ungated).astype(h.dtype), dw, dgates, None
+    return matmul.scale(gates, ungated).astype(h.dtype), dw, dgates, None
 
 
 _dispatch.defvjp(_dispatch_forward, _dispatch_backward)

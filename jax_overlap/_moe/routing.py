@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +11,6 @@ from jax import lax
 _OVER_ROWS = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass, data_fields=("rows", "sizes", "bad"), meta_fields=("tokens",)
-)
 @dataclasses.dataclass(frozen=True)
 class Routing:
     """Safe to follow, whatever it was made from."""

@@ -31,7 +31,7 @@ class Results(NamedTuple):
 def run(call: Call, engine: str) -> Results:
     if reason := _nothing_to_exchange(call):
         return _run_on_xla(call, reason)
-    group = _find_group(call.axes)
+    group = find_group(call.axes)
     chosen = choice.choose(engine, _problem(call), group)
     if chosen.on_peers:
         assert isinstance(group, GroupInfo)
@@ -52,7 +52,7 @@ def _nothing_to_exchange(call: Call) -> str | None:
     return None
 
 
-def _find_group(axes: tuple[Any, ...]) -> GroupInfo | Refusal:
+def find_group(axes: tuple[Any, ...]) -> GroupInfo | Refusal:
     mesh = jax.sharding.get_abstract_mesh()
     if not set(axes) <= set(mesh.manual_axes):
         return Refusal(

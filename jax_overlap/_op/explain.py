@@ -18,6 +18,7 @@ from jax_overlap._base.axes import describe_axes
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import registry
 from jax_overlap._engines.collectives import COLLECTIVES
+from jax_overlap._engines.grouped import GroupedProblem
 from jax_overlap._engines.scaling import is_fp8
 from jax_overlap._op import primitive
 from jax_overlap._op.program import Program
@@ -115,21 +116,45 @@ def _explain_node(node: Node, repeats: int) -> Explanation | None:
     if engine is None:
         return None
     call = report.attributes_in(node.config.decode())
-    reason = report.reason_in(node)
+    axes, reason = GroupInfo.axes_in(call["group"]), report.reason_in(node)
+    reason = f"rewritten; {reason}" if reason else "the program makes this call itself"
+    if "grouped" in call:
+        problem = GroupedProblem(
+            *(call[field.name] for field in dataclasses.fields(GroupedProblem))
+        )
+        return dataclasses.replace(of_grouped(problem, axes, engine, reason), repeats=repeats)
     shards = 1 if call["hidden"] else COLLECTIVES[call["collective"]].shards(call["ranks"])
     return Explanation(
         call["collective"],
-        GroupInfo.axes_in(call["group"]),
+        axes,
         call["ranks"],
         call["outer"] * call["rows"] * shards,
         call["n"],
         sum(call["k"]),
         call["x_dtype"],
         engine,
-        f"rewritten; {reason}" if reason else "the program makes this call itself",
+        reason,
         repeats,
         call["hidden"],
         call["out_dtype"] == "float32" != call["x_dtype"],
+    )
+
+
+def of_grouped(
+    problem: GroupedProblem, axes: tuple[str, ...], engine: str, reason: str
+) -> Explanation:
+    return Explanation(
+        problem.collective,
+        axes,
+        problem.ranks,
+        problem.rows,
+        (problem.n,),
+        problem.k,
+        problem.dtype,
+        engine,
+        reason,
+        experts=problem.experts,
+        tokens=problem.all_tokens,
     )
 
 
@@ -166,7 +191,7 @@ def with_note(text: str, reason: str) -> str:
 
 
 def mark(result: jax.Array, explanation: Explanation) -> jax.Array:
-    """Records a call on the `xla` engine, which would otherwise look like any other matmul."""
+    """Records a call whose engine is settled. On `xla` it would look like any other matmul."""
     return _mark_p.bind(result, explanation=explanation)
 
 

@@ -41,32 +41,33 @@ def current() -> Program:
     return _current.value or Program()
 
 
+_watched: set[Primitive] = set()
+
+
 def watch(primitive: Primitive) -> None:
-    """From now on, `current()` describes each program that lowers `primitive`.
-
-    Programs for a mesh whose group has `rewrite` are marked for that pass.
-    """
-
-    def wrapper(jaxpr: Jaxpr, devices: Sequence[Any] | None, lower: Callable[[], Any]) -> None:
-        ids = None if devices is None else tuple(device.id for device in devices)
-        one_stream = _on_one_stream(jaxpr, primitive, {}) if state.live() else None
-        rewritten = [group for group in state.live() if group.rewrite and ids in group.meshes]
-        if not devices or devices[0].platform not in ("gpu", "cuda"):
-            rewritten = []
-        if one_stream is None and not rewritten:
-            lower()
-            return
-        with _current(Program(ids, one_stream is not False)):
-            module = lower()
-        if rewritten:
-            compat.set_frontend_attribute(module, hook.MARK, hook.mark_for(rewritten))
-
-    compat.around_lowering(wrapper)
+    """From now on, `current()` describes each program that lowers `primitive`."""
+    if not _watched:
+        compat.around_lowering(_lower_program)
+    _watched.add(primitive)
 
 
-def _on_one_stream(
-    jaxpr: Jaxpr, primitive: Primitive, known: dict[int, bool | None]
-) -> bool | None:
+def _lower_program(jaxpr: Jaxpr, devices: Sequence[Any] | None, lower: Callable[[], Any]) -> None:
+    """Programs for a mesh whose group has `rewrite` are marked for that pass."""
+    ids = None if devices is None else tuple(device.id for device in devices)
+    one_stream = _on_one_stream(jaxpr, {}) if state.live() else None
+    rewritten = [group for group in state.live() if group.rewrite and ids in group.meshes]
+    if not devices or devices[0].platform not in ("gpu", "cuda"):
+        rewritten = []
+    if one_stream is None and not rewritten:
+        lower()
+        return
+    with _current(Program(ids, one_stream is not False)):
+        module = lower()
+    if rewritten:
+        compat.set_frontend_attribute(module, hook.MARK, hook.mark_for(rewritten))
+
+
+def _on_one_stream(jaxpr: Jaxpr, known: dict[int, bool | None]) -> bool | None:
     """None if `jaxpr` holds no call.
 
     Two calls of a group must never run at once. Our handlers order launches on different streams,
@@ -75,8 +76,8 @@ def _on_one_stream(
     if id(jaxpr) not in known:
         verdicts = []
         for eqn in jaxpr.eqns:
-            inner = [_on_one_stream(j, primitive, known) for j in jaxprs_in_params(eqn.params)]
-            found = [v for v in inner if v is not None] + [True] * (eqn.primitive is primitive)
+            inner = [_on_one_stream(j, known) for j in jaxprs_in_params(eqn.params)]
+            found = [v for v in inner if v is not None] + [True] * (eqn.primitive in _watched)
             if found:
                 verdicts.append(all(found) and not compat.has_own_stream(eqn))
         known[id(jaxpr)] = all(verdicts) if verdicts else None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich.cells import cell_len
 
-from jax_overlap._measure.results import BACKWARD, FORWARD, HIDDEN, Row
+from jax_overlap._measure.results import BACKWARD, DW, FORWARD, HIDDEN, Row
 from jax_overlap._measure.shapes import matches
 from jax_overlap._measure.text import printable, say
 
@@ -70,7 +70,7 @@ def print_problems(rows: Sequence[Row]) -> None:
         late = grouped((row for row in rows if row.host_late), lambda row: ", ".join(row.host_late))
         for which, group in late.items():
             say(f"  {which}: {_places(group)}")
-    if any(not row.crosses_link for row in rows):
+    if any(not row.crosses_link and row.variant != DW for row in rows):
         say("\n- A small all-reduce's packets land in the mirror's own inbox: they cross no pcie.")
     failed = grouped((row for row in rows if row.error), lambda row: row.error or "")
     for error, group in failed.items():
@@ -128,8 +128,8 @@ def _cells(row: Row) -> list[str]:
 
 
 def _means(rows: Sequence[Row]) -> Iterator[list[str]]:
-    forward = (row for row in rows if row.variant == FORWARD)
-    for place, of_link in grouped(forward, lambda row: f"{row.engine}, {row.link}").items():
+    summed = (row for row in rows if row.variant in (FORWARD, DW))
+    for place, of_link in grouped(summed, lambda row: f"{row.engine}, {row.link}").items():
         groups = grouped(of_link, _class)
         for patterns, links in _SELECTIONS.items():
             groups[patterns] = [
@@ -144,7 +144,7 @@ def _means(rows: Sequence[Row]) -> Iterator[list[str]]:
 
 
 def _class(row: Row) -> str:
-    return row.category or "no class"
+    return DW if row.variant == DW else row.category or "no class"
 
 
 def _summary(rows: Sequence[Row]) -> Iterator[str]:

@@ -38,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--backward",
         action="store_true",
-        help="also time each shape with a transposed weight and its gathered x kept",
+        help="also time each shape with a transposed weight and its gathered x kept, "
+        "and the dw of a grouped matmul",
     )
     add(
         "--hidden",

@@ -18,7 +18,7 @@ import jax
 from jax_overlap._engines import cache
 from jax_overlap._measure import arguments, session
 from jax_overlap._measure.results import Timing
-from jax_overlap._measure.shapes import UsageError, select
+from jax_overlap._measure.shapes import UsageError, require_dense, select
 from jax_overlap._measure.text import printable, say
 from jax_overlap._peers import machine
 from jax_overlap._tuning import contest, rigs
@@ -57,7 +57,8 @@ def run(args: argparse.Namespace) -> int:
 def _prepare(
     args: argparse.Namespace,
 ) -> tuple[session.Options, contextlib.AbstractContextManager[list[rigs.Contest]]]:
-    jobs = contest.jobs_for(select(arguments.shapes(args), args.only), args.backward)
+    require_dense(shapes := select(arguments.shapes(args), args.only))
+    jobs = contest.jobs_for(shapes, args.backward)
     if args.rounds < contest.LEAST_ROUNDS:
         raise UsageError(
             f"--rounds {args.rounds} is too few to tell a gain from noise; pass "

@@ -50,6 +50,12 @@ def test_multihost_with_4_processes():
     check_multihost(printed, 4, "fused")
 
 
+def test_the_mixture_of_experts_trains_on_the_grouped_kernels():
+    arguments = "--split", "experts", "--steps", 4, "--engine", "fused"
+    printed = run_on_double("fused", 2, "train_moe", *arguments)
+    assert float(re.search(r"largest difference ([\d.]+)%", printed)[1]) < 1
+
+
 def test_float32_decoding_on_the_pipelined_engine_gives_the_tokens_of_the_xla_engine(tmp_path):
     folder = write_random_checkpoint(tmp_path)
     options = "--model", folder, "--dtype", "float32", "--tokens", 32, "--no-stop", "--json"

@@ -42,6 +42,7 @@ class Rig:
         """The engine "host" is the pipelined one, through host memory."""
         self.transport, engine = ("host", "pipelined") if engine == "host" else ("peer", engine)
         self.name, self.engine, self.figures, self.failures = name, engine, {}, []
+        self.expected_fault = None
         self.rng = np.random.default_rng(zlib.crc32(name.encode()))
 
     def meet(self, label):
@@ -65,7 +66,7 @@ class Rig:
                 timeout_s=TIMEOUT_S,
                 transport=self.transport,
             )
-        with group:
+        with self.checking_faults(), group:
             self.expect(create.called, f"the calls are not numbered from {first_sequence}")
             self.expect((group._info.link == "host") == (self.transport == "host"), repr(group))
             self.expect(group._info.packets, "the proof of packets failed")
@@ -74,6 +75,17 @@ class Rig:
             yield
             intact = [endpoint.guards_intact() for endpoint in group._endpoints]
             self.expect(intact == [True], f"the guard bytes around the workspace: {intact}")
+
+    @contextlib.contextmanager
+    def checking_faults(self):
+        """A case may set `expected_fault` to a part of the message that its group ends with."""
+        try:
+            yield
+        except jax_overlap.PeerError as error:
+            if not self.expected_fault or self.expected_fault not in str(error):
+                raise
+        else:
+            self.expect(not self.expected_fault, f"no fault said {self.expected_fault!r}")
 
     def integers(self, shape):
         return small_integers(self.rng, shape)
@@ -116,10 +128,14 @@ class Rig:
     def count(self, figure, amount):
         self.figures[figure] = self.figures.get(figure, 0) + amount
 
-    def expect_exact(self, label, found, expected, most=256):
+    def expect_exact(self, label, found, expected, most=256, may_be_zero=False):
         """Compares this rank's part of each array with the same part of a global reference."""
+        assert all(map(np.any, jax.tree.leaves(expected))), f"{label}: the data is all zero"
         for path, ours, theirs in local_parts(found, expected):
-            assert 0 < np.abs(theirs).max() <= most, f"{label}{path}: the data proves nothing"
+            largest = np.abs(theirs).max()
+            assert (largest > 0 or may_be_zero) and largest <= most, (
+                f"{label}{path}: the data proves nothing"
+            )
             wrong = np.argwhere(ours != theirs)
             self.count("values_checked", ours.size)
             if len(wrong):

@@ -71,6 +71,14 @@ def test_200_steps_with_each_fp8_recipe_stay_within_3_percent_of_bfloat16():
         assert len(stock) == 200 and difference <= 0.03
 
 
+@pytest.mark.parametrize("split", ["features", "experts"])
+def test_200_steps_of_experts_on_the_fused_engine_stay_within_1_percent_of_plain_jax(split):
+    arguments = "--split", split, "--engine", "fused"
+    printed = launch(EXAMPLES / "train_moe.py", 2, *arguments, gpu=True, timeout_s=120).stdout[0]
+    print(printed)
+    assert 0 < float(re.search(r"largest difference ([\d.]+)%", printed)[1]) < 1
+
+
 def test_multihost_with_4_processes(training):
     printed = training.results("several_hosts")
     assert all(printed), training.output

@@ -65,14 +65,19 @@ def test_an_absent_or_mismatched_rank_leaves_only_nan(calls_passed, engines):
     assert calls_passed(engines, "faults") == 24
 
 
+def test_grouped_matmuls_are_exact_and_pull_each_needed_token_once(calls_passed):
+    assert calls_passed("fused", "experts") == 320
+
+
 @pytest.mark.long
 def test_a_soak_of_a_million_calls_keeps_memory_flat(calls_passed):
     assert calls_passed("fused", "soak") == 1_000_000
 
 
 @pytest.mark.parametrize("tool", ["memcheck", long("synccheck")])
-def test_compute_sanitizer_finds_nothing_on_the_mirror(calls_passed, tool):
+@pytest.mark.parametrize(("scenario", "calls"), [("mirror", 18), ("experts-mirror", 12)])
+def test_compute_sanitizer_finds_nothing_on_the_mirror(calls_passed, tool, scenario, calls):
     sanitizer = shutil.which("compute-sanitizer")
     assert sanitizer, "compute-sanitizer is not on the PATH; it comes with the CUDA toolkit"
     under = [sanitizer, "--tool", tool, "--error-exitcode", "1"]
-    assert calls_passed("fused", "mirror", under) == 18
+    assert calls_passed("fused", scenario, under) == calls

@@ -36,3 +36,19 @@ def test_every_form_of_fp8_is_exact_on_the_cuda_double():
     )
     for case in cases:
         report.check(case)
+
+
+@pytest.mark.skipif(bool(extension.missing()), reason="this is a build without CUDA")
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("ranks", "names"),
+    [(2, ["exact", "accuracy", "bad_sizes"]), (4, ["skewed", "bad_row"])],
+    ids=["2-ranks", "4-ranks"],
+)
+def test_the_grouped_kernels_pass_their_number_cases_on_the_emulated_card(ranks, names):
+    cases = [f"fused-experts_{name}" for name in names]
+    env = {"CUDA_DOUBLE": cuda_double.build(), "NUMBERS_TIMEOUT_S": 120}
+    report = run_worker(ranks, cases, gpu=False, timeout_s=600, env=env)
+    print(report.summary())
+    for case in cases:
+        report.check(case)

@@ -160,7 +160,7 @@ def test_explain_lists_each_call_and_its_derivative():
     forward, backward = trace(gradient, (TOKENS, K), (5, K, N), (ROWS + 8,), (5,))
     assert str(forward) == (
         "all_gather over 'tp' (size 4), bfloat16, 5 experts on 12 tokens, m=20 n=4 k=8: xla "
-        "(no engine of ours has a grouped matmul)"
+        "(the grouped kernel has not run on a GPU yet, so only engine='fused' takes it)"
     )
     assert (backward.collective, backward.n, backward.k) == ("reduce_scatter", (K,), N)
     assert backward.reason.startswith("a derivative")
@@ -178,7 +178,12 @@ X, H, W, BY_ROW, SIZES = (TOKENS, K), (ROWS, K), (5, K, N), (ROWS,), (5,)
         (dispatch, [X, W, (BY_ROW, jnp.float32), SIZES], "rows is float32.*vector of int32"),
         (dispatch, [X, W, BY_ROW, (20,)], "group_sizes has 20 entries.*5 experts"),
         (dispatch, [(X, jnp.int8), (W, jnp.int8), BY_ROW, SIZES], "floating-point"),
-        (functools.partial(dispatch, engine="fused"), [X, W, BY_ROW, SIZES], "pass engine='auto'"),
+        (
+            functools.partial(dispatch, engine="fused"),
+            [X, W, BY_ROW, SIZES],
+            "no peer group is open",
+        ),
+        (functools.partial(dispatch, engine="pipelined"), [X, W, BY_ROW, SIZES], "only the fused"),
         (functools.partial(dispatch, engine="fast"), [X, W, BY_ROW, SIZES], "is unknown"),
         (lambda x, *rest: dispatch(jnp.ones(X), *rest), [X, W, BY_ROW, SIZES], "x to vary over"),
         (combine, [X, W, BY_ROW, BY_ROW, SIZES], "give h one entry for each row"),

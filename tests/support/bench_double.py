@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 from jax.experimental import io_callback
 
+import bench_double_grouped
 from jax_overlap._base import extension
 from jax_overlap._measure import native
 
@@ -98,13 +99,15 @@ class Double:
             device_facts=lambda device: types.SimpleNamespace(uuid=f"GPU-{device}"),
             tiles_ns=lambda *_: 0.0,
             trace_events=lambda *_: 9,
+            grouped_refusal=lambda problem: "",
+            grouped_needs=bench_double_grouped.needs,
         )
         monkeypatch.setattr(extension, "load", lambda: module)
         monkeypatch.setattr(extension, "register_handlers", lambda: None)
         monkeypatch.setattr(native, "load", lambda: rig)
         monkeypatch.setattr(native, "require_gpu", lambda: None)
         monkeypatch.setattr(jax.ffi, "ffi_call", self._ffi_call)
-        monkeypatch.setattr("jax_overlap._measure.mirror_case._dots", self._dots)
+        monkeypatch.setattr("jax_overlap._measure.on_mirror.dots", self._dots)
         monkeypatch.setattr("jax_overlap._measure.mirror_case._fp8_dots", self._fp8_dots)
         monkeypatch.setattr("jax_overlap._measure.stopwatch._MOST_CALLS", 2)
 
@@ -183,6 +186,12 @@ class Double:
     def _fused(self, results, position, *operands, group, tuning, traced, **problem):
         assert position == 0 and group == self.opened[-1]
         self.tuning = collections.Counter(tuning)
+        if "grouped" in problem:
+            self._advance(CALL_US[self.link])
+            memory = self.workspace, self.peers[self.on_host]
+            outputs = bench_double_grouped.call(problem, *memory, operands, traced)
+            self.tamper(self, outputs)
+            return outputs
         p = decode(problem)
         operands, scales = (operands[: len(p.ks) + p.parts], operands[len(p.ks) + p.parts :])
         self.weights_in_burst.append(operands[-1].tobytes())

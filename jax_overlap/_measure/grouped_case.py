@@ -1,0 +1,192 @@
+"""A grouped matmul on the mirror rig: its programs and their check."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_overlap._engines import grouped
+from jax_overlap._engines.grouped import GroupedProblem, Kind
+from jax_overlap._measure import grouped_reference, on_mirror, reference
+from jax_overlap._measure.grouped_reference import Operands
+from jax_overlap._measure.mirror import HOST, LINKS, PACED_ENGINE, own_workspace, transfer
+from jax_overlap._measure.on_mirror import UNTUNED, Key, OnMirror, Variant, seeds
+from jax_overlap._measure.results import DW, Timing
+from jax_overlap._measure.session import Lowerings, Options, Programs
+from jax_overlap._measure.shapes import RAGGED_GATHER, Shape
+
+_KINDS: dict[tuple[bool, bool], Kind] = {
+    (True, False): "dispatch",
+    (False, False): "combine",
+    (True, True): "tokens_by_rows",
+    (False, True): "rows_by_tokens",
+}
+
+
+def _problem(shape: Shape, variant: Variant) -> GroupedProblem:
+    kind = _KINDS[shape.collective == RAGGED_GATHER, variant.label == DW]
+    sizes = shape.m // shape.ranks, shape.gemm_rows, len(shape.routing.sizes), shape.n, shape.k
+    return GroupedProblem(kind, shape.dtype, variant.backward, shape.ranks, *sizes)
+
+
+def refusal(shape: Shape, variant: Variant) -> str:
+    if variant.engine != PACED_ENGINE:
+        return (
+            f"only the {PACED_ENGINE} engine times a grouped matmul; pass --engine {PACED_ENGINE}"
+        )
+    if reason := grouped.call_refusal(_problem(shape, variant)):
+        return reason
+    return "" if shape.link_bytes else "its routing sends no token between ranks; raise m"
+
+
+def workspace_bytes(shape: Shape) -> int:
+    return int(_problem(shape, Variant()).needs().workspace_bytes)
+
+
+class GroupedCase(OnMirror):
+    """The backward variant brings one more, for the weight's gradient."""
+
+    def __init__(self, shape: Shape, variants: Sequence[Variant], *others: Any) -> None:
+        dws = [dataclasses.replace(v, label=DW, backward=False) for v in variants if v.backward]
+        super().__init__(shape, [*variants, *dws], *others)
+        self._pulled_bytes: dict[Variant, int] = {}
+
+    def lowerings(self) -> Lowerings:
+        shape, calls = self.shape, self._calls
+        scalar = jax.ShapeDtypeStruct((), jnp.int32)
+        draw = functools.partial(grouped_reference.draw, shape)
+        lowerings: dict[Hashable, Callable[[], jax.stages.Lowered]] = {}
+
+        def add(key: Hashable, function: Any, *args: Any, options: Any = None) -> None:
+            lowerings[key] = lambda: jax.jit(function, compiler_options=options).lower(*args)
+
+        for variant in (v for v in self._variants if not self._refusal(v)):
+            drawn = jax.eval_shape(draw, scalar)
+            add("draw", draw, scalar, options=UNTUNED)
+            x, w = jax.eval_shape(self._dense, drawn)
+            add("dot", on_mirror.dots, [x] * calls, [w] * calls)
+            if any(not LINKS[link].ns_per_byte for link in self._links):
+                add("link", transfer(shape.link_bytes, calls), scalar)
+            operands = jax.eval_shape(functools.partial(self._operands, variant), drawn)
+            burst = functools.partial(self._burst, variant)
+            add(("burst", variant), burst, scalar, [operands] * calls)
+            add(
+                ("count", variant),
+                functools.partial(self._call, variant, counted=True),
+                scalar,
+                operands,
+            )
+            result = _problem(shape, variant).results()[0]
+            add(
+                ("check", variant),
+                functools.partial(self._check, variant),
+                drawn,
+                result,
+                options=UNTUNED,
+            )
+        return lowerings
+
+    def _refusal(self, variant: Variant) -> str:
+        if HOST in self._links:
+            return "a grouped matmul does not go through host memory; choose another link"
+        return refusal(self.shape, variant)
+
+    def _traffic(self, link: str, variant: Variant) -> dict[str, Any]:
+        return {
+            "bytes_moved": self._pulled_bytes[variant],
+            "crosses_link": variant.label != DW,
+            "workspace_bytes": _problem(self.shape, variant).needs().workspace_bytes,
+        }
+
+    def _dense(self, drawn: Operands) -> tuple[jax.Array, jax.Array]:
+        """The operands of a dense matmul with the same FLOPs."""
+        gathers = self.shape.collective == RAGGED_GATHER
+        return drawn.tokens[self.shape.routing.rows] if gathers else drawn.by_row, drawn.w[0]
+
+    def _operands(self, variant: Variant, drawn: Operands) -> list[jax.Array]:
+        problem, w = _problem(self.shape, variant), drawn.w.mT if variant.backward else drawn.w
+        rows, sizes, _ = self.shape.routing
+        routing = jnp.asarray(rows), jnp.asarray(sizes)
+        return {
+            "dispatch": [drawn.tokens[: problem.tokens], w, *routing],
+            "combine": [drawn.by_row, w, *routing, drawn.gates],
+            "tokens_by_rows": [drawn.tokens, drawn.by_row, *routing],
+            "rows_by_tokens": [drawn.by_row, drawn.tokens, *routing],
+        }[problem.grouped]
+
+    def _call(
+        self,
+        variant: Variant,
+        position: jax.Array,
+        operands: list[jax.Array],
+        counted: bool = False,
+    ) -> list[jax.Array]:
+        info, problem = self._mirror.info(self.shape.ranks), _problem(self.shape, variant)
+        tuning = dict(variant.tuning)
+        return grouped.launch(
+            info, problem, operands, tuning=tuning, position=position, counted=counted
+        )
+
+    def _burst(
+        self, variant: Variant, position: jax.Array, calls: list[list[jax.Array]]
+    ) -> list[jax.Array]:
+        return [self._call(variant, position, operands)[0] for operands in calls]
+
+    def _check(
+        self, variant: Variant, drawn: Operands, result: jax.Array
+    ) -> dict[str, reference.Mismatch]:
+        shape = self.shape
+        if variant.label == DW:
+            return grouped_reference.check_gradient(shape, drawn, result)
+        staged = drawn.tokens.size // (shape.ranks if shape.collective == RAGGED_GATHER else 1)
+        return grouped_reference.check(shape, drawn, result, own_workspace(result, staged))
+
+    def _verify(self, programs: Programs, link: str, variant: Variant) -> str:
+        try:
+            burst, count = programs["burst", variant], programs["count", variant]
+        except Exception as error:
+            return str(error)
+        drawn, position = _draw(programs), self._mirror.position
+        operands = self._operands(variant, drawn)
+        found, fault = self._try(
+            link,
+            drawn.peers,
+            lambda: (count(position, operands)[-1], burst(position, [operands] * self._calls)),
+        )
+        if fault:
+            return fault
+        self._pulled_bytes[variant] = np.asarray(found[0]).view(np.uint64).item()
+        wrong = jax.device_get([programs["check", variant](drawn, result) for result in found[1]])
+        return next(filter(None, map(reference.describe, wrong)), "")
+
+    def _time(
+        self, programs: Programs, passed: Sequence[Key], options: Options
+    ) -> dict[Hashable, Timing]:
+        """As for dense shapes, the calls of a burst share their first operand alone."""
+        operands: dict[Variant, list[list[jax.Array]]] = {variant: [] for _, variant in passed}
+        weights, first = [], _draw(programs)
+        for _ in range(self._calls):
+            drawn = _draw(programs)
+            weights.append(drawn.w[0])
+            for variant, calls in operands.items():
+                own = self._operands(variant, drawn)
+                calls.append([calls[0][0] if calls else own[0], *own[1:]])
+        dot = functools.partial(programs["dot"], [self._dense(first)[0]] * self._calls, weights)
+        position = self._mirror.position
+        ours = {
+            (link, variant): functools.partial(
+                programs["burst", variant], position, operands[variant]
+            )
+            for link, variant in passed
+        }
+        return self._interleave(programs, dot, ours, options)
+
+
+def _draw(programs: Programs) -> Operands:
+    return jax.block_until_ready(programs["draw"](np.int32(next(seeds))))

@@ -1,0 +1,104 @@
+"""`jax-overlap bench` on grouped matmuls, on a stand-in for the GPU."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bench_double import CALL_US, DOT_US, Double
+from jax_overlap import cli
+from jax_overlap._measure.shapes import UsageError, read_shapes
+
+HEADER = "name,collective,ranks,m,n,k,experts,top_k,split,note\n"
+SHAPES = f"""{HEADER}up,all_gather_ragged_dot,4,160,24,16,4,2,features,
+down,ragged_dot_reduce_scatter,4,160,264,8,16,2,experts,
+dense,all_gather,4,20,24,16,,,,no experts
+"""
+
+
+@pytest.fixture
+def double(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    Path("shapes.csv").write_text(SHAPES)
+    return Double(monkeypatch)
+
+
+def bench(*flags):
+    quick = "--rounds", "2", "--pause-ms", "0"
+    status = cli.main(["bench", "--shapes", "shapes.csv", "--json", "rows.json", *quick, *flags])
+    return status, json.loads(Path("rows.json").read_text())
+
+
+def test_both_ops_and_their_weight_gradients_beside_a_dense_shape(double, capsys):
+    status, rows = bench("--link", "card,paced", "--backward")
+    assert status == 0, [row["error"] for row in rows]
+    grouped = [row for row in rows if row["experts"]]
+    assert len(grouped) == 2 * 2 * 3 and len(rows) == len(grouped) + 2 * 2
+    for row in grouped:
+        assert (row["dot_us"], row["measured_us"]) == (DOT_US, CALL_US[row["link"]])
+        assert row["bytes_moved"] == (0 if row["variant"] == "dw" else row["link_bytes"])
+    # With two of 16 experts to a token, a peer has a sum for under half of this rank's tokens.
+    down = next(row for row in grouped if row["name"] == "down")
+    assert 0.3 < down["link_bytes"] / (3 * 40 * 264 * 2) < 0.6
+    printed = capsys.readouterr().out
+    assert "fused, card, dw" in printed and "packets" not in printed
+    assert cli.main(["bench", "--from-json", "rows.json", "--plot", "rows.png"]) == 0
+
+
+def test_a_wrong_number_gets_no_time(double):
+    def spoil(double, results):
+        results[0][..., 3, 5] += 1
+
+    double.tamper = spoil
+    status, rows = bench("--link", "card", "--only", "up,down", "--backward")
+    assert status == 1 and len(rows) == 6
+    assert all(row["error"] and row["measured_us"] is None for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--engine", "auto"], "pass --engine fused"),
+        (["--dtype", "float8_e4m3fn"], "takes bfloat16"),
+    ],
+)
+def test_what_has_no_grouped_kernel_is_named(double, flags, message):
+    status, (row,) = bench("--link", "card", "--only", "up", *flags)
+    assert status == 1 and message in row["error"]
+
+
+@pytest.mark.parametrize("command", [["tune", "--link", "card"], ["bench"]])
+def test_tune_and_real_ranks_say_how_to_leave_grouped_shapes_out(double, capsys, command):
+    assert cli.main([*command, "--shapes", "shapes.csv"]) == 2
+    assert "leave out up, down with --only" in capsys.readouterr().err
+
+
+def test_the_routing_is_uneven_and_gives_each_token_distinct_experts():
+    shapes = read_shapes(Path(__file__).parents[2] / "benchmarks/experts.csv")
+    assert len(shapes) == 6
+    for shape in shapes:
+        rows, sizes, named = shape.routing
+        assert sizes.max() > 1.3 * sizes.mean() and sizes.sum() == len(rows)
+        assert all((np.diff(tokens) > 0).all() for tokens in np.split(rows, np.cumsum(sizes)))
+        assert set(rows) == set(np.flatnonzero(named[0]))
+        share = shape.ranks if shape.split == "experts" else 1
+        assert len(rows) == pytest.approx(shape.m * shape.top_k / share, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ("64,8,8,,2,", "needs a value for experts, split"),
+        ("64,8,8,4,2,tokens", "write features or experts"),
+        ("64,8,8,4,5,features", "only 4 experts"),
+        ("64,8,8,6,2,experts", "6 experts do not divide among 4 ranks"),
+        ("64,8+8,8,4,2,experts", "only an all_gather takes several weights"),
+        ("4000000000,8,8,4,2,experts", "over the limit"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, cells, message):
+    path = tmp_path / "shapes.csv"
+    path.write_text(f"{HEADER}up,all_gather_ragged_dot,4,{cells}\n")
+    with pytest.raises(UsageError, match=f"line 2 .up.: .*{message}"):
+        read_shapes(path)
