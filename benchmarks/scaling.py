@@ -23,6 +23,8 @@ MOST_GROWTH = 10.5
 _DEFAULT = ["pallas-guide-tp8", "llama8b-down-tp4", "prefill-down-tp8"]
 # XLA pads each buffer, and counts its table of outputs as scratch.
 _PADDING_BYTES = 4096
+# A grouped matmul's, for each token and row.
+_INDEX_BYTES = 8
 
 
 def grown(shape: Shape) -> Shape:
@@ -49,7 +51,9 @@ def print_scaling(shapes: Sequence[Shape], rows: Sequence[Row]) -> bool:
 def _cells(shape: Shape, small: Row, large: Row) -> list[str]:
     assert small.measured_us and large.measured_us and small.dot_us and large.dot_us
     growth = large.measured_us / small.measured_us
-    fits = (large.scratch_bytes or 0) <= grown(shape).payload_bytes + _PADDING_BYTES
+    big = grown(shape)
+    index_bytes = _INDEX_BYTES * (big.m + big.gemm_rows) if big.experts else 0
+    fits = (large.scratch_bytes or 0) <= big.payload_bytes + index_bytes + _PADDING_BYTES
     memory = (large.output_bytes, large.workspace_bytes, large.scratch_bytes)
     return [
         shape.name,

@@ -89,6 +89,10 @@ class Shape:
     @property
     def payload_bytes(self) -> int:
         """The gathered x, or the unreduced result."""
+        if self.collective == RAGGED_GATHER:
+            return self.m * self.k * ELEMENT_BYTES
+        if self.collective == RAGGED_SCATTER:
+            return self.gemm_rows * self.n * ELEMENT_BYTES
         return self.problem().exchanged_bytes
 
     @property

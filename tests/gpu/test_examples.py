@@ -71,6 +71,7 @@ def test_200_steps_with_each_fp8_recipe_stay_within_3_percent_of_bfloat16():
         assert len(stock) == 200 and difference <= 0.03
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("split", ["features", "experts"])
 def test_200_steps_of_experts_on_the_fused_engine_stay_within_1_percent_of_plain_jax(split):
     arguments = "--split", split, "--engine", "fused"

@@ -5,7 +5,9 @@ reference. Its clock advances by known amounts, so tests can predict every figur
 """
 
 import collections
+import importlib.util
 import types
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -254,6 +256,14 @@ class Double:
         workspace[index[:share]] = total
         rest = [peer[index[r * share : (r + 1) * share]] for r, peer in enumerate(peers, start=1)]
         return [np.concatenate([total, *rest])]
+
+
+def script(name):
+    path = Path(__file__).parents[2] / "benchmarks" / f"{name}.py"
+    spec = importlib.util.spec_from_file_location(name, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def trace():

@@ -1,6 +1,5 @@
 """`jax-overlap bench` and the scripts in benchmarks/, on a stand-in for the GPU."""
 
-import importlib.util
 import itertools
 import json
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench_double import CALL_US, COPY_US, DOT_US, HIDDEN_US, Double, element_index, trace
+from bench_double import CALL_US, COPY_US, DOT_US, HIDDEN_US, Double, element_index, script, trace
 from jax_overlap import cli
 from jax_overlap._measure.results import Timing, read_rows, read_traces
 from jax_overlap._measure.shapes import read_shapes
@@ -34,14 +33,6 @@ def double(monkeypatch, tmp_path):
 def bench(*flags):
     status = cli.main(["bench", "--shapes", "shapes.csv", "--json", "rows.json", *QUICK, *flags])
     return status, json.loads(Path("rows.json").read_text())
-
-
-def script(name):
-    path = Path(__file__).parents[2] / "benchmarks" / f"{name}.py"
-    spec = importlib.util.spec_from_file_location(name, path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def test_every_collective_on_every_link(double, capsys):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench_double import CALL_US, DOT_US, Double
+from bench_double import CALL_US, DOT_US, Double, script
 from jax_overlap import cli
 from jax_overlap._measure.shapes import UsageError, read_shapes
 
@@ -72,6 +72,15 @@ def test_what_has_no_grouped_kernel_is_named(double, flags, message):
 def test_tune_and_real_ranks_say_how_to_leave_grouped_shapes_out(double, capsys, command):
     assert cli.main([*command, "--shapes", "shapes.csv"]) == 2
     assert "leave out up, down with --only" in capsys.readouterr().err
+
+
+def test_the_scripts_scale_and_sweep_a_grouped_shape(double, capsys):
+    flags = ["--shapes", "shapes.csv", "--only", "down", "--rounds", "1", "--pause-ms", "0"]
+    script("scaling").main([*flags, "--json", "rows.json"])
+    rows = json.loads(Path("rows.json").read_text())
+    assert [(row["m"], row["error"]) for row in rows] == [(160, None), (1600, None)]
+    assert script("sweep").main([*flags, "movers=3"]) == 0
+    assert "movers=3" in capsys.readouterr().out
 
 
 def test_the_routing_is_uneven_and_gives_each_token_distinct_experts():

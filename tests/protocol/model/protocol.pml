@@ -14,6 +14,7 @@
  *   CLUSTERS     per rank
  *   CALLS        three reuse each slot that goes by parity
  *   PIECES       of each rank's rows
+ *   COMBINES     0: ranks agree on no combine, which has the most states
  *   MISMATCHES   1: in any one call, rank 0 may make another kind of call, or use another shape
  *   TIMEOUTS     1: any one wait of rank 0 may reach its deadline; the others have none
  *   WITHOUT      a safeguard to leave out, or NOTHING
@@ -285,7 +286,7 @@ inline choose_kind() {
   :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = GATHER
   :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = SCATTER
   :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = TWO_STEP
-  :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = COMBINE
+  :: kind_of_call[me.sequence] == 0 && COMBINES -> kind_of_call[me.sequence] = COMBINE
   :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = ONE_HOP
   :: kind_of_call[me.sequence] == 0 -> kind_of_call[me.sequence] = TWO_HOPS
   :: else

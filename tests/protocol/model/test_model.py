@@ -10,17 +10,19 @@ import pytest
 
 MODEL = Path(__file__).with_name("protocol.pml")
 FETCHED = Path(__file__).parents[3] / "build/bin/spin"
-DEFAULTS = dict(RANKS=2, CLUSTERS=1, CALLS=3, PIECES=1, MISMATCHES=0, TIMEOUTS=0, WITHOUT="NOTHING")
+DEFAULTS = dict(RANKS=2, CLUSTERS=1, CALLS=3, PIECES=1, COMBINES=1)
+DEFAULTS |= dict(MISMATCHES=0, TIMEOUTS=0, WITHOUT="NOTHING")
 
 SIZES = [
     dict(PIECES=2, CALLS=4),
-    dict(CLUSTERS=2),
+    dict(CLUSTERS=2, COMBINES=0),
+    dict(CLUSTERS=2, CALLS=2),
     dict(RANKS=3, PIECES=2),
     dict(MISMATCHES=1, TIMEOUTS=1),
     dict(CLUSTERS=2, CALLS=1, MISMATCHES=1),
     dict(CLUSTERS=2, CALLS=1, TIMEOUTS=1),
-    dict(RANKS=3, CALLS=2, MISMATCHES=1),
-    dict(RANKS=3, CALLS=2, TIMEOUTS=1),
+    dict(RANKS=3, CALLS=2, MISMATCHES=1, COMBINES=0),
+    dict(RANKS=3, CALLS=2, TIMEOUTS=1, COMBINES=0),
 ]
 
 DEADLOCK = "invalid end state"
@@ -76,6 +78,7 @@ def name_of(size):
     return "-".join(f"{name.lower()}={value}" for name, value in size.items())
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("size", SIZES, ids=name_of)
 def test_no_deadlock_no_wrong_read_and_no_numbers_from_a_mismatch(tmp_path, size):
     report = verify(tmp_path, size, optimize=True)

@@ -7,11 +7,13 @@ cudaError_t make_arguments(const GroupedProblem& problem, const grouped::Job& jo
   static_assert(kStepDepth == kStripColumns, "a weight's box is square, whichever way it lies");
   if (!can_encode()) return cudaErrorInsufficientDriver;
   static_cast<grouped::Job&>(arguments) = job;
+  arguments.box_rows = lesser(job.plan.rows, kBlockRows);
   const u64 rows = problem.rows, n = problem.n, k = problem.k;
   const bool local = is_local(problem.grouped), flipped = problem.transposed;
   bool encoded = true;
   if (problem.is(Grouped::kCombine) || problem.is(Grouped::kRowsByTokens)) {
-    encoded &= encode(arguments.x, job.operands.x, rows, k, local ? kStepDepth : kBlockRows, 1);
+    encoded &=
+        encode(arguments.x, job.operands.x, rows, k, local ? kStepDepth : arguments.box_rows, 1);
   }
   if (problem.is(Grouped::kTokensByRows)) {
     encoded &= encode(arguments.w, job.operands.w, rows, n, kStepDepth, 1);

@@ -12,7 +12,9 @@ struct GroupedMaps {
   TensorMap x, w;
 };
 
-struct GroupedArguments : GroupedMaps, grouped::Job {};
+struct GroupedArguments : GroupedMaps, grouped::Job {
+  int box_rows;  // Of a combine's x. Fewer than a block's where the whole call has fewer.
+};
 
 cudaError_t make_arguments(const GroupedProblem& problem, const grouped::Job& job,
                            GroupedArguments& arguments);

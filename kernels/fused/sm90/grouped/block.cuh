@@ -33,6 +33,12 @@ JO_DEVICE int claim_step(const grouped::Tile& tile) {
   return tile.steps <= kShortTileSteps ? 0 : tile.steps - kGroupedClaimAhead;
 }
 
+// The copy engine is slow to fill in rows that do not exist, so a combine's last box starts this
+// many rows before its tile.
+JO_DEVICE int skipped_rows(const GroupedArguments& arguments, const grouped::Tile& tile) {
+  return max(0, tile.first + arguments.box_rows - arguments.plan.rows);
+}
+
 // What `rows` holds for a tile's `row`, or past its end for its last.
 JO_DEVICE u32 token_of(const grouped::Job& job, const grouped::Tile& tile, int row) {
   return tile.count != 0 ? job.operands.rows[tile.first + min(row, tile.count - 1)] : 0;

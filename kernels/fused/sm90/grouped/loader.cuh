@@ -115,6 +115,9 @@ class GroupedLoader {
   // whose results nothing stores.
   JO_DEVICE bool load_depth() {
     constexpr bool kGathers = kKind == Grouped::kDispatch;
+    const int row = tile_.first - skipped_rows(arguments_, tile_);
+    const u32 bytes =
+        kMaxTileStrips * kStageStripBytes + (kGathers ? 0 : arguments_.box_rows * kStepBytes);
     u32 tokens[kBlockRows / kRowsPerCopy];
     if constexpr (kGathers) {
 #pragma unroll
@@ -125,8 +128,8 @@ class GroupedLoader {
     return each_step([&](int step, u32 stage, u32 loaded) {
       const int depth = step * kStepDepth;
       if (ptx::elected()) {
-        ptx::arrive_expecting(loaded, kGroupedStageBytes - kGathers * kGroupedRowsBytes);
-        if (!kGathers) ptx::load_box_of<false>(stage, &arguments_.x, depth, tile_.first, 0, loaded);
+        ptx::arrive_expecting(loaded, bytes);
+        if (!kGathers) ptx::load_box_of<false>(stage, &arguments_.x, depth, row, 0, loaded);
         load_strips<kMaxTileStrips>(stage + kGroupedRowsBytes, arguments_.w, tile_.column, plan_.n,
                                     depth, tile_.expert, loaded);
       }

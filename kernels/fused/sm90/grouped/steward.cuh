@@ -112,6 +112,7 @@ class GroupedSteward {
     static_assert(kOutboxPanels * kRowsPerStore * kPanelRowBytes == 32 * kVectorBytes);
     Shared& block = shared();
     const int lane = ptx::lane(), vector = lane % 8, panel = lane / 8 % kOutboxPanels;
+    const u32 first_row = (kCombines ? skipped_rows(job_, tile) : 0) + lane / 16;
     const u64 pitch = plan_.n * kOperandBytes;
     std::byte* out =
         kCombines ? grouped::Index{job_}.products() : static_cast<std::byte*>(job_.operands.out);
@@ -126,9 +127,9 @@ class GroupedSteward {
         uint4 vectors[kInFlight];
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) {
-          const int row = i * kRowsPerStore + lane / 16;
+          const int row = (first_row + first + i * kRowsPerStore) % kBlockRows;
           vectors[i] = reinterpret_cast<const uint4&>(
-              block.outbox[panel][(first + row) * kPanelRowBytes + swizzled(row, vector)]);
+              block.outbox[panel][row * kPanelRowBytes + swizzled(row, vector)]);
         }
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i, to += kRowsPerStore * pitch) {
@@ -146,7 +147,7 @@ class GroupedSteward {
     }
   }
 
-  const grouped::Job& job_;
+  const GroupedArguments& job_;
   const grouped::Plan& plan_;
   Call& call_ = shared().exchange.call;
   grouped::TileQueue<kKind> queue_;
