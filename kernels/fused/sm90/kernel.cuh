@@ -1,7 +1,7 @@
 // The fused kernel: one persistent launch multiplies tiles and exchanges them with the peers.
 #pragma once
-#include "kernels/fused/ends.cuh"
 #include "kernels/fused/movers/mover.cuh"
+#include "kernels/fused/sm90/ends.cuh"
 #include "kernels/fused/sm90/loader.cuh"
 #include "kernels/fused/sm90/math.cuh"
 #include "kernels/fused/sm90/steward.cuh"
@@ -59,14 +59,7 @@ JO_DEVICE void run_block(const Arguments& arguments) {
   } else {
     prefetch_corner(arguments, warp - kFirstMathWarp - 1, kMathWarps - 1);
   }
-  __syncwarp();
-  ptx::cluster_arrive();
-  __syncthreads();
-  ptx::cluster_wait();
-  if (arguments.realignment.inputs != 0) [[unlikely]] {
-    realign_inputs(arguments.realignment, block.exchange);
-    ptx::fence_engine_global();  // The copy engine reads what ordinary stores wrote.
-  }
+  start_together(arguments.realignment);
 
   bool stages = false, moves = true;
   if (warp >= kFirstMathWarp) {
@@ -97,7 +90,7 @@ JO_DEVICE void run_block(const Arguments& arguments) {
   __syncthreads();
 
   if (threadIdx.x == 0) {
-    if (stalled()) fail(block.exchange.call, FaultKind::kStalled, block.exchange.call.rank);
+    report_stall();
     const bool proven = arguments.plan.pushes() && arguments.realignment.results == 0;
     block.exchange.departure =
         leave_call(block.exchange.call, gridDim.x, proven ? Writes::kProven : Writes::kUnproven);

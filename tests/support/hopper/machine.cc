@@ -57,7 +57,7 @@ class Machine {
       if (std::ranges::all_of(warp.threads, &Thread::ended)) warps_.erase(warps_.begin() + chosen);
       // Whatever these warps poll for is up to another process.
       if ((turn - progress) % kLongestSleep == kLongestSleep - 1) std::this_thread::yield();
-      if (turn - last_run > 16 * kLongestSleep) fail("a deadlock: no thread can run");
+      if (turn - last_run > 16 * kLongestSleep) report_deadlock();
     }
   }
 
@@ -75,6 +75,20 @@ class Machine {
   std::map<const Thread*, bool> crowded;
 
  private:
+  [[noreturn]] void report_deadlock() const {
+    for (const auto& warp : warps_) {
+      std::map<u32, int> lanes;
+      for (const Thread& thread : warp->threads) lanes[thread.awaited] += thread.awaited != 0;
+      const Thread& first = warp->threads[0];
+      for (auto [barrier, count] : lanes) {
+        if (count == 0) continue;
+        std::fprintf(stderr, "block %u, warp %u: %d lanes wait at %#x\n", first.block->index,
+                     first.index / 32, count, barrier);
+      }
+    }
+    fail("a deadlock: no thread can run");
+  }
+
   bool take_turn(Warp& warp) {
     const std::size_t flip = random() % 2 * (warp.threads.size() - 1);
     bool ran = false;

@@ -54,6 +54,7 @@ struct Thread {
   Block* block;
   unsigned index;
   int cluster_round;
+  u32 awaited;  // The barrier in shared memory that it waits at, for the report of a deadlock.
   std::vector<Work> copies, stores;  // In flight.
 
   // For the scheduler.

@@ -2,8 +2,8 @@
 // routing.
 #pragma once
 
-#include "kernels/fused/ends.cuh"
 #include "kernels/fused/grouped/combine.cuh"
+#include "kernels/fused/sm90/ends.cuh"
 #include "kernels/fused/sm90/grouped/loader.cuh"
 #include "kernels/fused/sm90/grouped/steward.cuh"
 #include "kernels/fused/sm90/main_loop.cuh"
@@ -92,14 +92,7 @@ JO_DEVICE void run_grouped_block(const GroupedArguments& arguments) {
   } else if (warp == kFirstMathWarp) {
     if (ptx::elected()) init_barriers(kFillers<kKind>, kClusterBlocks);
   }
-  __syncwarp();
-  ptx::cluster_arrive();
-  __syncthreads();
-  ptx::cluster_wait();
-  if (arguments.realignment.inputs != 0) [[unlikely]] {
-    realign_inputs(arguments.realignment, block.exchange);
-    ptx::fence_engine_global();  // The copy engine reads what ordinary stores wrote.
-  }
+  start_together(arguments.realignment);
 
   if (warp >= kFirstMathWarp) {
     ptx::grow_registers<kWideRegisters>();
@@ -131,7 +124,7 @@ JO_DEVICE void run_grouped_block(const GroupedArguments& arguments) {
   __syncthreads();
 
   if (threadIdx.x == 0) {
-    if (stalled()) fail(block.exchange.call, FaultKind::kStalled, block.exchange.call.rank);
+    report_stall();
     block.exchange.departure = leave_call(block.exchange.call, gridDim.x);
   }
   __syncthreads();

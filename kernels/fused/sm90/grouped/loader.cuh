@@ -42,7 +42,8 @@ class GroupedLoader {
 
   JO_DEVICE static int row_of_copy(int copy) { return copy * kRowsPerCopy + ptx::lane() / 8; }
 
-  // Calls fill(step, the stage's address, its barrier) once each step's stage is free.
+  // Calls fill(step, the stage's address, its barrier) once each step's stage is free. It must
+  // start with ptx::elected(), which joins the lanes: one that lagged could miss a whole phase.
   template <typename Fill>
   JO_DEVICE bool each_step(Fill fill) {
     Shared& block = shared();

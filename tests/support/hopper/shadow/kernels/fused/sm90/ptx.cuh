@@ -11,8 +11,13 @@ namespace jax_overlap::ptx {
 using hopper::PhaseBarrier, hopper::self, hopper::shared_at;
 
 inline std::byte* shared_memory() { return self().block->shared; }
-inline bool elected() { return lane() == 0; }
 inline int block_in_cluster() { return blockIdx.x % 2; }
+
+// elect.sync waits for the whole warp.
+inline bool elected(const Place& place = Place::current()) {
+  __syncwarp(place);
+  return lane() == 0;
+}
 
 inline u32 in_block(u32 address, int block) {
   return address % (1 << hopper::kBlockShift) | block << hopper::kBlockShift;
@@ -71,7 +76,9 @@ inline constexpr int kPatienceShift = 32;
 // It has no deadline: the machine reports a deadlock instead.
 inline bool wait_for_phase(u32 address, u32 parity, u32) {
   const PhaseBarrier& barrier = PhaseBarrier::at(address);
+  self().awaited = address;
   hopper::wait_until([&] { return barrier.phase != parity; });
+  self().awaited = 0;
   return true;
 }
 
