@@ -134,14 +134,8 @@ class _Form:
     ) -> list[jax.Array]:
         rows, experts = (each.shape[0] for each in routing)
         transposed = self.transposed and w.ndim == 3
-        sizes = (
-            self.ranks,
-            self.tokens,
-            rows,
-            experts,
-            w.shape[-2 if transposed else -1],
-            x.shape[1],
-        )
+        n, k = w.shape[-2 if transposed else -1], x.shape[1]
+        sizes = self.ranks, self.tokens, rows, experts, n, k
         problem = GroupedProblem(kind, x.dtype.name, transposed, *sizes)
         return matmul.run(problem, self.axes, self.engine, x, w, *routing, *gates)
 
