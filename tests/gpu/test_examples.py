@@ -17,6 +17,7 @@ from example_support import (
     write_random_checkpoint,
 )
 from launching import launch
+from op_support import described_calls
 
 pytestmark = pytest.mark.usefixtures("show_figures")
 
@@ -73,10 +74,17 @@ def test_200_steps_with_each_fp8_recipe_stay_within_3_percent_of_bfloat16():
 
 @pytest.mark.long
 @pytest.mark.parametrize("split", ["features", "experts"])
-def test_200_steps_of_experts_on_the_fused_engine_stay_within_1_percent_of_plain_jax(split):
+def test_200_steps_of_experts_on_the_fused_engine_stay_within_1_percent_of_plain_jax(
+    split, tmp_path
+):
     arguments = "--split", split, "--engine", "fused"
-    printed = launch(EXAMPLES / "train_moe.py", 2, *arguments, gpu=True, timeout_s=120).stdout[0]
-    print(printed)
+    env = {"JAX_DUMP_IR_TO": tmp_path}
+    run = launch(EXAMPLES / "train_moe.py", 2, *arguments, gpu=True, env=env, timeout_s=120)
+    print(printed := run.stdout[0])
+    calls = [call for path in tmp_path.glob("*.mlir") for call in described_calls(path.read_text())]
+    assert {(call[0], call[1]["grouped"]) for call in calls} == {
+        ("fused", kind) for kind in ("dispatch", "combine", "tokens_by_rows", "rows_by_tokens")
+    }
     assert 0 < float(re.search(r"largest difference ([\d.]+)%", printed)[1]) < 1
 
 
