@@ -62,9 +62,7 @@ class GroupedCase(OnMirror):
         scalar = jax.ShapeDtypeStruct((), jnp.int32)
         draw = functools.partial(grouped_reference.draw, shape)
         lowerings: dict[Hashable, Callable[[], jax.stages.Lowered]] = {}
-
-        def add(key: Hashable, function: Any, *args: Any, options: Any = None) -> None:
-            lowerings[key] = lambda: jax.jit(function, compiler_options=options).lower(*args)
+        add = functools.partial(on_mirror.add_lowering, lowerings)
 
         for variant in (v for v in self._variants if not self._refusal(v)):
             drawn = jax.eval_shape(draw, scalar)

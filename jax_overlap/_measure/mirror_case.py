@@ -79,9 +79,7 @@ class MirrorCase(OnMirror):
         scalar = jax.ShapeDtypeStruct((), jnp.int32)
         product = jax.ShapeDtypeStruct((shape.m, shape.n), shape.result_dtype)
         lowerings: dict[Hashable, Callable[[], jax.stages.Lowered]] = {}
-
-        def add(key: Hashable, function: Any, *args: Any, options: Any = None) -> None:
-            lowerings[key] = lambda: jax.jit(function, compiler_options=options).lower(*args)
+        add = functools.partial(on_mirror.add_lowering, lowerings)
 
         layouts = [variant.backward for variant in self._variants]
         draws = {

@@ -198,5 +198,15 @@ def _timing_keys(link: str) -> tuple[Hashable, Hashable, Hashable]:
     return "dot", (link, "link"), (link, "sequence")
 
 
+def add_lowering(
+    lowerings: dict[Hashable, Callable[[], jax.stages.Lowered]],
+    key: Hashable,
+    function: Any,
+    *args: Any,
+    options: Any = None,
+) -> None:
+    lowerings[key] = lambda: jax.jit(function, compiler_options=options).lower(*args)
+
+
 def dots(xs: list[jax.Array], ws: list[jax.Array]) -> list[jax.Array]:
     return [jnp.dot(x, w) for x, w in zip(xs, ws, strict=True)]

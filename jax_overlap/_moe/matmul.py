@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from jax_overlap._engines.grouped import GroupedProblem
 from jax_overlap._moe.routing import Routing
 from jax_overlap._op import explain, program
 from jax_overlap._op.dispatch import find_group
+from jax_overlap._op.primitive import loop_over_batch
 
 
 def run(
@@ -111,16 +113,8 @@ def on_cuda(*operands: jax.Array, spec: _Spec) -> list[jax.Array]:
 
 def _batch(
     operands: Sequence[jax.Array], dims: Sequence[int | None], *, spec: _Spec
-) -> tuple[list[jax.Array], list[int]]:
-    """A loop of calls."""
-
-    def one(slices: list[jax.Array | None]) -> list[jax.Array]:
-        merged = (v if s is None else s for v, s in zip(operands, slices, strict=True))
-        return grouped_matmul_p.bind(*merged, spec=spec)
-
-    pairs = zip(operands, dims, strict=True)
-    results = lax.map(one, [None if d is None else jnp.moveaxis(v, d, 0) for v, d in pairs])
-    return results, [0] * len(results)
+) -> tuple[list[jax.Array], list[int | None]]:
+    return loop_over_batch(functools.partial(grouped_matmul_p.bind, spec=spec), operands, dims)
 
 
 def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, spec: _Spec) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -181,6 +181,19 @@ mlir.register_lowering(
 program.watch(collective_matmul_p)
 
 
+def loop_over_batch(
+    call: Callable[..., list[jax.Array]], operands: Sequence[jax.Array], dims: Sequence[int | None]
+) -> tuple[list[jax.Array], list[int | None]]:
+    """A batching rule that makes one call for each entry."""
+
+    def one(slices: list[jax.Array | None]) -> list[jax.Array]:
+        return call(*(v if s is None else s for v, s in zip(operands, slices, strict=True)))
+
+    pairs = zip(operands, dims, strict=True)
+    results = lax.map(one, [None if d is None else jnp.moveaxis(v, d, 0) for v, d in pairs])
+    return results, [0] * len(results)
+
+
 def _batch(
     operands: Sequence[jax.Array], dims: Sequence[int | None], *, spec: Spec, parts: int
 ) -> tuple[list[jax.Array], list[int | None]]:
@@ -190,17 +203,11 @@ def _batch(
     x_dims, w_dims, bias_dims = split(dims, spec, parts)
 
     if any(d is not None for d in w_dims + bias_dims) or _scales(operands, spec, parts):
-
-        def one(slices: list[jax.Array | None]) -> list[jax.Array]:
-            merged = [v if s is None else s for v, s in zip(operands, slices, strict=True)]
-            return bind(spec, *split(merged, spec, parts), _scales(merged, spec, parts))
-
-        stacks = [
-            None if d is None else jnp.moveaxis(v, d, 0)
-            for v, d in zip(operands, dims, strict=True)
-        ]
-        results = lax.map(one, stacks)
-        return results, [0] * len(results)
+        return loop_over_batch(
+            lambda *one: bind(spec, *split(one, spec, parts), _scales(one, spec, parts)),
+            operands,
+            dims,
+        )
 
     xs = [batching.bdim_at_front(x, d, size) for x, d in zip(xs, x_dims, strict=True)]
     _, outer, rows, _ = xs[0].shape

@@ -6,6 +6,7 @@ reference. Its clock advances by known amounts, so tests can predict every figur
 
 import collections
 import importlib.util
+import json
 import types
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import numpy as np
 from jax.experimental import io_callback
 
 import bench_double_grouped
+from jax_overlap import cli
 from jax_overlap._base import extension
 from jax_overlap._measure import native
 
@@ -256,6 +258,15 @@ class Double:
         workspace[index[:share]] = total
         rest = [peer[index[r * share : (r + 1) * share]] for r, peer in enumerate(peers, start=1)]
         return [np.concatenate([total, *rest])]
+
+
+QUICK = ["--rounds", "2", "--pause-ms", "0"]
+
+
+def bench(*flags):
+    """Its status and its rows, for the current folder's shapes.csv."""
+    status = cli.main(["bench", "--shapes", "shapes.csv", "--json", "rows.json", *QUICK, *flags])
+    return status, json.loads(Path("rows.json").read_text())
 
 
 def script(name):

@@ -7,7 +7,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench_double import CALL_US, COPY_US, DOT_US, HIDDEN_US, Double, element_index, script, trace
+from bench_double import (
+    CALL_US,
+    COPY_US,
+    DOT_US,
+    HIDDEN_US,
+    QUICK,
+    Double,
+    bench,
+    element_index,
+    script,
+    trace,
+)
 from jax_overlap import cli
 from jax_overlap._measure.results import Timing, read_rows, read_traces
 from jax_overlap._measure.shapes import read_shapes
@@ -20,7 +31,6 @@ wide,all_reduce,4,37,136,8,small
 decode,all_reduce,4,2,64,8,small
 odd,all_gather,2,4,8,12,small
 """
-QUICK = ["--rounds", "2", "--pause-ms", "0"]
 
 
 @pytest.fixture
@@ -28,11 +38,6 @@ def double(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     Path("shapes.csv").write_text(SHAPES)
     return Double(monkeypatch)
-
-
-def bench(*flags):
-    status = cli.main(["bench", "--shapes", "shapes.csv", "--json", "rows.json", *QUICK, *flags])
-    return status, json.loads(Path("rows.json").read_text())
 
 
 def test_every_collective_on_every_link(double, capsys):

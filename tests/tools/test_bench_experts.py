@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench_double import CALL_US, DOT_US, Double, script
+from bench_double import CALL_US, DOT_US, Double, bench, script
 from jax_overlap import cli
 from jax_overlap._measure.shapes import UsageError, read_shapes
 
@@ -22,12 +22,6 @@ def double(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     Path("shapes.csv").write_text(SHAPES)
     return Double(monkeypatch)
-
-
-def bench(*flags):
-    quick = "--rounds", "2", "--pause-ms", "0"
-    status = cli.main(["bench", "--shapes", "shapes.csv", "--json", "rows.json", *quick, *flags])
-    return status, json.loads(Path("rows.json").read_text())
 
 
 def test_both_ops_and_their_weight_gradients_beside_a_dense_shape(double, capsys):

@@ -118,15 +118,8 @@ u64 experts_on_mirror() {
     std::cout << drawn.describe() << std::endl;
     Placed placed(drawn, 0);
     const u64 bytes = std::max<u64>(grouped_needs(drawn.problem).workspace_bytes, 1024);
-    const auto endpoint = Endpoint::create({.key = "mirror",
-                                            .ranks = kRanks,
-                                            .workspace_bytes = bytes,
-                                            .timeout_s = 2,
-                                            .clusters = 3});
-    for (int rank = 1; rank < kRanks; ++rank) {
-      endpoint->connect(rank, Window{endpoint->window().mailbox, placed.filled(bytes, 0)});
-    }
-    endpoint->activate();
+    const auto endpoint =
+        mirrored_endpoint(kRanks, bytes, [&](u64 size) { return placed.filled(size, 0); });
     placed.enqueue(*endpoint, nullptr);
     check_cuda(cudaDeviceSynchronize(), "running " + drawn.describe());
     const auto found = endpoint->fault();

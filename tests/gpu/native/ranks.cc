@@ -58,6 +58,20 @@ std::string describe(const CallSpec& call) {
   return text.str();
 }
 
+std::shared_ptr<Endpoint> mirrored_endpoint(int ranks, u64 workspace_bytes,
+                                            const std::function<std::byte*(u64)>& take) {
+  const auto endpoint = Endpoint::create({.key = "mirror",
+                                          .ranks = ranks,
+                                          .workspace_bytes = workspace_bytes,
+                                          .timeout_s = 2,
+                                          .clusters = 3});
+  for (int rank = 1; rank < ranks; ++rank) {
+    endpoint->connect(rank, Window{endpoint->window().mailbox, take(workspace_bytes)});
+  }
+  endpoint->activate();
+  return endpoint;
+}
+
 Ranks::Ranks(RanksOptions options) : options_(std::move(options)) {
   static int groups = 0;
   const std::string key = "streams " + std::to_string(groups++) + " rank ";

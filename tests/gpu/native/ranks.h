@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -32,6 +33,10 @@ std::string describe(const CallSpec& call);
 using Program = std::vector<CallSpec>;
 using Stream = std::shared_ptr<CUstream_st>;
 using Graph = std::unique_ptr<CUgraphExec_st, cudaError_t (*)(cudaGraphExec_t)>;
+
+// Rank 0 on a few SMs, whose flags come back to it. `take` allocates each peer's workspace.
+std::shared_ptr<Endpoint> mirrored_endpoint(int ranks, u64 workspace_bytes,
+                                            const std::function<std::byte*(u64)>& take);
 
 struct RanksOptions {
   int ranks;

@@ -274,16 +274,7 @@ u64 mirror(Engines engines) {
       return results.back().first;
     };
     const Needs needs = call.engine().needs(call.problem, call.tuning);
-    const u64 bytes = needs.workspace_bytes;
-    const auto endpoint = Endpoint::create({.key = "mirror",
-                                            .ranks = kRanks,
-                                            .workspace_bytes = bytes,
-                                            .timeout_s = 2,
-                                            .clusters = 3});
-    for (int rank = 1; rank < kRanks; ++rank) {
-      endpoint->connect(rank, Window{endpoint->window().mailbox, take(bytes)});
-    }
-    endpoint->activate();
+    const auto endpoint = mirrored_endpoint(kRanks, needs.workspace_bytes, take);
     Operands operands = lay_out(call.problem, take, take_result);
     operands.position = reinterpret_cast<int*>(take(sizeof(int)));
     void* scratch = needs.scratch_bytes != 0 ? take(needs.scratch_bytes) : nullptr;
