@@ -17,7 +17,7 @@ from jax_overlap._measure.shapes import RAGGED_GATHER, Shape
 
 _BLOCK_ROWS = 128
 # As in kernels/fused/grouped/plan.h.
-_SLICE_COLUMNS, _CHUNK = 256, 32
+_SLICE_COLUMNS, _CHUNK = 512, 32
 
 
 class Operands(NamedTuple):

@@ -1,5 +1,5 @@
-// A combine's transfers. As tile columns end, a rank stages the gated sum of each token's rows. A
-// token's owner pulls those that exist, and adds them in the ranks' order.
+// A combine's transfers. As the tiles of each slice end, a rank stages the gated sum of each
+// token's rows. A token's owner pulls those that exist, and adds them in the ranks' order.
 #pragma once
 
 #include "kernels/common/elements.cuh"
@@ -7,41 +7,56 @@
 
 namespace jax_overlap::grouped {
 
-// A lane's vector of a run of weighted sums, whose terms come in batches.
+// A lane's part of a series of weighted sums of runs, whose terms come in batches.
 template <DType kDType>
 class Sums {
  public:
-  // The terms are vectors at `byte`, if that `exists`. Lane i names the row of term i, or null for
-  // zeros, and its weight. After each term whose bit is set in `last`, the sum goes to store().
-  template <typename Store>
-  JO_DEVICE void add(const std::byte* row, float weight, u32 last, int byte, bool exists,
-                     Store store) {
-    uint4 vectors[kBatch];
+  JO_DEVICE explicit Sums(const RunPlace& place) : place_(place) {}
+
+  // Term i is weight(i) times the run at start(i). That is read even if bit i of `present` says
+  // that the term is zero. Bit i of `last` says that it ends a sum, which then goes to store().
+  template <typename Start, typename Weight, typename Store>
+  JO_DEVICE void add(Start start, Weight weight, u32 present, u32 last, Store store) {
+    Run runs[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) runs[i] = place_.load(start(i));
+    float factor = weight(0);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const std::byte* from = from_lane(row, i);
-      vectors[i] = ptx::load_fresh_or_zero(exists && from != nullptr, from + byte);
-    }
+      const float next_factor = weight(i + 1);
+      if (present >> i & 1) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const float factor = __shfl_sync(ptx::kAllLanes, weight, i);
-      // Adding to negative zero is no instruction.
-      float term[kElements] = {-0.f, -0.f, -0.f, -0.f, -0.f, -0.f, -0.f, -0.f};
-      Vector<kDType>::add(term, vectors[i]);
-#pragma unroll
-      for (int j = 0; j < kElements; ++j) sums_[j] = fmaf(factor, term[j], sums_[j]);
-      if (last >> i & 1) {
-        store(Vector<kDType>::pack(sums_));
-#pragma unroll
-        for (float& sum : sums_) sum = 0;
+        for (int j = 0; j < kRunVectors; ++j) add(sums_[j], factor, runs[i].vectors[j]);
       }
+      if (last >> i & 1) store(take());
+      factor = next_factor;
     }
   }
 
  private:
   static constexpr int kElements = Vector<kDType>::kElements;
 
-  float sums_[kElements] = {};
+  JO_DEVICE static void add(float (&sums)[kElements], float factor, uint4 vector) {
+    // Adding to negative zero is no instruction.
+    float term[kElements] = {-0.f, -0.f, -0.f, -0.f, -0.f, -0.f, -0.f, -0.f};
+    Vector<kDType>::add(term, vector);
+#pragma unroll
+    for (int i = 0; i < kElements; ++i) sums[i] = fmaf(factor, term[i], sums[i]);
+  }
+
+  JO_DEVICE Run take() {
+    Run run;
+#pragma unroll
+    for (int i = 0; i < kRunVectors; ++i) {
+      run.vectors[i] = Vector<kDType>::pack(sums_[i]);
+#pragma unroll
+      for (float& sum : sums_[i]) sum = 0;
+    }
+    return run;
+  }
+
+  const RunPlace& place_;
+  float sums_[kRunVectors][kElements] = {};
 };
 
 template <DType kDType>
@@ -55,16 +70,13 @@ class CombineMover : Mover {
     const auto stage = [&](int ticket) { return stage_chunk(ticket); };
     const int chunks = plan_.slices * plan_.ranks * plan_.chunks;
     if (stages && !serve(job_.group->next_stage, chunks, stage)) return;
-    const int pieces = ceil_div(plan_.tokens.value, piece_tokens());
+    const int pieces = ceil_div(plan_.tokens.value, plan_.piece_tokens);
     serve(job_.group->next_transfer, plan_.slices * pieces, [&](int ticket) {
-      return pull_piece(ticket / pieces, ticket % pieces * piece_tokens());
+      return pull_piece(ticket / pieces, ticket % pieces * plan_.piece_tokens);
     });
   }
 
  private:
-  // Four batches, and never more than a chunk.
-  JO_DEVICE int piece_tokens() const { return 4 * kBatch >> plan_.slot_shift; }
-
   JO_DEVICE std::byte* staged(int writer, int token) const {
     return call_.workspace[writer] + u64(token) * plan_.row_bytes;
   }
@@ -85,27 +97,41 @@ class CombineMover : Mover {
     const int end = exists ? index.ends()[first_token + lane] : 0;
     const int start = from_lane(end - count, 0);
     const int stop = start + int(__reduce_add_sync(ptx::kAllLanes, u32(count)));
-    const auto row_at = [&](int entry) { return entry < stop ? index.sorted()[entry] : -1; };
-    int next_row = row_at(start + lane);
+    // A lane for each of 32 terms. The last row fills up the last batch, after its last sum.
+    const auto row_at = [&](int entry) {
+      return stop > start ? index.sorted()[min(entry, stop - 1)] : 0;
+    };
+    u32 row = row_at(start + lane), next_row = row_at(start + 32 + lane);
+    float gate = job_.operands.gates[row];
     u32 left = __ballot_sync(ptx::kAllLanes, count != 0);
     if (lane == 0) staged_tokens(call_.rank, slice, owner, chunk) = left;
-    if (!await_count(call_, kTilesDone + slice, census_.blocks)) return false;
+    const int tiles = census_.blocks * min(kRunTiles, plan_.columns - slice * kRunTiles);
+    if (!await_count(call_, kTilesDone + slice, tiles)) return false;
 
-    const int byte = slice * kSliceBytes + lane * kVectorBytes;
-    const auto store = [&](uint4 sum) {
-      std::byte* to = staged(call_.rank, first_token + __ffs(left) - 1) + byte;
-      if (byte < plan_.row_bytes) ptx::store_vector(to, sum);
+    const RunPlace place(width_of(slice));
+    const std::byte* const from = index.products() + slice * kRunBytes;
+    std::byte* const to = staged(call_.rank, first_token) + slice * kRunBytes;
+    const auto store = [&](const Run& sum) {
+      place.store<true>(to + u64(__ffs(left) - 1) * u32(plan_.row_bytes), sum);
       left &= left - 1;
     };
-    Sums<kDType> sums;
+    Sums<kDType> sums(place);
 #pragma unroll 1
-    for (int first = start; first < stop; first += kBatch) {
-      const int row = next_row;
-      next_row = row_at(first + kBatch + lane);
-      const u32 place = end - 1 - first, last = count != 0 && place < kBatch ? 1u << place : 0;
-      sums.add(row >= 0 ? index.products() + u64(row) * plan_.row_bytes : nullptr,
-               row >= 0 ? job_.operands.gates[row] : 0, __reduce_or_sync(ptx::kAllLanes, last),
-               byte, byte < plan_.row_bytes, store);
+    for (int first = start; first < stop; first += 32) {
+      if (first != start) {
+        row = next_row;
+        gate = job_.operands.gates[row];
+        next_row = row_at(first + 32 + lane);
+      }
+      const u32 term = end - 1 - first;
+      const u32 last = __reduce_or_sync(ptx::kAllLanes, count != 0 && term < 32 ? 1u << term : 0);
+#pragma unroll 1
+      for (int done = 0; done < min(32, stop - first); done += kBatch) {
+        sums.add(
+            [&](int i) { return from + u64(u32(from_lane(row, done + i))) * u32(plan_.row_bytes); },
+            [&](int i) { return __shfl_sync(ptx::kAllLanes, gate, done + i); }, ~0u, last >> done,
+            store);
+      }
     }
     flag_if(lane == 0, owner, flag_of(slice, chunk));
     return true;
@@ -121,26 +147,34 @@ class CombineMover : Mover {
     u32 present = 0;
     if (lane < plan_.ranks) {
       present = across_ranks(staged_tokens(lane, slice, call_.rank, chunk)).load(kRelaxed);
-      present = present >> first_token % kChunk & ~0u >> (kChunk - piece_tokens());
+      present = present >> first_token % kChunk & ~0u >> (kChunk - plan_.piece_tokens);
     }
     cross_link(__reduce_add_sync(ptx::kAllLanes, lane != call_.rank ? __popc(present) : 0), slice);
     present = __shfl_sync(ptx::kAllLanes, present, writer);
 
-    const int byte = slice * kSliceBytes + lane * kVectorBytes;
-    const int end = min(first_token + piece_tokens(), plan_.tokens.value);
-    const u32 last = __ballot_sync(ptx::kAllLanes, writer + 1 == 1 << shift);
-    int stored = first_token;
-    const auto store = [&](uint4 sum) {
-      std::byte* to = static_cast<std::byte*>(job_.operands.out) + u64(stored) * plan_.row_bytes;
-      if (stored++ < end && byte < plan_.row_bytes) ptx::store_result(to + byte, sum);
+    const RunPlace place(width_of(slice));
+    const int tokens = min(plan_.piece_tokens, plan_.tokens.value - first_token);
+    const u32 last = __ballot_sync(ptx::kAllLanes, writer + 1 == 1 << shift),
+              pitch = plan_.row_bytes;
+    const std::byte* const from =
+        staged(min(writer, plan_.ranks - 1), call_.rank * plan_.tokens.value + first_token) +
+        slice * kRunBytes;
+    std::byte* to =
+        static_cast<std::byte*>(job_.operands.out) + u64(first_token) * pitch + slice * kRunBytes;
+    int stored = 0;
+    const auto store = [&](const Run& sum) {
+      if (stored++ < tokens) place.store<false>(to, sum);
+      to += pitch;
     };
-    Sums<kDType> sums;
+    Sums<kDType> sums(place);
 #pragma unroll 1
-    while (stored < end) {
-      const int token = stored + (lane % kBatch >> shift);
-      const bool there = present >> (token - first_token) & 1;
-      sums.add(there ? staged(writer, call_.rank * plan_.tokens.value + token) : nullptr, 1, last,
-               byte, byte < plan_.row_bytes, store);
+    while (stored < tokens) {
+      const u32 token = stored + (lane % kBatch >> shift);
+      const bool there = present >> token & 1;
+      const std::byte* run =
+          there ? from + u64(token) * pitch : stand_in(Index{job_}.products(), plan_.rows);
+      sums.add([&](int i) { return from_lane(run, i); }, [](int) { return 1.f; },
+               __ballot_sync(ptx::kAllLanes, there), last, store);
     }
     return true;
   }

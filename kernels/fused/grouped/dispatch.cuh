@@ -23,26 +23,31 @@ class DispatchMover : Mover {
   }
 
  private:
-  // Copies a slice of one token for each of the `lanes`, from and to that lane's addresses.
-  JO_DEVICE void copy_slice(int slice, u32 lanes, const std::byte* from, std::byte* to) const {
+  // Copies a slice of one token for each of the `lanes`, from that lane's address to its `row` of
+  // `to`.
+  JO_DEVICE void copy_slice(int slice, u32 lanes, const std::byte* from, std::byte* to,
+                            u32 row) const {
     const int start = slice * plan_.slice_bytes, end = start + width_of(slice);
+    const std::byte* const other = stand_in(own_tokens(), plan_.tokens.value);
 #pragma unroll 1
-    for (int first = start; first < end; first += kSliceBytes) {
-      const int byte = first + ptx::lane() * kVectorBytes;
+    for (int first = start; first < end; first += kRunBytes) {
+      const RunPlace place(end - first);
 #pragma unroll 1
-      for (u32 unread = lanes, unwritten = lanes; unread != 0;) {
-        uint4 vectors[kBatch];
+      for (u32 left = lanes; left != 0;) {
+        const int count = __popc(left);
+        Run runs[kBatch];
+        u32 rows[kBatch];
 #pragma unroll
-        for (uint4& vector : vectors) {
-          const std::byte* token = from_lane(from, __ffs(unread) - 1);
-          vector = ptx::load_fresh_or_zero(unread != 0 && byte < end, token + byte);
-          unread &= unread - 1;
+        for (int i = 0; i < kBatch; ++i, left &= left - 1) {
+          const int lane = __ffs(left) - 1;
+          const std::byte* token = from_lane(from + first, lane);
+          runs[i] = place.load(i < count ? token : other);
+          rows[i] = from_lane(row, lane);
         }
 #pragma unroll
-        for (const uint4& vector : vectors) {
-          std::byte* token = from_lane(to, __ffs(unwritten) - 1);
-          if (unwritten != 0 && byte < end) ptx::store_vector(token + byte, vector);
-          unwritten &= unwritten - 1;
+        for (int i = 0; i < kBatch; ++i) {
+          if (i < count)
+            place.store<true>(to + first + u64(rows[i]) * u32(plan_.row_bytes), runs[i]);
         }
       }
     }
@@ -55,9 +60,8 @@ class DispatchMover : Mover {
   JO_DEVICE bool stage_chunk(int ticket) const {
     const int slice = ticket / plan_.chunks, chunk = ticket % plan_.chunks;
     const int lane = ptx::lane(), token = chunk * kChunk + lane;
-    const u64 offset = u64(token) * plan_.row_bytes;
     copy_slice(slice, __ballot_sync(ptx::kAllLanes, token < plan_.tokens.value),
-               own_tokens() + offset, call_.workspace[call_.rank] + offset);
+               own_tokens() + u64(token) * plan_.row_bytes, call_.workspace[call_.rank], token);
     flag_if(lane < plan_.ranks && lane != call_.rank, lane, flag_of(slice, chunk));
     return true;
   }
@@ -82,7 +86,7 @@ class DispatchMover : Mover {
     cross_link(__popc(__ballot_sync(ptx::kAllLanes, remote)), slice);
     copy_slice(slice, lanes,
                (remote ? call_.workspace[owner] : own_tokens()) + u64(local) * plan_.row_bytes,
-               static_cast<std::byte*>(job_.operands.gathered) + u64(token) * plan_.row_bytes);
+               static_cast<std::byte*>(job_.operands.gathered), token);
     __syncwarp();
     // Pairs with the fence in await_slice().
     if (ptx::lane() == 0) within_rank(index.pulled()[chunk]).fetch_or(1u << slice, kRelease);

@@ -5,13 +5,53 @@
 
 namespace jax_overlap::grouped {
 
-// Vectors that a lane has in flight.
-inline constexpr int kBatch = 16;
+// Runs that a warp has in flight.
+inline constexpr int kBatch = 8;
 
 JO_DEVICE std::byte* from_lane(const std::byte* address, int lane) {
   return reinterpret_cast<std::byte*>(
       __shfl_sync(ptx::kAllLanes, reinterpret_cast<u64>(address), lane));
 }
+
+// A lane's vectors of one run.
+struct Run {
+  uint4 vectors[kRunVectors];
+};
+
+// Where those lie, from the start of a run of `bytes`.
+class RunPlace {
+ public:
+  JO_DEVICE explicit RunPlace(int bytes) {
+#pragma unroll
+    for (int i = 0; i < kRunVectors; ++i) {
+      const int offset = (32 * i + ptx::lane()) * kVectorBytes;
+      exists_[i] = offset < bytes;
+      offsets_[i] = exists_[i] ? offset : 0;
+    }
+  }
+
+  // The loads have no condition, which would let ptxas wait for some before it starts the others.
+  JO_DEVICE Run load(const std::byte* start) const {
+    Run run;
+#pragma unroll
+    for (int i = 0; i < kRunVectors; ++i) run.vectors[i] = ptx::load_fresh(start + offsets_[i]);
+    return run;
+  }
+
+  // kRead: whether this call reads it again.
+  template <bool kRead>
+  JO_DEVICE void store(std::byte* start, const Run& run) const {
+#pragma unroll
+    for (int i = 0; i < kRunVectors; ++i) {
+      if (!exists_[i]) continue;
+      (kRead ? ptx::store_vector : ptx::store_result)(start + offsets_[i], run.vectors[i]);
+    }
+  }
+
+ private:
+  bool exists_[kRunVectors];
+  u32 offsets_[kRunVectors];
+};
 
 class Mover {
  protected:
@@ -36,6 +76,13 @@ class Mover {
 
   JO_DEVICE int width_of(int slice) const {
     return min(plan_.slice_bytes, plan_.row_bytes - slice * plan_.slice_bytes);
+  }
+
+  // A row of this rank's `matrix`, to load in place of a run that must not cross the link. The
+  // blocks take different ones, so that no part of L2 gets all those loads.
+  JO_DEVICE const std::byte* stand_in(const void* matrix, int rows) const {
+    return static_cast<const std::byte*>(matrix) +
+           u64(min(int(blockIdx.x), rows - 1)) * plan_.row_bytes;
   }
 
   // Before `tokens` of a slice are read from peers. It takes no time but on the mirror rig.

@@ -22,7 +22,7 @@ bool has_enough_counters(const GroupedProblem& problem) {
 
 // Every band reads x again, and nothing hides the last band's exchange.
 int combine_band(const Plan& plan) {
-  constexpr int kWantedBands = 8, kNarrowest = 2, kWidest = 4;
+  constexpr int kWantedBands = 4, kNarrowest = 2, kWidest = 8;
   return std::clamp(plan.columns / kWantedBands, kNarrowest, kWidest) / 2 * 2;
 }
 
@@ -80,7 +80,7 @@ Plan outline(const GroupedProblem& problem) {
   // index.cuh lays out the words of the scratch.
   if (plan.kind == Grouped::kDispatch) {
     plan.row_bytes = plan.k * kElementBytes;
-    plan.slice_bytes = ceil_div(plan.row_bytes, kMostSlices * kSliceBytes) * kSliceBytes;
+    plan.slice_bytes = ceil_div(plan.row_bytes, kMostSlices * kRunBytes) * kRunBytes;
     plan.slices = ceil_div(plan.row_bytes, plan.slice_bytes);
     plan.zeroed_words = plan.all_tokens + ceil_div(plan.rows, kChunk);
     plan.scratch_bytes = plan.zeroed_words * sizeof(u32);
@@ -88,8 +88,8 @@ Plan outline(const GroupedProblem& problem) {
   } else if (plan.kind == Grouped::kCombine) {
     constexpr u64 kAlignment = 1024;
     plan.row_bytes = plan.n * kElementBytes;
-    plan.slice_bytes = kSliceBytes;
-    plan.slices = plan.columns;
+    plan.slice_bytes = kRunBytes;
+    plan.slices = ceil_div(plan.row_bytes, kRunBytes);
     plan.slot_shift = std::bit_width(unsigned(plan.ranks - 1));
     plan.zeroed_words = plan.all_tokens;
     const u64 index_bytes = 2 * (plan.all_tokens + plan.rows) * sizeof(u32);
@@ -110,6 +110,7 @@ Plan make_plan(const GroupedProblem& problem, const Tuning& tuning, const Target
   if (plan.kind == Grouped::kCombine) {
     plan.band_columns =
         std::min(unless_tuned(tuning.tail_columns, combine_band(plan)), plan.columns);
+    plan.piece_tokens = std::min(unless_tuned(tuning.piece_rows, 32 >> plan.slot_shift), kChunk);
   }
   // The rows of one wave of tiles, so that all of them start on the first slice.
   const int wave_pairs = std::max(plan.band_pairs, ceil_div(target.clusters, plan.columns));

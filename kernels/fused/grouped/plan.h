@@ -11,14 +11,18 @@ namespace jax_overlap::grouped {
 inline constexpr int kElementBytes = 2;
 inline constexpr int kTileColumns = kMaxTileStrips * kStripColumns;
 inline constexpr int kStepDepth = kStepBytes / kElementBytes;
-static_assert(kTileColumns * kElementBytes == kSliceBytes, "a warp moves a tile's row at once");
+
+// A mover handles this much of a row at once, so that several vectors share each address.
+inline constexpr int kRunVectors = 2, kRunBytes = kRunVectors * 32 * kVectorBytes;
+inline constexpr int kRunColumns = kRunBytes / kElementBytes;
+inline constexpr int kRunTiles = kRunColumns / kTileColumns;
 
 // Movers take tokens and rows in chunks, one to a lane.
 inline constexpr int kChunk = 32;
 // One word tells which slices of a chunk of rows a dispatch has pulled.
 inline constexpr int kMostSlices = 32;
 
-// In Group::rows_done, each on a cache line of its own. The last is one for each tile column.
+// In Group::rows_done, each on a cache line of its own. The last is one for each slice.
 enum Counter { kIndexClaimed = 0, kIndexDone = 32, kListed = 64, kTilesDone = 96 };
 
 // A dispatch stages its tokens in the workspace as they are. A combine puts its sum for every
@@ -36,13 +40,14 @@ struct Plan {
   int band_columns;
   int band_pairs;  // Of blocks, which go through an expert's weight together.
 
-  // Transfers. A slice is a run of a token's bytes; in a combine, those of one tile column.
+  // Transfers. A slice is some whole runs of a token's bytes; in a combine, one.
   int row_bytes;
   int slices, slice_bytes;
-  int chunks;      // Of each rank's tokens.
-  int pull_band;   // Dispatch: the chunks of rows that are pulled together, slice by slice.
-  int slot_shift;  // Combine: a token's sum has 2^this terms, one for each rank and then zeros.
-  int pullers;     // Warps that pull from the start.
+  int chunks;        // Of each rank's tokens.
+  int pull_band;     // Dispatch: the chunks of rows that are pulled together, slice by slice.
+  int slot_shift;    // Combine: a token's sum has 2^this terms, one for each rank and then zeros.
+  int piece_tokens;  // Combine: those that one transfer pulls.
+  int pullers;       // Warps that pull from the start.
 
   // The scratch starts with `zeroed_words`, which the kernel clears.
   int zeroed_words;

@@ -75,8 +75,8 @@ JO_DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memor
 JO_DEVICE u32 address_of(const u64& barrier) { return ptx::shared_address(&barrier); }
 
 // By one thread: a warp would take its lanes in turn, with a fence for each. The arguments count
-// the threads that fill a stage, and the loaders that ask for the next tile.
-JO_DEVICE void init_barriers(int fillers = 1, int askers = 1) {
+// the threads that fill a stage, a block's loaders, and the blocks that ask for the next tile.
+JO_DEVICE void init_barriers(int fillers = 1, int loaders = 1, int askers = 1) {
   Shared& block = shared();
 #pragma unroll
   for (int i = 0; i < kMaxStages; ++i) {
@@ -87,9 +87,9 @@ JO_DEVICE void init_barriers(int fillers = 1, int askers = 1) {
   for (int i = 0; i < kTileSlots; ++i) {
     ptx::barrier_init(address_of(block.ticket_drawn[i]), 1);
     ptx::barrier_init(address_of(block.tile_posted[i]), 32);
-    ptx::barrier_init(address_of(block.tile_read[i]), kClusterBlocks * (kMathWarps + 1));
+    ptx::barrier_init(address_of(block.tile_read[i]), kClusterBlocks * (kMathWarps + loaders));
   }
-  ptx::barrier_init(address_of(block.tile_wanted), askers);
+  ptx::barrier_init(address_of(block.tile_wanted), askers * loaders);
   ptx::barrier_init(address_of(block.outbox_filled), kMathWarps);
   ptx::barrier_init(address_of(block.outbox_drained), 1);
   ptx::publish_barriers();

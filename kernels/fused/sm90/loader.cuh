@@ -6,11 +6,16 @@
 
 namespace jax_overlap::sm90 {
 
-// The steward's own waits end at their deadline, so this one's is a backstop.
+// The steward's own waits end at their deadline, so this one's is a backstop. It is for one lane,
+// or for a whole warp whose lanes leave it together.
+template <bool kWholeWarp = false>
 JO_DEVICE int await_step(int& ready_steps, int step) {
+  const auto least = [](int value) {
+    return kWholeWarp ? __reduce_min_sync(ptx::kAllLanes, value) : value;
+  };
   const u64 start = clock_ns();
   int ready;
-  while ((ready = within_block(ready_steps).load(kAcquire)) <= step && !stalled()) {
+  while ((ready = least(within_block(ready_steps).load(kAcquire))) <= step && least(!stalled())) {
     nap(20);
     if ((clock_ns() - start) >> ptx::kPatienceShift >= shared().patience) shared().patience = 0;
   }

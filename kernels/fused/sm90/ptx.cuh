@@ -176,6 +176,15 @@ JO_DEVICE void store_box(const void* map, int inner, int outer, u32 from) {
       : "memory");
 }
 
+JO_DEVICE void store_box_of(const void* map, int inner, int outer, int matrix, u32 from,
+                            u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], "
+      "[%4], %5;" ::"l"(map),
+      "r"(inner), "r"(outer), "r"(matrix), "r"(from), "l"(policy)
+      : "memory");
+}
+
 JO_DEVICE void store_bytes(void* to, u32 from, u32 bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
                "r"(bytes)
@@ -220,6 +229,13 @@ JO_DEVICE void copy_vector(u32 to, const std::byte* from, bool exists) {
           to),
       "l"(from), "r"(u32(exists))
       : "memory");
+}
+
+// `count` times `size` bytes on from `address`, in a pair of registers that a copy can use as it
+// is.
+JO_DEVICE const std::byte* address_now(const std::byte* address, u32 count, u32 size) {
+  asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(size));
+  return address;
 }
 
 // One of the barrier's arrivals, once this thread's copies so far have landed.

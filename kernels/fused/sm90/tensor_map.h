@@ -23,4 +23,8 @@ bool can_encode();
 bool encode(TensorMap& map, const void* base, u64 rows, u64 columns, u32 box_rows,
             u64 matrices = 0);
 
+// The same array as a stack of windows that overlap: matrix i is the `box_rows` rows before row i.
+// So a box that starts r rows from the end of matrix i writes the r rows before row i, and no more.
+bool encode_windows(TensorMap& map, const void* base, u64 rows, u64 columns, u32 box_rows);
+
 }  // namespace jax_overlap::sm90

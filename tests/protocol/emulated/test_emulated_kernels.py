@@ -45,7 +45,7 @@ STEPS = [
         "({} || lane >= plan_.ranks ||",
     ),
     ("free_stage", HOPPER + "loader.cuh", "(!wait_for(block", "(!{} && !wait_for(block"),
-    ("short_step", HOPPER + "loader.cuh", "whole = rows", "whole = {} || rows"),
+    ("short_step", HOPPER + "loader.cuh", "return tile_.count >=", "return {} || tile_.count >="),
 ]
 
 

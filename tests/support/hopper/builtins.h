@@ -84,6 +84,10 @@ inline unsigned __reduce_or_sync(unsigned, unsigned value, const Place& place = 
   return reduce_lanes<std::bit_or<>>(value, place);
 }
 
+inline int __reduce_min_sync(unsigned, int value, const Place& place = Place::current()) {
+  return reduce_lanes<decltype([](int a, int b) { return std::min(a, b); })>(value, place);
+}
+
 inline unsigned __ballot_sync(unsigned mask, bool vote, const Place& place = Place::current()) {
   return __reduce_or_sync(mask, unsigned{vote} << threadIdx.x % 32, place);
 }

@@ -10,8 +10,11 @@ cudaError_t make_arguments(const GroupedProblem& problem, const grouped::Job& jo
   arguments.box_rows = lesser(job.plan.rows, kBlockRows);
   const u64 rows = problem.rows, n = problem.n, k = problem.k;
   const bool local = is_local(problem.grouped), flipped = problem.transposed;
-  bool encoded = true;
-  if (problem.is(Grouped::kCombine) || problem.is(Grouped::kRowsByTokens)) {
+  const bool combines = problem.is(Grouped::kCombine);
+  const void* out = combines ? job.operands.scratch + job.plan.products_at : job.operands.out;
+  bool encoded =
+      encode_windows(arguments.out, out, local ? problem.experts * k : rows, n, kBlockRows);
+  if (combines || problem.is(Grouped::kRowsByTokens)) {
     encoded &=
         encode(arguments.x, job.operands.x, rows, k, local ? kStepDepth : arguments.box_rows, 1);
   }

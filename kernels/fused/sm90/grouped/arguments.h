@@ -10,6 +10,7 @@ namespace jax_overlap::sm90 {
 // cannot follow them.
 struct GroupedMaps {
   TensorMap x, w;
+  TensorMap out;  // In windows, since a whole box would run over the next expert's rows.
 };
 
 struct GroupedArguments : GroupedMaps, grouped::Job {

@@ -15,7 +15,7 @@ inline constexpr int kGroupedStages = kRingBytes / kGroupedStageBytes;
 struct GroupedShared {
   grouped::Tile tiles[kTileSlots];
   int ready_steps[kTileSlots];  // Grows while a dispatch's tokens arrive.
-  // Of the first rows of the tile that was posted last. Both loaders have read them by the time
+  // Of the first rows of the tile that was posted last. All loaders have read them by the time
   // they ask for the next.
   u32 tokens[kBlockRows];
   grouped::Census census;
@@ -34,14 +34,15 @@ JO_DEVICE int claim_step(const grouped::Tile& tile) {
 }
 
 // The copy engine is slow to fill in rows that do not exist, so a combine's last box starts this
-// many rows before its tile.
+// many rows before its tile, as in the dense kernel.
 JO_DEVICE int skipped_rows(const GroupedArguments& arguments, const grouped::Tile& tile) {
-  return max(0, tile.first + arguments.box_rows - arguments.plan.rows);
+  return max(0, tile.first + arguments.box_rows - arguments.plan.rows) & -kSwizzleRows;
 }
 
-// What `rows` holds for a tile's `row`, or past its end for its last.
+// What `rows` holds for a tile's `row`, or past its end for its last. The load has no condition,
+// which would make the warp wait for it at once.
 JO_DEVICE u32 token_of(const grouped::Job& job, const grouped::Tile& tile, int row) {
-  return tile.count != 0 ? job.operands.rows[tile.first + min(row, tile.count - 1)] : 0;
+  return job.operands.rows[max(0, tile.first + min(row, tile.count - 1))];
 }
 
 // A token that exists. If that is another, the call has failed or will.

@@ -12,15 +12,19 @@
 namespace jax_overlap::sm90 {
 
 template <Grouped kKind, DType kDType, bool kTransposed>
-JO_DEVICE void multiply_tiles(int warp) {
+JO_DEVICE void multiply_tiles(const GroupedArguments& arguments, int warp) {
   const u32 ring = ptx::matrix_position(shared().ring);
-  const Stages stages{ring + warp / 4 * kGroupedRowsBytes / 2 / 16, ring + kGroupedRowsBytes / 16,
-                      kGroupedStageBytes / 16};
+  const u32 own_rows = ring + warp / 4 * kGroupedRowsBytes / 2 / 16;
+  Stages stages{own_rows, ring + kGroupedRowsBytes / 16, kGroupedStageBytes / 16};
   MainLoop<is_local(kKind), !kTransposed, (kFillers<kKind> > 1)> loop;
   Outbox<kDType> outbox(warp);
   Cursor tiles;
   const auto next_tile = [&] {
     const int steps = await_tile(tiles);
+    if constexpr (kKind == Grouped::kCombine) {
+      const int skipped = skipped_rows(arguments, grouped_shared().tiles[tiles.slot]);
+      stages.x = own_rows + ptx::from_lane_0(skipped) * (kStepBytes / 16);
+    }
     release_tile_if(steps != 0 && ptx::lane() == 0, tiles);
     tiles.advance(kTileSlots);
     return steps;
@@ -90,17 +94,22 @@ JO_DEVICE void run_grouped_block(const GroupedArguments& arguments) {
   } else if (warp == kFirstMoverWarp + 1) {
     enter_grouped(arguments);
   } else if (warp == kFirstMathWarp) {
-    if (ptx::elected()) init_barriers(kFillers<kKind>, kClusterBlocks);
+    if (ptx::elected()) init_barriers(kFillers<kKind>, kLoaders<kKind>, kClusterBlocks);
   }
   start_together(arguments.realignment);
 
+  // A combine's movers hold sums too.
+  constexpr int kMathRegisters = kWideRegisters - (kKind == Grouped::kCombine ? 8 : 0);
   if (warp >= kFirstMathWarp) {
-    ptx::grow_registers<kWideRegisters>();
-    multiply_tiles<kKind, kDType, kTransposed>(warp - kFirstMathWarp);
+    ptx::grow_registers<kMathRegisters>();
+    multiply_tiles<kKind, kDType, kTransposed>(arguments, warp - kFirstMathWarp);
   } else {
-    ptx::shrink_registers<kRegistersBeside<kWideRegisters>>();
-    if (warp == kStewardWarp) GroupedSteward<kKind>(arguments).run(first_ticket);
-    if (warp == kLoaderWarp) GroupedLoader<kKind, kTransposed>(arguments).run();
+    ptx::shrink_registers<kRegistersBeside<kMathRegisters>>();
+    if (warp == kStewardWarp) {
+      GroupedSteward<kKind>(arguments).run(first_ticket);
+    } else if (warp == kLoaderWarp || kLoaders<kKind> > 1) {
+      GroupedLoader<kKind, kTransposed>(arguments).run(warp);
+    }
   }
   __syncwarp();
 

@@ -38,6 +38,7 @@ class GroupedSteward {
       previous = current.tile;
       current = next;
     }
+    ptx::wait_stores_done();
   }
 
  private:
@@ -104,46 +105,30 @@ class GroupedSteward {
     }
   }
 
-  // The engine would store a whole box, over the next expert's rows. A store by the whole warp
-  // covers two rows of the outbox's two panels.
   JO_DEVICE void store(const grouped::Tile& tile) {
-    constexpr int kRowsPerStore = 2, kInFlight = 8;
     constexpr bool kCombines = kKind == Grouped::kCombine;
-    static_assert(kOutboxPanels * kRowsPerStore * kPanelRowBytes == 32 * kVectorBytes);
     Shared& block = shared();
-    const int lane = ptx::lane(), vector = lane % 8, panel = lane / 8 % kOutboxPanels;
-    const u32 first_row = (kCombines ? skipped_rows(job_, tile) : 0) + lane / 16;
-    const u64 pitch = plan_.n * kOperandBytes;
-    std::byte* out =
-        kCombines ? grouped::Index{job_}.products() : static_cast<std::byte*>(job_.operands.out);
 #pragma unroll 1
     for (int round = 0; round < kMaxTileStrips; round += kOutboxPanels, outbox_parity_ ^= 1) {
-      const u32 byte =
-          (tile.column + (round + panel) * kStripColumns) * kOperandBytes + vector * kVectorBytes;
-      std::byte* to = out + (tile.out_row + lane / 16) * pitch + byte;
       wait_for(block.outbox_filled, outbox_parity_);
-#pragma unroll 1
-      for (int first = 0; first < tile.out_rows; first += kInFlight * kRowsPerStore) {
-        uint4 vectors[kInFlight];
 #pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
-          const int row = (first_row + first + i * kRowsPerStore) % kBlockRows;
-          vectors[i] = reinterpret_cast<const uint4&>(
-              block.outbox[panel][row * kPanelRowBytes + swizzled(row, vector)]);
-        }
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i, to += kRowsPerStore * pitch) {
-          if (first + i * kRowsPerStore + lane / 16 < tile.out_rows && byte < pitch) {
-            kCombines ? ptx::store_vector(to, vectors[i]) : ptx::store_result(to, vectors[i]);
-          }
-        }
+      for (int panel = 0; panel < kOutboxPanels; ++panel) {
+        const int column = tile.column + (round + panel) * kStripColumns;
+        if (ptx::lane() != 0 || tile.out_rows == 0 || column >= plan_.n) continue;
+        ptx::store_box_of(&job_.out, column, kBlockRows - tile.out_rows,
+                          tile.out_row + tile.out_rows, ptx::shared_address(block.outbox[panel]),
+                          ptx::cache_policy(!kCombines));
       }
+      ptx::commit_stores();
+      ptx::wait_stores_read();
       __syncwarp();
-      ptx::arrive_if(lane == 0, address_of(block.outbox_drained));
+      ptx::arrive_if(ptx::lane() == 0, address_of(block.outbox_drained));
     }
     if (kCombines && tile.out_rows != 0 && !grouped::warp_has_failed(call_) &&
         !__any_sync(ptx::kAllLanes, stalled())) {
-      grouped::count_for_warp(call_, grouped::kTilesDone + tile.column / grouped::kTileColumns);
+      ptx::wait_stores_done();
+      ptx::fence_engine_global();
+      grouped::count_for_warp(call_, grouped::kTilesDone + tile.column / grouped::kRunColumns);
     }
   }
 

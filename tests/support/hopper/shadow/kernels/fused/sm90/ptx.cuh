@@ -103,10 +103,14 @@ void load_box_of(u32 to, const void* map, int inner, int outer, int matrix, u32 
   load_to<kToBoth>(to, map, 3, {inner, outer, matrix}, barrier);
 }
 
-inline void store_box(const void* map, int inner, int outer, u32 from) {
+inline void store_box_of(const void* map, int inner, int outer, int matrix, u32 from, u64) {
   self().stores.push_back([=] {
-    hopper::store_box(*static_cast<const hopper::TensorMap*>(map), {inner, outer}, from);
+    hopper::store_box(*static_cast<const hopper::TensorMap*>(map), {inner, outer, matrix}, from);
   });
+}
+
+inline void store_box(const void* map, int inner, int outer, u32 from) {
+  store_box_of(map, inner, outer, 0, from, 0);
 }
 
 inline void store_bytes(void* to, u32 from, u32 bytes) {
@@ -123,6 +127,10 @@ inline void copy_vector(u32 address, const std::byte* from, bool exists) {
   uint4& to = aligned<uint4>(shared_at(address));
   self().copies.push_back([&to, vector = load_fresh_or_zero(exists, from)] { to = vector; });
   to = {~0u, ~0u, ~0u, ~0u};
+}
+
+inline const std::byte* address_now(const std::byte* address, u32 count, u32 size) {
+  return address + u64(count) * size;
 }
 
 inline void arrive_after_copies(u32 barrier) {
