@@ -32,9 +32,9 @@ class Choice:
     def on_peers(self) -> bool:
         return self.engine in ON_PEERS
 
-    def warn_if_mendable(self) -> None:
+    def warn_if_mendable(self, op: str = "collective_matmul") -> None:
         if self.mendable:
-            _warn_once(self.reason)
+            _warn_once(op, self.reason)
 
 
 def check_name(engine: str) -> None:
@@ -100,6 +100,6 @@ def _choose_untuned(problem: Problem | Refusal, group: GroupInfo | Refusal) -> C
 
 
 @functools.cache
-def _warn_once(reason: str) -> None:
-    message = f"collective_matmul falls back to the xla engine, with no overlap: {reason}"
+def _warn_once(op: str, reason: str) -> None:
+    message = f"{op} falls back to the xla engine, with no overlap: {reason}"
     warnings.warn(message, FallbackWarning, stacklevel=1)

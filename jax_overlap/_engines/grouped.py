@@ -22,7 +22,6 @@ Kind = Literal["dispatch", "combine", "tokens_by_rows", "rows_by_tokens"]
 """The last two give a weight's gradient, and involve no peer."""
 
 _COLLECTIVES = {"dispatch": "all_gather", "combine": "reduce_scatter"}
-_UNPROVEN = "the grouped kernel has not run on a GPU yet, so only engine='fused' takes it"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,9 +87,14 @@ def call_refusal(problem: GroupedProblem) -> str:
 
 def choose(requested: str, problem: GroupedProblem, group: GroupInfo | Refusal) -> Choice:
     """Raises when a named engine cannot serve. It uses nothing that differs between ranks."""
-    if requested == "auto":
-        return Choice.fallback(_UNPROVEN)
-    return insist_on(requested, _refusal(requested, problem, group))
+    if requested != "auto":
+        return insist_on(requested, _refusal(requested, problem, group))
+    # What set-up cannot mend comes first, so that no warning gives a remedy that fails.
+    if reason := call_refusal(problem):
+        return Choice.fallback(reason)
+    if refusal := _refusal(Fused.name, problem, group):
+        return Choice.fallback(refusal.reason, refusal.mendable)
+    return Choice(Fused.name, Fused.merit)
 
 
 def _refusal(engine: str, problem: GroupedProblem, group: GroupInfo | Refusal) -> Refusal | None:

@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jax_overlap._base import compat
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import grouped
 from jax_overlap._engines.choice import Choice
@@ -21,6 +22,8 @@ from jax_overlap._moe.routing import Routing
 from jax_overlap._op import explain, program
 from jax_overlap._op.dispatch import find_group
 from jax_overlap._op.primitive import loop_over_batch
+
+_NAME = "a grouped matmul"
 
 
 def run(
@@ -40,6 +43,8 @@ def run(
             x, w, *map(_as_int32, routing), *operands[4:], spec=spec
         )
     else:
+        if compat.traces_for_gpu():
+            chosen.warn_if_mendable(_NAME)
         first, *rest = _expression(problem, axes, *operands)
     if chosen.on_peers or problem.collective:
         reason = explain.with_note(explain.current_note(), chosen.reason)
@@ -106,7 +111,9 @@ def _on_xla(*operands: jax.Array, spec: _Spec) -> list[jax.Array]:
 def on_cuda(*operands: jax.Array, spec: _Spec) -> list[jax.Array]:
     """Only now are the devices known, which the group may not be open on."""
     within = program.current()
-    if not grouped.choose(spec.engine, spec.problem, within.find(spec.group)).on_peers:
+    chosen = grouped.choose(spec.engine, spec.problem, within.find(spec.group))
+    if not chosen.on_peers:
+        chosen.warn_if_mendable(_NAME)
         return _on_xla(*operands, spec=spec)
     return grouped.launch(spec.group, spec.problem, operands, one_stream=within.one_stream)
 

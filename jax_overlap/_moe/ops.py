@@ -45,8 +45,8 @@ def all_gather_ragged_dot(
         rows: int32. For each row of the result, sorted by expert, its token in the gathered `x`.
         group_sizes: int32. The rows of each expert.
         axis_name: The mesh axis, or a tuple of them, major first.
-        engine: `"auto"` and `"xla"` take that expression. `"fused"` takes our kernel, which has
-            not run on a GPU yet. There, bad routing also fails the peer group.
+        engine: `"fused"` takes our kernel, and `"xla"` that expression. `"auto"` takes the kernel
+            where it can serve. There, bad routing also fails the peer group.
 
     Returns:
         `[len(rows), N]`.

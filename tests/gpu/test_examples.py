@@ -77,9 +77,8 @@ def test_200_steps_with_each_fp8_recipe_stay_within_3_percent_of_bfloat16():
 def test_200_steps_of_experts_on_the_fused_engine_stay_within_1_percent_of_plain_jax(
     split, tmp_path
 ):
-    arguments = "--split", split, "--engine", "fused"
     env = {"JAX_DUMP_IR_TO": tmp_path}
-    run = launch(EXAMPLES / "train_moe.py", 2, *arguments, gpu=True, env=env, timeout_s=120)
+    run = launch(EXAMPLES / "train_moe.py", 2, "--split", split, gpu=True, env=env, timeout_s=120)
     print(printed := run.stdout[0])
     calls = [call for path in tmp_path.glob("*.mlir") for call in described_calls(path.read_text())]
     assert {(call[0], call[1]["grouped"]) for call in calls} == {

@@ -14,7 +14,7 @@ def marks(ranks, case):
     """On a shared GPU each wait costs a turn of every process, and a pipelined call has several."""
     slow = not case.startswith("fused-") and ranks > 3
     slow |= case.endswith("command_buffers") and (ranks, case) != (2, "fused-command_buffers")
-    slow |= "experts" in case
+    slow |= "experts" in case and ranks > 2
     return [pytest.mark.long] * slow
 
 

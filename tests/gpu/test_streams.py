@@ -65,7 +65,6 @@ def test_an_absent_or_mismatched_rank_leaves_only_nan(calls_passed, engines):
     assert calls_passed(engines, "faults") == 24
 
 
-@pytest.mark.long
 def test_experts_are_exact_and_pull_each_needed_token_once(calls_passed):
     assert calls_passed("fused", "experts") == 320
 
@@ -76,10 +75,7 @@ def test_a_soak_of_a_million_calls_keeps_memory_flat(calls_passed):
 
 
 @pytest.mark.parametrize("tool", ["memcheck", long("synccheck")])
-@pytest.mark.parametrize(
-    ("scenario", "calls"),
-    [("mirror", 18), pytest.param("experts-mirror", 12, marks=pytest.mark.long)],
-)
+@pytest.mark.parametrize(("scenario", "calls"), [("mirror", 18), ("experts-mirror", 12)])
 def test_compute_sanitizer_finds_nothing_on_the_mirror(calls_passed, tool, scenario, calls):
     sanitizer = shutil.which("compute-sanitizer")
     assert sanitizer, "compute-sanitizer is not on the PATH; it comes with the CUDA toolkit"

@@ -1,7 +1,6 @@
 """Which engine serves a call, what `explain` says of it, and when falling back warns."""
 
 import re
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import pytest
 from jax import lax
 
 from jax_overlap import FallbackWarning, explain, initialize
-from jax_overlap._base import compat, extension
+from jax_overlap._base import extension
 from jax_overlap._base.state import Refusal
 from jax_overlap._engines import choice, registry
 from op_support import (
@@ -29,16 +28,6 @@ from preview_support import needs_preview, preview_mesh
 @pytest.fixture
 def mesh():
     return make_mesh(dp=2, tp=4)
-
-
-@pytest.fixture
-def on_a_gpu(monkeypatch):
-    """Tracing believes that the mesh holds GPUs. Yields the warnings that were given."""
-    monkeypatch.setattr(compat, "traces_for_gpu", lambda: True)
-    choice._warn_once.cache_clear()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield caught
 
 
 def refusing(refusal):

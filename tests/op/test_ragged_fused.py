@@ -102,27 +102,31 @@ def test_transformations_give_what_they_give_on_the_xla_engine(mesh, fn, check_v
     assert np.any(xla[1][0])
 
 
-def test_explain_lists_the_weight_gradients_too(mesh):
-    calls = jax_overlap.explain(gradients(mapped(mesh)), *placed(arrays()))
+def test_auto_takes_the_kernel_and_explain_lists_the_weight_gradients_too(mesh):
+    calls = jax_overlap.explain(gradients(mapped(mesh, engine="auto")), *placed(arrays()))
     assert {call.engine for call in calls} == {"fused"}
     kinds = collections.Counter(call.collective for call in calls)
     assert kinds == {"all_gather": 2, "reduce_scatter": 2, None: 2}
 
 
 @pytest.mark.parametrize(
-    ("options", "workspace_bytes", "message"),
+    ("options", "workspace_bytes", "message", "warns"),
     [
-        ({"dtype": jnp.float32}, 1 << 20, "takes bfloat16 and float16, not float32"),
-        ({"features": 12}, 1 << 20, "multiple of 8 on each rank, and it is 12; pad it to 16"),
-        ({}, 100, "pass workspace_bytes=208"),
+        ({"dtype": jnp.float32}, 100, "takes bfloat16 and float16, not float32", False),
+        ({"features": 12}, 100, "multiple of 8 on each rank, and it is 12; pad it to 16", False),
+        ({}, 100, "pass workspace_bytes=208", True),
     ],
 )
-def test_what_the_kernel_cannot_take_is_refused_with_the_remedy(options, workspace_bytes, message):
+def test_what_the_kernel_cannot_take_is_refused_with_the_remedy(
+    on_a_gpu, options, workspace_bytes, message, warns
+):
     mesh = make_mesh(AxisType.Auto, tp=RANKS)
     with stand_in_group(mesh, workspace_bytes=workspace_bytes):
         with pytest.raises(ValueError, match=message):
             jax.eval_shape(mapped(mesh), *arrays(**options))
-        assert jax.eval_shape(mapped(mesh, engine="auto"), *arrays(**options)).ndim == 2
+        combine = jax_overlap.explain(mapped(mesh, engine="auto"), *arrays(**options))[-1]
+    assert combine.engine == "xla" and message in combine.reason
+    assert [message in str(warning.message) for warning in on_a_gpu] == [True] * warns
 
 
 def test_a_call_with_more_pieces_than_flags_is_refused():

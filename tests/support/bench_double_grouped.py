@@ -7,7 +7,7 @@ import numpy as np
 
 def needs(attributes):
     p = types.SimpleNamespace(**attributes)
-    words = -(-p.n // 256) * p.ranks * -(-p.tokens // 32)
+    words = -(-p.n // 512) * p.ranks * -(-p.tokens // 32)
     sizes = {"dispatch": 2 * p.tokens * p.k, "combine": 2 * p.ranks * p.tokens * p.n + 4 * words}
     return types.SimpleNamespace(workspace_bytes=sizes.get(p.grouped, 0), scratch_bytes=0)
 
@@ -36,8 +36,8 @@ def call(attributes, workspace, peers, operands, counted):
         total = sums[: p.tokens].astype(x.dtype).astype(np.float32)
         token, column = np.indices(total.shape)
         for peer in peers:
-            words = peer[sums.size :].view(np.uint32).reshape(-(-p.n // 256), p.ranks, -1)
-            there = words[column // 256, 0, token // 32] >> token % 32 & 1
+            words = peer[sums.size :].view(np.uint32).reshape(-(-p.n // 512), p.ranks, -1)
+            there = words[column // 512, 0, token // 32] >> token % 32 & 1
             total += there * peer[: total.size].reshape(total.shape).astype(np.float32)
             pulled += there.sum()
         outputs = [total.astype(x.dtype)]

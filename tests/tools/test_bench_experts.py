@@ -12,7 +12,7 @@ from jax_overlap._measure.shapes import UsageError, read_shapes
 
 HEADER = "name,collective,ranks,m,n,k,experts,top_k,split,note\n"
 SHAPES = f"""{HEADER}up,all_gather_ragged_dot,4,160,24,16,4,2,features,
-down,ragged_dot_reduce_scatter,4,160,264,8,16,2,experts,
+down,ragged_dot_reduce_scatter,4,160,520,8,16,2,experts,
 dense,all_gather,4,20,24,16,,,,no experts
 """
 
@@ -34,7 +34,7 @@ def test_both_ops_and_their_weight_gradients_beside_a_dense_shape(double, capsys
         assert row["bytes_moved"] == (0 if row["variant"] == "dw" else row["link_bytes"])
     # With two of 16 experts to a token, a peer has a sum for under half of this rank's tokens.
     down = next(row for row in grouped if row["name"] == "down")
-    assert 0.3 < down["link_bytes"] / (3 * 40 * 264 * 2) < 0.6
+    assert 0.3 < down["link_bytes"] / (3 * 40 * 520 * 2) < 0.6
     printed = capsys.readouterr().out
     assert "fused, card, dw" in printed and "packets" not in printed
     assert cli.main(["bench", "--from-json", "rows.json", "--plot", "rows.png"]) == 0

@@ -70,13 +70,16 @@ class CombineMover : Mover {
     const auto stage = [&](int ticket) { return stage_chunk(ticket); };
     const int chunks = plan_.slices * plan_.ranks * plan_.chunks;
     if (stages && !serve(job_.group->next_stage, chunks, stage)) return;
-    const int pieces = ceil_div(plan_.tokens.value, plan_.piece_tokens);
+    const int pieces = ceil_div(plan_.tokens.value, piece_tokens());
     serve(job_.group->next_transfer, plan_.slices * pieces, [&](int ticket) {
-      return pull_piece(ticket / pieces, ticket % pieces * plan_.piece_tokens);
+      return pull_piece(ticket / pieces, ticket % pieces * piece_tokens());
     });
   }
 
  private:
+  // Four batches, and never more than a chunk.
+  JO_DEVICE int piece_tokens() const { return 4 * kBatch >> plan_.slot_shift; }
+
   JO_DEVICE std::byte* staged(int writer, int token) const {
     return call_.workspace[writer] + u64(token) * plan_.row_bytes;
   }
@@ -147,13 +150,13 @@ class CombineMover : Mover {
     u32 present = 0;
     if (lane < plan_.ranks) {
       present = across_ranks(staged_tokens(lane, slice, call_.rank, chunk)).load(kRelaxed);
-      present = present >> first_token % kChunk & ~0u >> (kChunk - plan_.piece_tokens);
+      present = present >> first_token % kChunk & ~0u >> (kChunk - piece_tokens());
     }
     cross_link(__reduce_add_sync(ptx::kAllLanes, lane != call_.rank ? __popc(present) : 0), slice);
     present = __shfl_sync(ptx::kAllLanes, present, writer);
 
     const RunPlace place(width_of(slice));
-    const int tokens = min(plan_.piece_tokens, plan_.tokens.value - first_token);
+    const int tokens = min(piece_tokens(), plan_.tokens.value - first_token);
     const u32 last = __ballot_sync(ptx::kAllLanes, writer + 1 == 1 << shift),
               pitch = plan_.row_bytes;
     const std::byte* const from =

@@ -58,15 +58,14 @@ class Mover {
   JO_DEVICE Mover(const Job& job, Exchange& exchange, const Census& census)
       : job_(job), plan_(job.plan), exchange_(exchange), call_(exchange.call), census_(census) {}
 
-  // Calls move(ticket) until that or the queue fails. The next ticket's round trip hides behind the
-  // data's. Holding it blocks nobody, since a transfer depends on nothing later in its queue.
+  // Calls move(ticket) until that or the queue fails. Transfers are long, so a ticket that was
+  // claimed ahead would hold up its slice.
   template <typename Move>
   JO_DEVICE bool serve(u32& queue, int tickets, Move move) const {
     const auto claim = [&] { return ptx::lane() == 0 ? ptx::take_ticket(&queue) : 0; };
     int claimed = claim();
     if (!await_peers(exchange_)) return false;
-    for (int ticket; (ticket = ptx::from_lane_0(claimed)) < tickets;) {
-      claimed = claim();
+    for (int ticket; (ticket = ptx::from_lane_0(claimed)) < tickets; claimed = claim()) {
       if (!move(ticket)) return false;
     }
     return true;

@@ -26,12 +26,12 @@ int combine_band(const Plan& plan) {
   return std::clamp(plan.columns / kWantedBands, kNarrowest, kWidest) / 2 * 2;
 }
 
-// A dispatch is bound by the link at first. A combine's movers also sum the rank's own rows, which
-// is about twice as fast as pulling.
+// A dispatch is bound by the link at first. A combine's movers also sum the rank's own rows, each
+// of which takes about as long as pulling a token.
 int count_pullers(const Plan& plan, const Target& target) {
   if (plan.kind == Grouped::kDispatch) return target.costs->most_movers;
   const int blocks = target.clusters * kClusterBlocks;
-  const double share = plan.all_tokens / (1.5 * plan.all_tokens + 0.5 * plan.rows);
+  const double share = plan.all_tokens / (double(plan.all_tokens) + plan.rows);
   return std::min(blocks, std::max(int(share * blocks * kMoverWarps), target.costs->fewest_movers));
 }
 
@@ -110,7 +110,6 @@ Plan make_plan(const GroupedProblem& problem, const Tuning& tuning, const Target
   if (plan.kind == Grouped::kCombine) {
     plan.band_columns =
         std::min(unless_tuned(tuning.tail_columns, combine_band(plan)), plan.columns);
-    plan.piece_tokens = std::min(unless_tuned(tuning.piece_rows, 32 >> plan.slot_shift), kChunk);
   }
   // The rows of one wave of tiles, so that all of them start on the first slice.
   const int wave_pairs = std::max(plan.band_pairs, ceil_div(target.clusters, plan.columns));

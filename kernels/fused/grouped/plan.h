@@ -43,11 +43,10 @@ struct Plan {
   // Transfers. A slice is some whole runs of a token's bytes; in a combine, one.
   int row_bytes;
   int slices, slice_bytes;
-  int chunks;        // Of each rank's tokens.
-  int pull_band;     // Dispatch: the chunks of rows that are pulled together, slice by slice.
-  int slot_shift;    // Combine: a token's sum has 2^this terms, one for each rank and then zeros.
-  int piece_tokens;  // Combine: those that one transfer pulls.
-  int pullers;       // Warps that pull from the start.
+  int chunks;      // Of each rank's tokens.
+  int pull_band;   // Dispatch: the chunks of rows that are pulled together, slice by slice.
+  int slot_shift;  // Combine: a token's sum has 2^this terms, one for each rank and then zeros.
+  int pullers;     // Warps that pull from the start.
 
   // The scratch starts with `zeroed_words`, which the kernel clears.
   int zeroed_words;

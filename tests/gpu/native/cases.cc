@@ -31,7 +31,7 @@ GroupedProblem draw_problem(Dice& dice, Grouped kind, int ranks, int scale) {
       problem.k = 8;
       break;
     case 1:  // Many steps, and in a dispatch slices of several copies.
-      (is_local(kind) ? problem.rows : problem.k) = is_local(kind) ? 4 * scale : 8200;
+      (is_local(kind) ? problem.rows : problem.k) = is_local(kind) ? 4 * scale : 16392;
       (is_local(kind) ? problem.k : problem.rows) = 72;
       problem.experts = 1;
       problem.n = 8;
