@@ -28,9 +28,9 @@ def measure(mirror: Mirror, shape: Shape, sms: int, rounds: int) -> dict[Hashabl
     mirror.open(shape.ranks)
     crowd = native.load().Crowd(machine.ordinal(mirror.device))
     draws = [reference.draw(shape, [False], np.int32(i)) for i in range(calls_per_burst(shape))]
-    x, whole_x, _, peers = draws[0]
+    x, whole_x = draws[0].x, draws[0].whole_x
     ws = [drawn.weights[False] for drawn in draws]
-    mirror.fill(peers)
+    mirror.fill(draws[0].peers)
 
     def ours(position: jax.Array, x: jax.Array, ws: list[jax.Array]) -> list[jax.Array]:
         info, problem = mirror.info(shape.ranks), shape.problem()

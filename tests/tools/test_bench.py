@@ -3,6 +3,7 @@
 import itertools
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -159,6 +160,18 @@ def test_drawn_shapes_fill_each_class_by_the_rules_that_the_built_in_ones_obey(t
     real = [shape for shape in read_shapes() if shape.category != "ratio"]
     assert sorted(s.category for s in drawn) == sorted([*{s.category for s in real}] * 4)
     assert [s.name for s in drawn + real if draw.classify(s) != s.category] == []
+
+
+def test_the_beside_script_times_each_program_with_and_without_the_other_kernel(double):
+    beside, crowd = script("beside"), mock.Mock()
+    beside.native.load().Crowd = lambda device: crowd
+    shape = read_shapes(Path("shapes.csv"))[0]
+    mirror = beside.Mirror(shape.ranks, 1 << 16, timeout_s=1.0)
+    double.use(on_host=False, ns_per_byte=0, latency_ns=0)
+    us = beside.measure(mirror, shape, sms=16, rounds=1)
+    assert set(us) == {(name, held) for name in ("ours", "dot") for held in (False, True)}
+    assert us["ours", True] == CALL_US["card"]
+    crowd.hold.assert_called_with(16)
 
 
 def spoil_result(double, results):
