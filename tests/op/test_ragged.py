@@ -158,8 +158,10 @@ def test_explain_lists_each_call_and_its_derivative():
         return jax.grad(lambda x: dispatch(x, *rest).sum())(x)
 
     forward, backward = trace(gradient, (TOKENS, K), (5, K, N), (ROWS + 8,), (5,))
-    assert str(forward).startswith(
-        "all_gather over 'tp' (size 4), bfloat16, 5 experts on 12 tokens, m=20 n=4 k=8: xla ("
+    assert str(forward) == (
+        "all_gather over 'tp' (size 4), bfloat16, 5 experts on 12 tokens, m=20 n=4 k=8: xla "
+        "(the grouped kernel needs the output size N to be a multiple of 8 on each rank, "
+        "and it is 4; pad it to 8)"
     )
     assert (backward.collective, backward.n, backward.k) == ("reduce_scatter", (K,), N)
     assert backward.reason.startswith("a derivative")
