@@ -46,17 +46,6 @@ JO_DEVICE uint4 load_fresh(const std::byte* address) {
   return value;
 }
 
-// Zeros where the condition fails. Nothing then crosses the link.
-JO_DEVICE uint4 load_fresh_or_zero(bool condition, const std::byte* address) {
-  uint4 value{};
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %6, 0;\n"
-      "  @p ld.relaxed.sys.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5; }"
-      : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
-      : "l"(address), "l"(cache_policy(true)), "r"(u32(condition)));
-  return value;
-}
-
 // These give 1 where the condition fails.
 JO_DEVICE float load_fresh_if(bool condition, const float* address) {
   float value = 1;

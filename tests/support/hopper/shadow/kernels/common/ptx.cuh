@@ -31,10 +31,6 @@ T& aligned(const void* address) {
 
 inline uint4 load_fresh(const std::byte* address) { return aligned<uint4>(address); }
 
-inline uint4 load_fresh_or_zero(bool condition, const std::byte* address) {
-  return condition ? load_fresh(address) : uint4{};
-}
-
 inline float load_if(bool condition, const float* address) { return condition ? *address : 1; }
 inline float load_fresh_if(bool condition, const float* address) {
   return load_if(condition, address);

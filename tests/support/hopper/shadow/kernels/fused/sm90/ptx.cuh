@@ -125,7 +125,7 @@ inline void wait_stores_done() { wait_stores_read(); }
 
 inline void copy_vector(u32 address, const std::byte* from, bool exists) {
   uint4& to = aligned<uint4>(shared_at(address));
-  self().copies.push_back([&to, vector = load_fresh_or_zero(exists, from)] { to = vector; });
+  self().copies.push_back([&to, vector = exists ? load_fresh(from) : uint4{}] { to = vector; });
   to = {~0u, ~0u, ~0u, ~0u};
 }
 
