@@ -47,9 +47,8 @@ def main() -> None:
         if not args.preview:
             arguments = case.draw(meshes[name])
             with rehearsing.running(meshes[name], AXIS):
-                result.time(
-                    *(functools.partial(p, *arguments) for p in (stock, ours)), args.repeats
-                )
+                steps = (functools.partial(p, *arguments) for p in (stock, ours))
+                result.time(*steps, args.repeats, args.rounds)
                 for rewritten in (False, True) if args.operands else ():
                     result.check(functools.partial(programs[rewritten, True], *arguments))
         rehearsing.save(results, args.json)

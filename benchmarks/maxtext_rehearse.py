@@ -54,8 +54,11 @@ def lower_step(arguments: list[str], mesh: Mesh) -> jax.stages.Lowered:
     raise RuntimeError("MaxText compiled no step")
 
 
-def draw(compiled: Any, vocabulary: int) -> list[Any]:
-    """The state as at the start of training, a batch of random tokens, and whatever follows."""
+def draw(compiled: Any, vocabulary: int, head_size: int) -> list[Any]:
+    """The state as at the start of training, a batch of random tokens, and whatever follows.
+
+    The tokens lie in rank 0's share of the embedding, since no peer adds the other rows.
+    """
 
     def leaf(path: Any, aval: Any, sharding: Any) -> jax.Array:
         name = jax.tree_util.keystr(path)
@@ -63,7 +66,9 @@ def draw(compiled: Any, vocabulary: int) -> list[Any]:
             return aval
         kind = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
         if "kernel" in name or "embedding" in name:
-            return noise(kind, len(name), 0 if "opt_state" in name else 0.02)
+            # MaxText scales the query's weight, and not the attention's logits.
+            deviation = 0.02 * (head_size**-0.5 if "query" in name else 1)
+            return noise(kind, len(name), 0 if "opt_state" in name else deviation)
         return jax.jit(functools.partial(filled, name, kind), out_shardings=sharding)()
 
     def filled(name: str, kind: jax.ShapeDtypeStruct) -> jax.Array:
@@ -107,9 +112,9 @@ def rehearse(axis: str, args: argparse.Namespace, devices: list[jax.Device]) -> 
     stock, ours = programs[False, False], programs[True, False]
     result = rehearsing.Result.of(f"MaxText, {axis}", stock, ours, devices[0].device_kind)
     if not args.preview:
-        arrays = draw(stock, config.vocab_size)
+        arrays = draw(stock, config.vocab_size // len(devices), config.head_dim)
         with rehearsing.running(mesh, axis):
-            result.time(stepping(stock, arrays), stepping(ours, arrays), args.repeats)
+            result.time(stepping(stock, arrays), stepping(ours, arrays), args.repeats, args.rounds)
             for rewritten in (False, True) if args.operands else ():
                 result.check(stepping(programs[rewritten, True], arrays))
     return result

@@ -16,11 +16,12 @@ from jax.sharding import Mesh
 
 import jax_overlap
 from jax_overlap._measure import operands
+from jax_overlap._measure.session import STEP_ROUNDS
 from jax_overlap._measure.stopwatch import Stopwatch
 from jax_overlap._rewrite import echoes
 from jax_overlap.bench import report
 
-_ROUNDS, _PAUSE_S = 9, 4e-3
+_PAUSE_S = 4e-3
 _WORKSPACE_BYTES = 1 << 30
 
 
@@ -49,11 +50,13 @@ class Result:
         estimates = before.totals.exposed_us, after.totals.exposed_us, after.totals.gain_us
         return cls(name, card, len(after), memory[1] / memory[0], *estimates)
 
-    def time(self, stock: Callable[[], object], ours: Callable[[], object], repeats: int) -> None:
+    def time(
+        self, stock: Callable[[], object], ours: Callable[[], object], repeats: int, rounds: int
+    ) -> None:
         clock = Stopwatch(jax.devices()[:1])
         bursts = {"stock": clock.repeating(stock), "ours": clock.repeating(ours)}
         for _ in range(repeats):
-            timings = clock.interleave(bursts, _ROUNDS, _PAUSE_S)
+            timings = clock.interleave(bursts, rounds, _PAUSE_S)
             self.alone_us.append(timings["stock"].us)
             self.ours_us.append(timings["ours"].us + self.ours_exposed_us)
             self.host_late |= any(timing.host_late for timing in timings.values())
@@ -86,6 +89,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--preview", action="store_true", help="only compile and estimate, with no GPU")
     add("--operands", action="store_true", help="also check every matmul's operands")
     add("--repeats", type=int, default=3, help="how often to time each pair (default: 3)")
+    add("--rounds", type=int, default=STEP_ROUNDS, help="samples of a time (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="write the results")
 
 

@@ -15,7 +15,7 @@ from jax_overlap._launch.joining import distributed_init
 from jax_overlap._measure import compile_cache, native
 from jax_overlap._measure.files import require_writable as require_writable
 from jax_overlap._measure.mirror import HOST, LINKS
-from jax_overlap._measure.session import Options
+from jax_overlap._measure.session import STEP_ROUNDS, Options
 from jax_overlap._measure.shapes import DTYPES, Shape
 from jax_overlap._measure.shapes_file import BUILT_IN, read_shapes
 from jax_overlap._measure.text import UsageError
@@ -69,9 +69,8 @@ def add_common(parser: argparse.ArgumentParser) -> None:
     add(
         "--rounds",
         type=at_least(int, 1),
-        default=default.rounds,
         metavar="N",
-        help="samples of each time (default: %(default)s)",
+        help=f"samples of each time (default: {default.rounds}, or {STEP_ROUNDS} of a step)",
     )
     add(
         "--pause-ms",
@@ -116,13 +115,13 @@ def links(args: argparse.Namespace) -> list[str]:
     return every if "all" in args.link else list(dict.fromkeys(args.link or ["card"]))
 
 
-def options(args: argparse.Namespace) -> Options:
+def options(args: argparse.Namespace, rounds: int = Options.rounds) -> Options:
     """Also turns the compilation cache on, if asked."""
     require_writable(args.json, args.traces, keep=[args.shapes])
     if args.cache:
         compile_cache.keep_in(args.cache)
     return Options(
-        rounds=args.rounds,
+        rounds=args.rounds or rounds,
         pause_ms=args.pause_ms,
         timeout_s=args.timeout_s or Options.timeout_s,
         jobs=args.jobs,

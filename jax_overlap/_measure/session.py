@@ -21,6 +21,9 @@ from jax_overlap._measure.shapes import Shape
 
 _PROGRESS_S = 10.0
 
+STEP_ROUNDS = 45
+"""A long step meets the card's power limit, and its time then varies by several percent."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:

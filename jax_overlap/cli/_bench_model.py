@@ -18,7 +18,7 @@ from jax_overlap._engines.scaling import SCALINGS
 from jax_overlap._launch.joining import distributed_init
 from jax_overlap._measure import arguments, native, ranks_case
 from jax_overlap._measure.results import write_rows
-from jax_overlap._measure.session import Options
+from jax_overlap._measure.session import STEP_ROUNDS, Options
 from jax_overlap._measure.shapes_file import BUILT_IN
 from jax_overlap._measure.text import UsageError, say
 from jax_overlap._peers.errors import PeerError
@@ -89,7 +89,7 @@ def run(args: argparse.Namespace, engines: Sequence[str]) -> int:
     can_draw = importlib.util.find_spec("matplotlib") is not None
     plot = args.plot or (Path(f"bench-{model.name}.png") if can_draw else None)
     arguments.require_writable(json, plot)
-    options = arguments.for_real_ranks(args, arguments.options(args))
+    options = arguments.for_real_ranks(args, arguments.options(args, STEP_ROUNDS))
 
     rehearses = _start_devices(args, options)
     shared, caveat = (False, None) if rehearses else _judge_devices(model)

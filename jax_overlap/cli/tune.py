@@ -59,7 +59,7 @@ def _prepare(
 ) -> tuple[session.Options, contextlib.AbstractContextManager[list[rigs.Contest]]]:
     require_dense(shapes := select(arguments.shapes(args), args.only))
     jobs = contest.jobs_for(shapes, args.backward)
-    if args.rounds < contest.LEAST_ROUNDS:
+    if args.rounds and args.rounds < contest.LEAST_ROUNDS:
         raise UsageError(
             f"--rounds {args.rounds} is too few to tell a gain from noise; pass "
             f"{contest.LEAST_ROUNDS} or more"
