@@ -36,7 +36,10 @@ def measure(mirror: Mirror, shape: Shape, sms: int, rounds: int) -> dict[Hashabl
 
     def ours(position: jax.Array, x: jax.Array, ws: list[jax.Array]) -> list[jax.Array]:
         info, problem = mirror.info(shape.ranks), shape.problem()
-        return [_FUSED.launch(Launch(info, problem, [x], [w], position=position))[0] for w in ws]
+        return [
+            _FUSED.launch(Launch(info, problem, {"x": [x], "w": [w]}, position=position))[0]
+            for w in ws
+        ]
 
     def prepare(held: bool) -> None:
         crowd.release()

@@ -41,7 +41,9 @@ def step(mirror: Mirror, in_graphs: bool, position: jax.Array, x: jax.Array, ws:
         up, down = weights
         h = jax.nn.silu(x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True)) @ up)
         info = mirror.info(_RANKS)
-        call = Launch(info, _PROBLEM, [h], [down], position=position, one_stream=in_graphs)
+        call = Launch(
+            info, _PROBLEM, {"x": [h], "w": [down]}, position=position, one_stream=in_graphs
+        )
         return x + registry.ON_PEERS["fused"].launch(call)[0]
 
     if isinstance(ws, list):

@@ -11,7 +11,6 @@
 
 #include "ffi/cuda/devices.h"
 #include "ffi/cuda/runtime.h"
-#include "ffi/engines/fused.h"
 #include "ffi/engines/pipelined/blas.h"
 #include "ffi/engines/pipelined/layout.h"
 #include "ffi/group/endpoint.h"
@@ -42,14 +41,6 @@ struct Fields {
   }
 };
 
-GroupedProblem served_grouped(const nb::dict& fields) {
-  const auto problem = read_problem<GroupedProblem>(Fields{fields});
-  if (const std::string reason = grouped_refusal(problem); !reason.empty()) {
-    throw std::invalid_argument(reason);
-  }
-  return problem;
-}
-
 Problem served_problem(const Engine& engine, const nb::dict& fields) {
   const Problem problem = read_problem(Fields{fields});
   if (const std::string reason = engine.refusal(problem); !reason.empty()) {
@@ -67,7 +58,7 @@ void bind_facts(nb::module_& module) {
   const auto listed = [](auto names) { return std::vector(names.begin(), names.end()); };
   module.attr("DTYPES") = listed(names_of(DType{}));
   module.attr("SCALINGS") = listed(names_of(Scaling{}));
-  module.attr("COLLECTIVES") = listed(names_of(Collective{}));
+  module.attr("KINDS") = listed(names_of(Kind{}));
   std::vector<int> architectures;
   for (const FusedKernel* kernel : kFusedKernels) architectures.push_back(kernel->architecture);
   nb::dict limits;
@@ -79,7 +70,7 @@ void bind_facts(nb::module_& module) {
   limits["TRACE_FIELDS"] = sizeof(TraceEvent) / sizeof(u64);
   limits["OLDEST_ARCHITECTURE"] = kOldestArchitecture;
   limits["FUSED_ARCHITECTURES"] = nb::tuple(nb::cast(architectures));
-  limits["SMS_PER_CLUSTER"] = kClusterBlocks;
+  limits["SMS_PER_CLUSTER"] = kClusterCtas;
   module.attr("LIMITS") = limits;
 }
 
@@ -124,8 +115,8 @@ Target target_of(int architecture, int clusters) {
 
 u64 count_trace_events(const nb::dict& problem, const nb::dict& tuning, int architecture,
                        int clusters) {
-  return trace_events(make_plan(served_problem(kFusedEngine, problem), read_tuning(Fields{tuning}),
-                                target_of(architecture, clusters)));
+  return trace_events(plan_for(served_problem(kFusedEngine, problem), read_tuning(Fields{tuning}),
+                               target_of(architecture, clusters)));
 }
 
 double tiles_ns(const nb::dict& problem, int architecture, int clusters) {
@@ -138,11 +129,6 @@ void bind_engine_details(nb::module_& module) {
   module.def("fused_clusters", fused_clusters, WithoutGil());
   module.def("trace_events", count_trace_events);
   module.def("tiles_ns", tiles_ns);
-  module.def("grouped_refusal", [](const nb::dict& problem) {
-    return grouped_refusal(read_problem<GroupedProblem>(Fields{problem}));
-  });
-  module.def("grouped_needs",
-             [](const nb::dict& problem) { return grouped_needs(served_grouped(problem)); });
   module.def("blas_trouble", blas_trouble, WithoutGil());
   module.def("blas_version", blas_version, WithoutGil());
   nb::class_<ShardLayout>(module, "ShardLayout")

@@ -8,9 +8,9 @@ from jax_overlap._engines.choice import FallbackWarning as FallbackWarning
 from jax_overlap._engines.registry import FFI_TARGETS as FFI_TARGETS
 from jax_overlap._launch.joining import distributed_init as distributed_init
 from jax_overlap._layers.dot_general import dot_general as dot_general
-from jax_overlap._moe.ops import all_gather_ragged_dot as all_gather_ragged_dot
-from jax_overlap._moe.ops import ragged_dot_reduce_scatter as ragged_dot_reduce_scatter
 from jax_overlap._op.checkpoint import checkpoint_policy as checkpoint_policy
+from jax_overlap._op.experts import all_gather_ragged_dot as all_gather_ragged_dot
+from jax_overlap._op.experts import ragged_dot_reduce_scatter as ragged_dot_reduce_scatter
 from jax_overlap._op.explain import explain as explain
 from jax_overlap._op.op import collective_matmul as collective_matmul
 from jax_overlap._peers.errors import PeerError as PeerError

@@ -23,7 +23,7 @@ struct Member {
 // What a group's calls may use of one device.
 struct CardShare {
   int device;
-  int clusters;      // The fused kernel's block pairs. Zero where the card cannot run it.
+  int clusters;      // The fused kernel's. Zero where the card cannot run it.
   int reserved_sms;  // Left to other work. `clusters` allows for them.
 };
 
@@ -59,5 +59,8 @@ struct Engine {
 
 extern const Engine kFusedEngine, kPipelinedEngine;
 inline constexpr std::array kEngines{&kFusedEngine, &kPipelinedEngine};
+
+// Loads the fused kernels. Returns the clusters that the card holds, or 0 if it cannot run them.
+int fused_clusters(int device);
 
 }  // namespace jax_overlap

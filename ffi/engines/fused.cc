@@ -1,5 +1,5 @@
 // The fused engine: one launch of the kernel that the card's architecture has.
-#include "ffi/engines/fused.h"
+#include "kernels/fused/fused.h"
 
 #include <map>
 #include <mutex>
@@ -8,7 +8,7 @@
 
 #include "ffi/cuda/devices.h"
 #include "ffi/cuda/runtime.h"
-#include "kernels/fused/fused.h"
+#include "ffi/engines/engine.h"
 #include "kernels/fused/limits.h"
 
 namespace jax_overlap {
@@ -19,73 +19,50 @@ class FusedLauncher final : public Launcher {
   FusedLauncher(const FusedKernel& kernel, int clusters) : kernel_(kernel), clusters_(clusters) {}
 
   void enqueue(const Member& member, const Launch& launch, cudaStream_t stream) override {
-    Job job{plan_for(launch), launch.operands, launch.instruments, member.group,
-            launch.realignment};
-    job.plan.signature ^= launch.identity;
-    check_cuda(kernel_.launch(launch.problem, job, clusters_, stream),
+    check_cuda(kernel_.launch(launch, cached_plan(launch), member.group, clusters_, stream),
                "launching the fused kernel");
   }
 
   u64 trace_events(const Launch& launch) override {
-    return jax_overlap::trace_events(plan_for(launch));
+    return jax_overlap::trace_events(cached_plan(launch));
   }
 
  private:
-  const Plan& plan_for(const Launch& launch) {
+  const AnyPlan& cached_plan(const Launch& launch) {
     constexpr std::size_t kMostPlans = 1024;
     const std::pair key(launch.problem, launch.tuning);
     if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
     if (plans_.size() >= kMostPlans) plans_.clear();
-    return plans_[key] = make_plan(launch.problem, launch.tuning, {kernel_.costs, clusters_});
+    return plans_[key] = plan_for(launch.problem, launch.tuning, {kernel_.costs, clusters_});
   }
 
   const FusedKernel& kernel_;
   const int clusters_;
-  std::map<std::pair<Problem, Tuning>, Plan> plans_;
+  std::map<std::pair<Problem, Tuning>, AnyPlan> plans_;
 };
 
 Needs needs(const Problem& problem, const Tuning& tuning) {
+  if (is_grouped(problem.kind)) {
+    const grouped::Plan plan = grouped::outline(problem);
+    return {plan.workspace_bytes, plan.scratch_bytes};
+  }
   const Route route = route_of(problem, tuning);
   return {workspace_needed(problem), 0, route == Route::kOneHop, route != Route::kPulled};
 }
 
-const FusedKernel& kernel_for(const CardShare& share) {
+std::unique_ptr<Launcher> make_launcher(const CardShare& share) {
   const int architecture = architecture_of(share.device);
   const FusedKernel* kernel = fused_kernel_for(architecture);
   if (kernel == nullptr || share.clusters == 0) {
     throw std::invalid_argument("jax_overlap: the fused kernel does not run on this sm_" +
                                 std::to_string(architecture) + " card; use engine=\"xla\"");
   }
-  return *kernel;
-}
-
-std::unique_ptr<Launcher> make_launcher(const CardShare& share) {
-  return std::make_unique<FusedLauncher>(kernel_for(share), share.clusters);
+  return std::make_unique<FusedLauncher>(*kernel, share.clusters);
 }
 
 }  // namespace
 
 const Engine kFusedEngine{"fused", check_limits, needs, make_launcher};
-
-std::string grouped_refusal(const GroupedProblem& problem) {
-  return grouped::check_limits(problem);
-}
-
-Needs grouped_needs(const GroupedProblem& problem) {
-  const grouped::Plan plan = grouped::outline(problem);
-  return {plan.workspace_bytes, plan.scratch_bytes};
-}
-
-void enqueue_grouped(const CardShare& share, Group* group, const GroupedLaunch& launch,
-                     cudaStream_t stream) {
-  const FusedKernel& kernel = kernel_for(share);
-  grouped::Job job{
-      grouped::make_plan(launch.problem, launch.tuning, {kernel.costs, share.clusters}),
-      launch.operands, group, launch.realignment};
-  job.plan.signature ^= launch.identity;
-  check_cuda(kernel.launch_grouped(launch.problem, job, share.clusters, stream),
-             "launching the grouped kernel");
-}
 
 int fused_clusters(int device) {
   static std::mutex mutex;

@@ -12,7 +12,6 @@
 
 #include "ffi/cuda/runtime.h"
 #include "ffi/cuda/side_channel.h"
-#include "ffi/engines/fused.h"
 
 namespace jax_overlap {
 namespace {

@@ -36,7 +36,7 @@ struct EndpointOptions {
   u64 first_sequence = 1;
   float link_ns_per_byte = 0;
   u32 link_latency_ns = 0;
-  int clusters = 0;  // Block pairs per launch. Zero takes all that the card holds.
+  int clusters = 0;  // Per launch. Zero takes all that the card holds.
   int reserved_sms = 0;
   // For messages: the group's name, by default its key, and where each rank lives.
   std::string name{};
@@ -95,11 +95,9 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   void enter(std::int64_t execution);
   // Throws if `engine` cannot take the call in this group.
   Needs needs(const Engine& engine, const Launch& launch) const;
-  Needs needs(const GroupedProblem& problem) const;
   // Enqueues one call. The endpoint's device must be current. `execution` is the run of the
   // program, for which all ranks in this process pass the same.
   void launch(const Engine& engine, Launch launch, std::int64_t execution, cudaStream_t stream);
-  void launch(GroupedLaunch launch, std::int64_t execution, cudaStream_t stream);
   // How often this rank's thread has waited for the others, and has launched into a graph.
   u64 meetings() const { return meetings_; }
   u64 captures() const { return captures_; }
@@ -150,10 +148,6 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   std::string trouble() const;
   void meet(std::int64_t execution);
   void keep_in_step();
-  CardShare share() const { return {options_.device, options_.clusters, options_.reserved_sms}; }
-  void require_fit(int ranks, const Needs& needs) const;
-  template <typename Prepare>
-  void submit(bool numbered, std::int64_t execution, cudaStream_t stream, Prepare prepare);
   Meeting::Visit visit();
   void conclude(const std::optional<Fault>& ended);
   void follow_last_call(cudaStream_t stream);
@@ -182,7 +176,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   std::atomic<std::int64_t> admitted_ = kNoExecution;
   std::atomic<u64> meetings_ = 0, captures_ = 0;
 
-  std::recursive_mutex launch_mutex_;  // Guards the next four, and the slot's stand-ins.
+  std::recursive_mutex launch_mutex_;  // Guards the next four, and the slot's copies.
   std::map<const Engine*, std::unique_ptr<Launcher>> launchers_;
   std::optional<std::int64_t> execution_;  // The last one in which the ranks met.
   u64 launches_ = 0;

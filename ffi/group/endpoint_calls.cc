@@ -3,7 +3,6 @@
 #include <stdexcept>
 
 #include "ffi/cuda/runtime.h"
-#include "ffi/engines/fused.h"
 #include "ffi/group/endpoint.h"
 
 namespace jax_overlap {
@@ -40,21 +39,8 @@ Needs Endpoint::needs(const Engine& engine, const Launch& launch) const {
   const Problem& problem = launch.problem;
   if (const std::string reason = engine.refusal(problem); !reason.empty()) refuse(options_, reason);
   const Needs needs = engine.needs(problem, launch.tuning);
-  require_fit(problem.ranks, needs);
-  return needs;
-}
-
-Needs Endpoint::needs(const GroupedProblem& problem) const {
-  if (const std::string reason = grouped_refusal(problem); !reason.empty())
-    refuse(options_, reason);
-  const Needs needs = grouped_needs(problem);
-  require_fit(problem.ranks, needs);
-  return needs;
-}
-
-void Endpoint::require_fit(int ranks, const Needs& needs) const {
-  if (ranks != options_.ranks) {
-    refuse(options_, "it is for " + std::to_string(ranks) + " ranks and the group has " +
+  if (problem.ranks != options_.ranks) {
+    refuse(options_, "it is for " + std::to_string(problem.ranks) + " ranks and the group has " +
                          std::to_string(options_.ranks) + "; compile it again");
   }
   if (needs.workspace_bytes > options_.workspace_bytes) {
@@ -62,26 +48,29 @@ void Endpoint::require_fit(int ranks, const Needs& needs) const {
                          " bytes and the group has " + std::to_string(options_.workspace_bytes) +
                          "; pass a larger workspace_bytes");
   }
+  return needs;
 }
 
-// prepare() does all that may wait for the device, and returns what enqueues the call.
-//
 // A fault does not stop this: the kernel then fails at once. An error here would leave the
 // process's other devices alone in one of XLA's own collectives.
-template <typename Prepare>
-void Endpoint::submit(bool numbered, std::int64_t execution, cudaStream_t stream, Prepare prepare) {
+void Endpoint::launch(const Engine& engine, Launch launch, std::int64_t execution,
+                      cudaStream_t stream) {
+  needs(engine, launch);
   const std::lock_guard lock(launch_mutex_);
   require_active();
   try {
-    const auto enqueue = prepare();
+    Launcher& ours = launcher(engine);
+    realign(launch);
+    const Member place = member();
+    ours.prepare(place, launch);
     if (is_capturing(stream)) {
       ++captures_;
-      return enqueue();
+      return ours.enqueue(place, launch, stream);
     }
     meet(execution);
     keep_in_step();
     follow_last_call(stream);
-    enqueue();
+    ours.enqueue(place, launch, stream);
     keep_in_step();
   } catch (const std::runtime_error&) {
     // After a trap every launch fails, and CUDA's error does not say why.
@@ -89,34 +78,14 @@ void Endpoint::submit(bool numbered, std::int64_t execution, cudaStream_t stream
     fail({FaultKind::kAbsent, options_.rank, options_.rank, options_.first_sequence + launches_});
     throw;
   }
-  launches_ += numbered;
-}
-
-void Endpoint::launch(const Engine& engine, Launch launch, std::int64_t execution,
-                      cudaStream_t stream) {
-  needs(engine, launch);
-  submit(true, execution, stream, [&] {
-    Launcher& ours = launcher(engine);
-    realign(launch);
-    const Member place = member();
-    ours.prepare(place, launch);
-    return [&ours, &launch, place, stream] { ours.enqueue(place, launch, stream); };
-  });
-}
-
-void Endpoint::launch(GroupedLaunch launch, std::int64_t execution, cudaStream_t stream) {
-  needs(launch.problem);
-  const bool numbered = !is_local(launch.problem.grouped);
-  submit(numbered, execution, stream, [&] {
-    slot_.stand_ins.realign(launch, options_.device, patience());
-    return [&] { enqueue_grouped(share(), slot_.group, launch, stream); };
-  });
+  launches_ += !is_local(launch.problem.kind);
 }
 
 Launcher& Endpoint::launcher(const Engine& engine) {
   const std::lock_guard lock(launch_mutex_);
   std::unique_ptr<Launcher>& launcher = launchers_[&engine];
-  if (!launcher) launcher = engine.make_launcher(share());
+  const CardShare share{options_.device, options_.clusters, options_.reserved_sms};
+  if (!launcher) launcher = engine.make_launcher(share);
   return *launcher;
 }
 
@@ -131,7 +100,7 @@ Member Endpoint::member() const {
 
 void Endpoint::realign(Launch& launch) {
   const std::lock_guard lock(launch_mutex_);
-  slot_.stand_ins.realign(launch, options_.device, patience());
+  slot_.aligned_copies.realign(launch, options_.device, patience());
 }
 
 void Endpoint::redirect(int rank, std::byte* workspace) {

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "ffi/group/stand_ins.h"
+#include "ffi/group/aligned_copies.h"
 #include "kernels/protocol/group.h"
 
 namespace jax_overlap {
@@ -17,7 +17,7 @@ class Endpoint;
 struct Slot {
   Group* group = nullptr;  // Device memory.
   u64* report = nullptr;   // Pinned host memory that kernels can write.
-  StandIns stand_ins;
+  AlignedCopies aligned_copies;
 };
 
 namespace registry {

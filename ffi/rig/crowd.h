@@ -13,7 +13,7 @@ class Crowd {
 
   // Launches on a stream of its own. `sms` is even.
   void hold(int sms);
-  // Whether all its blocks have started within `seconds`.
+  // Whether all its CTAs have started within `seconds`.
   bool arrives(double seconds) const;
   // Waits for the kernel to end. Returns false if it had given up before, after 20 s.
   bool release();

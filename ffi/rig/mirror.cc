@@ -6,7 +6,6 @@
 
 #include "ffi/cuda/devices.h"
 #include "ffi/cuda/side_channel.h"
-#include "ffi/engines/fused.h"
 
 namespace jax_overlap::rig {
 namespace {

@@ -35,10 +35,7 @@ class FieldReader {
 
   template <typename Field>
   void operator()(const std::string& name, Field& field) {
-    if constexpr (std::is_same_v<Field, Format>) {
-      (*this)(name + "_dtype", field.dtype);
-      (*this)(name + "_layout", field.layout);
-    } else if constexpr (std::is_enum_v<Field>) {
+    if constexpr (std::is_enum_v<Field>) {
       const auto names = names_of(field);
       const auto found = std::ranges::find(names, take<std::string_view>(name));
       if (found == names.end()) reject_call("an unknown " + name);
@@ -47,6 +44,9 @@ class FieldReader {
       // `parts` has the true number, so that an engine can refuse more than kMaxParts.
       const PartList sizes = take<PartList>(name);
       std::copy_n(sizes.begin(), std::min(sizes.size(), field.size()), field.begin());
+    } else if constexpr (std::is_class_v<Field>) {
+      Field::for_each_field(field,
+                            [&](const char* inner, auto& it) { (*this)(name + "_" + inner, it); });
     } else if constexpr (std::is_same_v<Field, bool>) {
       field = take<bool>(name);
     } else {
@@ -67,11 +67,11 @@ class FieldReader {
   std::size_t taken_ = 0;
 };
 
-template <typename AnyProblem = Problem, typename Source>
-AnyProblem read_problem(const Source& source, std::size_t other_attributes = 0) {
-  AnyProblem problem{};
+template <typename Source>
+Problem read_problem(const Source& source, std::size_t other_attributes = 0) {
+  Problem problem{};
   FieldReader reader(source);
-  AnyProblem::for_each_field(problem, [&](const char* name, auto& field) { reader(name, field); });
+  Problem::for_each_field(problem, [&](const char* name, auto& field) { reader(name, field); });
   reader.require_all_taken(other_attributes);
   return problem;
 }

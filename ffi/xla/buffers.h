@@ -4,7 +4,7 @@
 #include <string>
 
 #include "ffi/xla/attributes.h"
-#include "kernels/common/grouped.h"
+#include "kernels/common/operands.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_overlap {
@@ -15,9 +15,9 @@ class Buffers {
       : operands_(operands), results_(results) {}
 
   // The mesh position comes first.
-  auto take_operands(const auto& problem) {
+  Operands take_operands(const Problem& problem) {
     const void* position = operand(sizeof(int));
-    auto taken = lay_out(
+    Operands taken = lay_out(
         problem, [&](u64 bytes) { return operand(bytes); },
         [&](u64 bytes) { return result(bytes); });
     taken.position = static_cast<const int*>(position);

@@ -60,40 +60,22 @@ ffi::Error initialize(ffi::RunId run, ffi::RemainingArgs, ffi::RemainingRets, ff
 
 constexpr int kOtherAttributes = 4;  // group, identity, tuning and traced.
 
-void* take_trace(Buffers& buffers, u64 bytes, cudaStream_t stream) {
-  void* trace = buffers.result(bytes);
-  check_cuda(cudaMemsetAsync(trace, 0, bytes, stream), "clearing the trace");
-  return trace;
-}
-
-Launch describe_dense(const Engine& engine, const Attributes& attributes, Endpoint& endpoint,
-                      Buffers& buffers, cudaStream_t stream) {
+Launch describe(const Engine& engine, const Attributes& attributes, Endpoint& endpoint,
+                Buffers& buffers, cudaStream_t stream) {
   Launch launch{read_problem(attributes, kOtherAttributes)};
   launch.tuning = attributes.tuning();
   launch.identity = attributes.identity();
   const Needs needs = endpoint.needs(engine, launch);
   launch.operands = buffers.take_operands(launch.problem);
-  if (needs.scratch_bytes != 0) launch.scratch = buffers.result(needs.scratch_bytes);
+  if (needs.scratch_bytes != 0)
+    launch.operands.scratch = bytes_at(buffers.result(needs.scratch_bytes));
   if (attributes.require<bool>("traced")) {
     const u64 bytes = endpoint.launcher(engine).trace_events(launch) * sizeof(TraceEvent);
-    launch.instruments.trace = static_cast<TraceEvent*>(take_trace(buffers, bytes, stream));
+    launch.instruments.trace = static_cast<TraceEvent*>(buffers.result(bytes));
+    check_cuda(cudaMemsetAsync(launch.instruments.trace, 0, bytes, stream), "clearing the trace");
   }
   buffers.require_all_taken();
   return launch;
-}
-
-// Its trace is one count, of the bytes that it pulled.
-GroupedLaunch describe_grouped(const Attributes& attributes, const Endpoint& endpoint,
-                               Buffers& buffers, cudaStream_t stream) {
-  const auto problem = read_problem<GroupedProblem>(attributes, kOtherAttributes);
-  const Needs needs = endpoint.needs(problem);
-  GroupedOperands operands = buffers.take_operands(problem);
-  if (needs.scratch_bytes != 0) operands.scratch = bytes_at(buffers.result(needs.scratch_bytes));
-  if (attributes.require<bool>("traced")) {
-    operands.pulled_bytes = static_cast<u64*>(take_trace(buffers, sizeof(u64), stream));
-  }
-  buffers.require_all_taken();
-  return {problem, operands, attributes.tuning(), attributes.identity()};
 }
 
 template <const Engine& kEngine>
@@ -103,13 +85,8 @@ ffi::Error execute(cudaStream_t stream, ffi::RunId run, ffi::RemainingArgs opera
     const Attributes attributes(all);
     const auto endpoint = endpoint_of(attributes);
     Buffers buffers(operands, results);
-    if (&kEngine == &kFusedEngine && all.contains("grouped")) {
-      endpoint->launch(describe_grouped(attributes, *endpoint, buffers, stream), run.run_id,
-                       stream);
-    } else {
-      endpoint->launch(kEngine, describe_dense(kEngine, attributes, *endpoint, buffers, stream),
-                       run.run_id, stream);
-    }
+    endpoint->launch(kEngine, describe(kEngine, attributes, *endpoint, buffers, stream), run.run_id,
+                     stream);
   });
 }
 

@@ -47,6 +47,8 @@ class CallShape(NamedTuple):
     k: int | tuple[int, ...]
     scales: str = "none"
     """Of both FP8 operands."""
+    experts: int = 0
+    """In a grouped call: those on each rank. `m` then counts all ranks' tokens."""
 
 
 class Winner(NamedTuple):
@@ -77,7 +79,7 @@ class GroupInfo:
     graphs: bool = False
     """Calls may be recorded into XLA's CUDA graphs."""
     clusters: int = 0
-    """Block pairs per launch: the least that any rank's card holds beside `reserved_sms`."""
+    """Per launch: the least that any rank's card holds beside `reserved_sms`."""
     tuned: frozenset[tuple[CallShape, Winner]] = dataclasses.field(default=frozenset(), repr=False)
     """The tuning cache's choices for these cards and this link, without their timings."""
     shared: bool = False

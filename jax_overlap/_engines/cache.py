@@ -23,6 +23,7 @@ FORMAT, VERSION = "jax_overlap tuning", 1
 
 _KEY_TYPES = {"card": str, "link": str, "collective": str, "dtype": str, "transposed": bool}
 _KEY_TYPES |= dict.fromkeys(("ranks", "m"), int)
+_DEFAULTS = CallShape._field_defaults
 _MOST_BYTES = 32 << 20
 
 
@@ -41,8 +42,7 @@ class Entry:
 
     def to_json(self) -> dict[str, Any]:
         key = {"card": self.card, "link": self.link, **self.shape._asdict()}
-        if self.shape.scales == "none":
-            del key["scales"]
+        key = {name: value for name, value in key.items() if value != _DEFAULTS.get(name)}
         choice = {"engine": self.winner.engine, "knobs": dict(self.winner.knobs)}
         return key | choice | {"measured": dict(self.measured)}
 
@@ -116,8 +116,9 @@ def store(path: Path, entries: Sequence[Entry]) -> None:
 def _key_of(fields: Any) -> tuple[Any, ...] | None:
     if isinstance(fields, dict) and all(type(fields.get(n)) is t for n, t in _KEY_TYPES.items()):
         sizes = [_sizes(fields.get(name)) for name in ("n", "k")]
-        if None not in sizes and type(scales := fields.get("scales", "none")) is str:
-            return *(fields[name] for name in _KEY_TYPES), *sizes, scales
+        rest = [fields.get(name, default) for name, default in _DEFAULTS.items()]
+        if None not in sizes and [*map(type, rest)] == [*map(type, _DEFAULTS.values())]:
+            return *(fields[name] for name in _KEY_TYPES), *sizes, *rest
     return None
 
 

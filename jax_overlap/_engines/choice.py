@@ -34,9 +34,9 @@ class Choice:
     def on_peers(self) -> bool:
         return self.engine in ON_PEERS
 
-    def warn_if_mendable(self, op: str = "collective_matmul") -> None:
+    def warn_if_mendable(self, grouped: bool = False) -> None:
         if self.mendable:
-            _warn_once(op, self.reason)
+            _warn_once("a grouped matmul" if grouped else "collective_matmul", self.reason)
 
 
 def check_name(engine: str) -> None:
@@ -53,16 +53,12 @@ def choose(requested: str, problem: Problem | Refusal, group: GroupInfo | Refusa
         return tuned
     if requested == "auto":
         return _choose_untuned(problem, group)
-    return insist_on(requested, ENGINES[requested].refusal(problem, group))
-
-
-def insist_on(engine: str, refusal: Refusal | None) -> Choice:
-    if refusal:
+    if refusal := ENGINES[requested].refusal(problem, group):
         raise ValueError(
-            f"engine={engine!r} cannot serve this call (engine='auto' would fall back): "
+            f"engine={requested!r} cannot serve this call (engine='auto' would fall back): "
             f"{refusal.reason}"
         )
-    return Choice(engine, f"engine={engine!r} was requested")
+    return Choice(requested, f"engine={requested!r} was requested")
 
 
 def _choose_tuned(
@@ -85,16 +81,16 @@ def _choose_tuned(
 
 
 def _choose_untuned(problem: Problem | Refusal, group: GroupInfo | Refusal) -> Choice:
+    grouped = isinstance(problem, Problem) and problem.kind.grouped
+    engines = [engine for engine in ON_PEERS.values() if engine.groups or not grouped]
     passed: list[Refusal] = []
-    for engine in ON_PEERS.values():
+    for engine in engines:
         if (refusal := engine.reluctance(problem, group)) is None:
             return Choice(engine.name, ", and ".join([engine.merit, *(r.reason for r in passed)]))
         passed.append(refusal)
     # A slower engine takes more calls and cards, so its reason is the nearer one, unless a faster
     # one could have served.
-    able = (
-        r for e, r in zip(ON_PEERS.values(), passed, strict=True) if not e.refusal(problem, group)
-    )
+    able = (r for e, r in zip(engines, passed, strict=True) if not e.refusal(problem, group))
     nearest = next((refusal for refusal in passed if refusal.mendable), None) or next(
         able, passed[-1]
     )

@@ -66,7 +66,8 @@ def matmul_ns(problem: Problem, group: GroupInfo, ours: bool = False) -> float:
     """A matmul that uses the whole card. Ours reads memory more slowly than XLA's."""
     m, n, k = problem.m, sum(problem.n), sum(problem.k)
     slowdown = _FLOAT32_SLOWDOWN[problem.tf32] if problem.x.bytes == 4 else problem.x.bytes / 2
-    touched = m * k * problem.x.bytes + k * n * problem.w.bytes + m * n * problem.out.bytes
+    weights = max(problem.experts, 1) * k * n
+    touched = m * k * problem.x.bytes + weights * problem.w.bytes + m * n * problem.out.bytes
     share = _CALL_MEMORY_SHARE if ours else 1
     return kernel_ns(2 * m * n * k * slowdown, touched / share, rates_of(group))
 
@@ -84,7 +85,8 @@ def overlapped_ns(matmul: float, transfer: float, pushes: bool = False) -> int:
 
 def exchange_ns(problem: Problem, group: GroupInfo) -> float:
     """XLA's collective alone."""
-    return collective_ns(problem.collective, _link_bytes(problem), problem.ranks, rates_of(group))
+    name = problem.kind.collective
+    return collective_ns(name, _link_bytes(problem), problem.ranks, rates_of(group)) if name else 0
 
 
 def in_turn_ns(problem: Problem, group: GroupInfo) -> int:

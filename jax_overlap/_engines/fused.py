@@ -20,7 +20,7 @@ class Fused(PeerEngine):
     merit = "it is the fastest engine that can serve"
     dtypes = ("bfloat16", "float16")
     targets = (graphs.IN_GRAPHS, graphs.NO_GRAPH, graphs.UNGATED)
-    capturable = True
+    capturable = groups = True
     knobs = (
         "hop_bytes",
         "tile_strips",
@@ -52,7 +52,7 @@ class Fused(PeerEngine):
 
     def _tiles_ns(self, problem: Problem, group: GroupInfo) -> float:
         card = group.architecture, group.clusters
-        if self.card_refusal(*card):
+        if self.card_refusal(*card) or problem.kind.grouped:
             return 0.0
         return float(extension.load().tiles_ns(problem.attributes(), *card))
 
@@ -68,8 +68,11 @@ class Fused(PeerEngine):
 
     def candidates(self, problem: Problem, link: Link) -> list[Tuning]:
         """One knob at a time, where the shape is large or small enough for it to matter."""
-        found: list[Tuning] = [{}, {"pairing": 1}, {"pairing": -1}]
-        found += [{"movers": movers} for movers in _MOVERS]
+        found: list[Tuning] = [{}, *({"movers": movers} for movers in _MOVERS)]
+        if problem.kind.grouped:
+            bands = [{"tail_columns": columns} for columns in (2, 4, 8)] * problem.kind.scatters
+            return [*found, {"group_rows": 4}, {"group_rows": 16}, *bands]
+        found += [{"pairing": 1}, {"pairing": -1}]
         if problem.m >= 2048:
             found += [{"tile_strips": 3}, {"tile_strips": 4}, {"tail_columns": -1}]
             found += [{"group_rows": 4}, {"group_rows": 16}]

@@ -10,6 +10,7 @@ import jax
 from jax import lax
 
 from jax_overlap._base.state import GroupInfo, Link, Refusal
+from jax_overlap._engines import epilogue
 from jax_overlap._engines.problem import Problem
 
 Tuning = Mapping[str, int]
@@ -24,9 +25,8 @@ class Launch:
 
     group: GroupInfo
     problem: Problem
-    xs: Sequence[jax.Array]
-    ws: Sequence[jax.Array]
-    biases: Sequence[jax.Array] = ()
+    operands: Mapping[str, Sequence[jax.Array]]
+    """By the names of `Problem.counts`."""
     tuning: Tuning = dataclasses.field(default_factory=dict)
     axes: tuple[str, ...] = ()
     """As the call names them: the group's, and maybe some of size 1."""
@@ -39,15 +39,11 @@ class Launch:
     """Of the call's program. Ranks whose calls differ in it fault."""
     traced: bool = False
     """A last uint32 result holds the engine's `TraceEvent`s. View it as uint64 on the host."""
-    scales: Sequence[jax.Array] = ()
 
     def mesh_position(self) -> jax.Array:
-        return mesh_position(self.group) if self.position is None else self.position
-
-
-def mesh_position(group: GroupInfo) -> jax.Array:
-    """This device's row-major index in the mesh. Axes of size 1 need not be manual."""
-    return lax.axis_index(tuple(name for name, size in group.mesh_shape if size > 1))
+        """This device's row-major index in the mesh. Axes of size 1 need not be manual."""
+        axes = tuple(name for name, size in self.group.mesh_shape if size > 1)
+        return lax.axis_index(axes) if self.position is None else self.position
 
 
 class Engine(abc.ABC):
@@ -70,6 +66,17 @@ class Engine(abc.ABC):
         """What `tune` tries. The first is the engine's own choice."""
         return [{}]
 
-    @abc.abstractmethod
+    def share_of(self, problem: Problem) -> Problem:
+        """With those leading steps of its epilogue that the engine applies itself."""
+        return dataclasses.replace(problem, epilogue=())
+
     def launch(self, call: Launch) -> list[jax.Array]:
         """Traces the call, and returns `call.problem.results()`."""
+        own = self.share_of(call.problem)
+        results, outputs = self.run(dataclasses.replace(call, problem=own)), len(own.widths)
+        rest = call.problem.epilogue[len(own.epilogue) :]
+        return epilogue.finish(rest, results[:outputs], call.operands) + results[outputs:]
+
+    @abc.abstractmethod
+    def run(self, call: Launch) -> list[jax.Array]:
+        """The same, for its own share of a problem."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -41,45 +41,6 @@ class CustomCall(NamedTuple):
     notes: dict[str, str]
     """Frontend attributes, for XLA itself."""
 
-    @classmethod
-    def of(
-        cls,
-        target: str,
-        attributes: dict[str, Any],
-        scratch_bytes: int,
-        nanoseconds: int,
-        in_turn_ns: int,
-    ) -> CustomCall:
-        return cls(
-            target,
-            attributes | {"identity": 0, "traced": False},
-            [jax.ShapeDtypeStruct((scratch_bytes,), jnp.uint8)] * bool(scratch_bytes),
-            # XLA's scheduler would take the call for free, and hide no other collective behind it.
-            {LATENCY: str(nanoseconds), GAIN: str(in_turn_ns - nanoseconds)},
-        )
-
-    def trace(
-        self,
-        operands: Sequence[jax.Array],
-        results: Sequence[jax.ShapeDtypeStruct],
-        one_stream: bool,
-        identity: int,
-        events: tuple[int, ...] | None = None,
-    ) -> list[jax.Array]:
-        """Returns `results`, and then the engine's trace if `events` gives its shape."""
-        extension.register_handlers()
-        passes.register()
-        trace = [jax.ShapeDtypeStruct(events, jnp.uint32)] if events else []
-        with set_xla_metadata(**self.notes):
-            found = jax.ffi.ffi_call(self.target, [*results, *self.scratch, *trace])(
-                *operands, **self.attributes | {"identity": identity, "traced": bool(events)}
-            )
-        kept = found[: len(results)]
-        if one_stream:  # XLA cannot compile a barrier on another stream.
-            # To write one result into a scan's stack in place, XLA would make the whole call twice.
-            kept = [jax.lax.optimization_barrier(y) for y in kept]
-        return [*kept, *found[len(results) + len(self.scratch) :]]
-
 
 class PeerEngine(Engine):
     dtypes: tuple[str, ...]
@@ -91,6 +52,8 @@ class PeerEngine(Engine):
     uses_blas = False
     relays = False
     """It serves groups whose workspaces are in host memory."""
+    groups = False
+    """It has grouped matmuls."""
 
     def card_refusal(self, architecture: int, clusters: int) -> str:
         """Why a card that can use peer memory cannot run this engine, or nothing."""
@@ -109,6 +72,11 @@ class PeerEngine(Engine):
     def call_refusal(self, problem: Problem) -> str:
         """Why no group could serve `problem`, or nothing."""
         return str(extension.load().ENGINES[self.name].refusal(problem.attributes()))
+
+    def share_of(self, problem: Problem) -> Problem:
+        while problem.epilogue and self.call_refusal(problem):
+            problem = dataclasses.replace(problem, epilogue=problem.epilogue[:-1])
+        return problem
 
     def needs(self, problem: Problem, tuning: Tuning | None = None) -> Any:
         """Its `workspace_bytes` and `scratch_bytes`, and an all-reduce's `one_hop` and `pushes`."""
@@ -134,11 +102,15 @@ class PeerEngine(Engine):
         """What set-up cannot mend comes first, so that no warning gives a remedy that fails."""
         if isinstance(problem, Refusal):
             return problem
-        if problem.x.dtype not in (*self.dtypes, *FP8):
+        grouped = problem.kind.grouped
+        if grouped and not self.groups:
+            return Refusal("only the fused engine has a grouped matmul")
+        if problem.x.dtype not in (*self.dtypes, *FP8 * (not grouped)):
             *others, last = self.dtypes
+            remedy = "cast the operands" if grouped else f"pass dtype=jnp.{self.dtypes[0]}"
             return Refusal(
                 f"the {self.name} engine takes {', '.join(others)} and {last}, not "
-                f"{problem.x.dtype}; pass dtype=jnp.{self.dtypes[0]}"
+                f"{problem.x.dtype}; {remedy}"
             )
         if isinstance(group, Refusal):
             return group
@@ -153,16 +125,23 @@ class PeerEngine(Engine):
             return of_group
         if reason := extension.missing():
             return of_group or Refusal(reason, mendable=True)
-        if reason := self.call_refusal(problem):
+        if reason := self.call_refusal(problem := self.share_of(problem)):
             return Refusal(reason)
-        if must_gain and group.congested:
+        if must_gain and group.congested and not problem.kind.local:
             return Refusal(
                 "these GPUs share an uplink, which XLA's ring crosses less often than our pulls "
                 "do; put the axis on GPUs of one PCIe switch, or let `jax-overlap tune` compare"
             )
         if must_gain and (reason := self.futility(problem, group)):
             return Refusal(reason)
-        return of_group or workspace_refusal(self.needs(problem).workspace_bytes, group)
+        if of_group or (needed := self.needs(problem).workspace_bytes) <= group.workspace_bytes:
+            return of_group
+        return Refusal(
+            f"this call needs a workspace of {needed} bytes and the group has "
+            f"{group.workspace_bytes}; close the group and pass workspace_bytes={needed} to "
+            "initialize",
+            mendable=True,
+        )
 
     def target(self, group: GroupInfo, one_stream: bool) -> str:
         return self.targets[0]
@@ -174,29 +153,36 @@ class PeerEngine(Engine):
         self, group: GroupInfo, problem: Problem, tuning: Tuning, one_stream: bool = True
     ) -> CustomCall:
         knobs = completed(tuning, group.link) | ({} if group.packets else {"hop_bytes": -1})
-        return CustomCall.of(
+        own = {"group": group.key, "tuning": knobs, "identity": 0, "traced": False}
+        scratch, ns = self.needs(problem, knobs).scratch_bytes, self.nanoseconds(problem, group)
+        return CustomCall(
             self.target(group, one_stream),
-            {"group": group.key, "tuning": knobs, **problem.attributes()},
-            self.needs(problem, knobs).scratch_bytes,
-            self.nanoseconds(problem, group),
-            cost.in_turn_ns(problem, group),
+            own | problem.attributes(),
+            [jax.ShapeDtypeStruct((scratch,), jnp.uint8)] * bool(scratch),
+            # XLA's scheduler would take the call for free, and hide no other collective behind it.
+            {LATENCY: str(ns), GAIN: str(cost.in_turn_ns(problem, group) - ns)},
         )
 
-    def launch(self, call: Launch) -> list[jax.Array]:
-        custom = self.describe(call.group, call.problem, call.tuning, call.one_stream)
-        tuning = custom.attributes["tuning"]
-        events = self.trace_shape(call.group, call.problem, tuning) if call.traced else None
-        operands = [call.mesh_position(), *call.xs, *call.ws, *call.biases, *call.scales]
-        return custom.trace(
-            operands, call.problem.results(), call.one_stream, call.identity, events
+    def run(self, call: Launch) -> list[jax.Array]:
+        extension.register_handlers()
+        passes.register()
+        group, problem = call.group, call.problem
+        custom, results = (
+            self.describe(group, problem, call.tuning, call.one_stream),
+            problem.results(),
         )
-
-
-def workspace_refusal(needed: int, group: GroupInfo) -> Refusal | None:
-    if needed <= group.workspace_bytes:
-        return None
-    return Refusal(
-        f"this call needs a workspace of {needed} bytes and the group has "
-        f"{group.workspace_bytes}; close the group and pass workspace_bytes={needed} to initialize",
-        mendable=True,
-    )
+        types = [*results, *custom.scratch]
+        if call.traced:
+            events = self.trace_shape(group, problem, custom.attributes["tuning"])
+            types.append(jax.ShapeDtypeStruct(events, jnp.uint32))
+        with set_xla_metadata(**custom.notes):
+            found = jax.ffi.ffi_call(custom.target, types)(
+                call.mesh_position(),
+                *problem.flat(call.operands),
+                **custom.attributes | {"identity": call.identity, "traced": call.traced},
+            )
+        kept = found[: len(results)]
+        if call.one_stream:  # XLA cannot compile a barrier on another stream.
+            # To write one result into a scan's stack in place, XLA would make the whole call twice.
+            kept = [jax.lax.optimization_barrier(y) for y in kept]
+        return [*kept, *found[len(results) + len(custom.scratch) :]]

@@ -24,9 +24,9 @@ class Pipelined(PeerEngine):
 
     def fp8_refusal(self, problem: Problem, group: GroupInfo) -> Refusal | None:
         lack = super().fp8_refusal(problem, group)
-        if lack or problem.shape.scales in ("none", "tensor"):
+        if lack or problem.scales in ("none", "tensor"):
             return lack
-        has = f"cuBLASLt has scales by {problem.shape.scales} only"
+        has = f"cuBLASLt has scales by {problem.scales} only"
         if group.architecture != _HOPPER:
             return Refusal(
                 f"{has} on Hopper, and this card is sm_{group.architecture}; use one scale for "

@@ -1,33 +1,27 @@
-"""A call in the form that our engines take. kernels/common/problem.h is its twin.
+"""The one description of a call. kernels/common/problem.h is its twin, and lists the arrays.
 
-    all_gather      x [outer, rows, K], w_i [K, N_i]
-                    -> y_i [outer, ranks * rows, N_i] for each weight, then the gathered x
-    reduce_scatter  x_i [outer, ranks * rows, K_i], w_i [K_i, N] -> y [outer, rows, N]
-    all_reduce      x_i [1, rows, K_i], w_i [K_i, N]             -> y [1, rows, N]
-
-Where the ranks split the hidden dimension:
-
-    all_gather      x [1, rows, K / ranks], w_i [K, N_i] -> y_i [1, rows, N_i], then the gathered x
-    reduce_scatter  x_i [1, rows, K_i], w_i [K_i, N]     -> y [1, rows, N / ranks]
-
-The two reductions sum over their (x_i, w_i) pairs. There is one bias per y, or none at all.
-FP8 operands may have scales, in the forms of `scaling`: that of x, then one for each weight. A
-gather's last result is then the gathered x's scale.
+The custom call's buffers and attributes, the tuning key and `explain` all follow from it. FP8
+operands may have scales, in the forms of `scaling`.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, Literal, Protocol
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_overlap._base.state import CallShape
-from jax_overlap._engines.collectives import COLLECTIVES, Collective
+from jax_overlap._engines import epilogue
+from jax_overlap._engines.epilogue import Step
+from jax_overlap._engines.kinds import COMBINE, KINDS, Kind
 from jax_overlap._engines.scaling import E4M3, E5M2, SCALINGS, is_fp8, scale_shape
+
+T = TypeVar("T")
 
 
 class Shaped(Protocol):
@@ -42,6 +36,10 @@ class Format:
     dtype: str
     layout: Literal["row_major", "column_major"] = "row_major"
 
+    @classmethod
+    def of(cls, dtype: Any, transposed: bool = False) -> Format:
+        return cls(jnp.dtype(dtype).name, "column_major" if transposed else "row_major")
+
     @property
     def bytes(self) -> int:
         return jnp.dtype(self.dtype).itemsize
@@ -49,109 +47,113 @@ class Format:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """The static description of one call. The native code reads each field by its name."""
+    """The native code reads each field by its name."""
 
-    collective: str
+    kind: Kind
+    ranks: int
     x: Format
     w: Format
     """Of `[K, N]`: a column-major weight is stored `[N, K]`."""
-    bias: Format
-    partial: Format
-    """A reduction's partial products, as they travel."""
     out: Format
-    x_scaling: str
-    w_scaling: str
-    promotes: bool
+    """And a bias, and a reduction's partial products."""
+    x_scaling: str = "none"
+    w_scaling: str = "none"
+    epilogue: tuple[Step, ...] = ()
+    promotes: bool = False
     """FP8 products are added in float32 after every 128 of K."""
-    biased: bool
-    tf32: bool
+    tf32: bool = False
     """float32 operands may be multiplied as TF32."""
-    hidden: bool
+    hidden: bool = False
     """The ranks split K of a gather, or N of a reduce-scatter. `k` and `n` are still whole."""
-    drops_gathered: bool
+    drops_gathered: bool = False
     """Nothing reads the gathered x, so an engine may leave parts of it unwritten."""
-    ranks: int
-    outer: int
-    rows: int
-    parts: int
-    n: tuple[int, ...]
-    k: tuple[int, ...]
+    outer: int = 1
+    rows: int = 0
+    tokens: int = 0
+    """Grouped: those of each rank."""
+    experts: int = 0
+    n: tuple[int, ...] = ()
+    k: tuple[int, ...] = ()
 
     @classmethod
     def of(
         cls,
-        collective: str,
+        kind: Kind,
         ranks: int,
-        xs: Sequence[Shaped],
-        ws: Sequence[Shaped],
-        biases: Sequence[Shaped] = (),
-        transposed: bool = False,
-        tf32: bool = False,
+        operands: Mapping[str, Sequence[Shaped]],
         *,
-        hidden: bool = False,
+        transposed: bool = False,
         result: Any = None,
-        drops_gathered: bool = False,
-        scalings: tuple[str, str] = ("none", "none"),
-        promotes: bool = False,
+        **form: Any,
     ) -> Problem:
-        """The results and the partial products have the dtype `result`, by default that of x."""
-        kind, parts = COLLECTIVES[collective], len(ws)
-        outer, rows, _ = xs[0].shape
-        x, w, bias = (jnp.dtype((*arrays, xs[0])[0].dtype).name for arrays in (xs, ws, biases))
-        out = Format(x if result is None else jnp.dtype(result).name)
-        if is_fp8(x) and not biases:
-            bias = out.dtype if out.bytes == 2 else "bfloat16"
-        return cls(
-            collective,
-            x=Format(x),
-            w=Format(w, "column_major" if transposed else "row_major"),
-            bias=Format(bias),
-            partial=out,
-            out=out,
-            x_scaling=scalings[0],
-            w_scaling=scalings[1],
-            promotes=is_fp8(x) and (promotes or "block" in scalings),
-            biased=bool(biases),
-            tf32=tf32 and x == "float32",
-            hidden=hidden,
-            drops_gathered=drops_gathered and kind.gathers,
-            ranks=ranks,
-            outer=outer,
-            rows=rows if hidden else kind.gemm_rows(rows, ranks) // kind.shards(ranks),
-            parts=parts,
-            n=tuple(v.shape[0 if transposed else 1] for v in ws[: kind.outputs(parts)]),
-            k=tuple(v.shape[2] * (ranks if hidden and kind.gathers else 1) for v in xs),
-        )
+        """The results have the dtype `result`, by default that of x. `form` has other fields."""
+        (x, *_), (w, *_) = operands["x"], [*operands["w"], *operands["x"]]
+        formats = Format.of(x.dtype), Format.of(w.dtype, transposed)
+        out = Format.of(x.dtype if result is None else result)
+        problem = cls(kind, ranks, *formats, out, **form)
+        return dataclasses.replace(
+            problem,
+            promotes=is_fp8(x.dtype) and (problem.promotes or problem.scales == "block"),
+            tf32=problem.tf32 and x.dtype == jnp.float32,
+            drops_gathered=problem.drops_gathered and kind.gathers,
+        ).on(operands)
+
+    def on(self, operands: Mapping[str, Sequence[Shaped]]) -> Problem:
+        """The same form with these arrays' sizes, and without the steps that they lack."""
+        kind, xs, ws = self.kind, operands["x"], operands["w"]
+        steps = tuple(s for s in self.epilogue if ws and (not s.operand or operands.get(s.operand)))
+        n = tuple(w.shape[-2 if self.transposed else -1] for w in ws[: kind.outputs(len(ws))])
+        k = tuple(x.shape[-1] * (self.ranks if self.hidden and kind.gathers else 1) for x in xs)
+        sizes: dict[str, Any]
+        if kind.grouped:
+            sizes = {"rows": operands["rows"][0].shape[0], "experts": operands["sizes"][0].shape[0]}
+        else:
+            outer, rows, _ = xs[0].shape
+            owners = self.ranks if kind.scatters and not self.hidden else 1
+            sizes = {"outer": outer, "rows": rows // owners}
+        return dataclasses.replace(self, epilogue=steps, n=n, k=k, **sizes)
 
     @classmethod
     def from_shape(cls, shape: CallShape) -> Problem:
-        """A call with no bias. In FP8 it is as `quantize=` makes it, where E5M2 is a gradient."""
-        kind = COLLECTIVES[shape.collective]
-        rows = shape.m // shape.ranks if kind.gathers else shape.m
-        ns, ks = ((size,) if isinstance(size, int) else size for size in (shape.n, shape.k))
-        fp8 = is_fp8(shape.dtype)
-        transposed = shape.transposed or fp8
-        order, w_dtype = -1 if transposed else 1, E4M3 if fp8 else shape.dtype
-        xs = [jax.ShapeDtypeStruct((1, rows, k), shape.dtype) for k in ks]
-        ws = [jax.ShapeDtypeStruct((k, n)[::order], w_dtype) for k in ks for n in ns]
-        return cls.of(
-            shape.collective,
+        """With no epilogue. In FP8 it is as `quantize=` makes it, where E5M2 is a gradient."""
+        kind, fp8 = KINDS[shape.collective], is_fp8(shape.dtype)
+        n, k = ((size,) if isinstance(size, int) else size for size in (shape.n, shape.k))
+        return cls(
+            kind,
             shape.ranks,
-            xs,
-            ws,
-            transposed=transposed,
-            result="bfloat16" if fp8 else None,
-            scalings=(shape.scales, shape.scales),
-            promotes=shape.dtype == E5M2,
+            Format(shape.dtype),
+            Format.of(E4M3 if fp8 else shape.dtype, shape.transposed or fp8),
+            Format("bfloat16" if fp8 else shape.dtype),
+            shape.scales,
+            shape.scales,
+            promotes=shape.dtype == E5M2 or shape.scales == "block",
+            rows=shape.m // kind.shards(shape.ranks),
+            tokens=shape.m // shape.ranks * kind.grouped,
+            experts=shape.experts,
+            n=n,
+            k=k,
         )
 
     @property
-    def kind(self) -> Collective:
-        return COLLECTIVES[self.collective]
+    def shape(self) -> CallShape:
+        """The tuning key."""
+        n, k = (sizes[0] if len(sizes) == 1 else sizes for sizes in (self.n, self.k))
+        form = self.kind.name, self.x.dtype, self.transposed, self.ranks
+        return CallShape(*form, self.exchanged_rows, n, k, self.scales, self.experts)
+
+    @property
+    def parts(self) -> int:
+        """Each has a weight."""
+        return len(self.n if self.kind.gathers else self.k)
 
     @property
     def transposed(self) -> bool:
         return self.w.layout == "column_major"
+
+    @property
+    def scales(self) -> str:
+        """The finer of the two scalings."""
+        return max(self.x_scaling, self.w_scaling, key=SCALINGS.index)
 
     @property
     def widens(self) -> bool:
@@ -163,36 +165,73 @@ class Problem:
         return self.outer * self.rows * (1 if self.hidden else self.kind.shards(self.ranks))
 
     @property
-    def exchanged_bytes(self) -> int:
-        """The gathered x, or the unreduced result."""
-        if self.kind.gathers:
-            return self.m * self.k[0] * self.x.bytes
-        return self.m * self.n[0] * self.partial.bytes
+    def exchanged_rows(self) -> int:
+        return self.ranks * self.tokens if self.kind.grouped else self.m
 
     @property
-    def shape(self) -> CallShape:
-        n, k = (sizes[0] if len(sizes) == 1 else sizes for sizes in (self.n, self.k))
-        kind = self.collective, self.x.dtype, self.transposed
-        scales = max(self.x_scaling, self.w_scaling, key=SCALINGS.index)
-        return CallShape(*kind, self.ranks, self.m, n, k, scales)
+    def exchanged_bytes(self) -> int:
+        """The gathered x, or the unreduced result. A grouped call exchanges at most as much."""
+        if self.kind.gathers:
+            return self.exchanged_rows * self.k[0] * self.x.bytes
+        return self.exchanged_rows * self.n[0] * self.out.bytes
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of the outputs."""
+        widths = tuple(
+            n // (self.ranks if self.kind.scatters and self.hidden else 1) for n in self.n
+        )
+        for step in self.epilogue:
+            widths = step.widths(widths)
+        return widths
+
+    def counts(self) -> dict[str, int]:
+        """How many operands there are of each name, in the order of a custom call's buffers."""
+        counts = {"x": len(self.k), "w": self.parts}
+        counts |= {step.operand: len(self.n) for step in self.epilogue if step.operand}
+        counts["x_scale"] = self.x_scaling != "none"
+        counts["w_scale"] = self.parts * (self.w_scaling != "none")
+        grouped = self.kind.grouped
+        return counts | {"rows": grouped, "sizes": grouped, "gates": self.kind == COMBINE}
+
+    def named(self, flat: Sequence[T]) -> dict[str, list[T]]:
+        rest = iter(flat)
+        return {name: list(itertools.islice(rest, count)) for name, count in self.counts().items()}
+
+    def flat(self, named: Mapping[str, Sequence[T]]) -> list[T]:
+        return [each for name, count in self.counts().items() if count for each in named[name]]
 
     def results(self) -> list[jax.ShapeDtypeStruct]:
-        rows = self.rows * (self.ranks if self.kind.gathers and not self.hidden else 1)
-        owners = self.ranks if self.kind.scatters and self.hidden else 1
-        arrays = [(n // owners, self.out) for n in self.n]
-        arrays += [(self.k[0], self.x)] * self.kind.gathers
-        results = [jax.ShapeDtypeStruct((self.outer, rows, n), f.dtype) for n, f in arrays]
-        if self.kind.gathers and self.x_scaling != "none":
+        """The outputs. A gather adds the gathered x, and then its scale."""
+        kind = self.kind
+        rows = self.rows * (self.ranks if kind.gathers and not self.hidden else 1)
+        leading: tuple[int, ...] = self.outer, rows
+        if kind.local:
+            leading = self.experts, *self.k
+        elif kind.grouped:
+            leading = (self.rows if kind.gathers else self.tokens,)
+        results = [jax.ShapeDtypeStruct((*leading, n), self.out.dtype) for n in self.widths]
+        if kind.gathers:
+            leading = (self.exchanged_rows,) if kind.grouped else leading
+            results.append(jax.ShapeDtypeStruct((*leading, *self.k), self.x.dtype))
+        if kind.gathers and self.x_scaling != "none":
             columns, _ = scale_shape(self.x_scaling, self.k[0], self.m, of_x=True)
             results.append(jax.ShapeDtypeStruct((columns, self.m), jnp.float32))
         return results
 
     def attributes(self) -> dict[str, Any]:
         """As ffi/xla/attributes.h reads them."""
-        flat: dict[str, Any] = {}
-        for name, value in vars(self).items():
-            if isinstance(value, Format):
-                flat |= {f"{name}_{part}": word for part, word in vars(value).items()}
-            else:
-                flat[name] = np.array(value, np.int64) if isinstance(value, tuple) else value
-        return flat
+        flat = vars(self) | {"kind": self.kind.name, "parts": self.parts}
+        for name in "x", "w", "out":
+            flat |= {f"{name}_{part}": word for part, word in vars(flat.pop(name)).items()}
+        flat |= {name: np.array(flat[name], np.int64) for name in "nk"}
+        del flat["epilogue"]
+        return flat | epilogue.attributes(self.epilogue)
+
+    @classmethod
+    def from_attributes(cls, found: Mapping[str, Any]) -> Problem:
+        fields = {field.name: found.get(field.name) for field in dataclasses.fields(cls)}
+        formats = {n: Format(found[f"{n}_dtype"], found[f"{n}_layout"]) for n in ("x", "w", "out")}
+        own = {"kind": KINDS[found["kind"]], "epilogue": epilogue.from_attributes(found)}
+        arguments: dict[str, Any] = fields | formats | own
+        return cls(**arguments)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_overlap._base import varying
-from jax_overlap._engines import scaling
-from jax_overlap._engines.collectives import Collective
+from jax_overlap._engines import routing, scaling
 from jax_overlap._engines.interface import Engine, Launch
+from jax_overlap._engines.kinds import Kind
 from jax_overlap._engines.scaling import Scaled
 
 
@@ -23,7 +23,7 @@ from jax_overlap._engines.scaling import Scaled
 class Exchange:
     """A collective, or none, over mesh `axes`. `axis` is the dimension whose rows it moves."""
 
-    kind: Collective | None
+    kind: Kind | None
     axes: tuple[Any, ...]
     ranks: int
     axis: int
@@ -56,25 +56,6 @@ class Exchange:
         return lax.psum_scatter(y, self.axes, scatter_dimension=self.axis, tiled=True)
 
 
-def expression(
-    exchange: Exchange,
-    xs: Sequence[jax.Array],
-    multiply: Callable[..., Sequence[jax.Array]],
-    biases: Sequence[jax.Array | None],
-) -> tuple[list[jax.Array], list[jax.Array]]:
-    """The results, and the xs as `multiply` took them. It returns one product for each bias."""
-    taken = [exchange.before(x) for x in xs]
-    products = zip(multiply(*taken), biases, strict=True)
-    return [add_bias(exchange.after(y), bias) for y, bias in products], taken
-
-
-def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
-    if bias is None:
-        return y
-    with jax.numpy_rank_promotion("allow"):
-        return y + bias
-
-
 def dot(
     x: jax.Array, w: jax.Array, transposed: bool, precision: lax.Precision | None, dtype: Any = None
 ) -> jax.Array:
@@ -87,33 +68,30 @@ class Xla(Engine):
     name = "xla"
     merit = "it serves every call"
 
-    def launch(self, call: Launch) -> list[jax.Array]:
+    def run(self, call: Launch) -> list[jax.Array]:
         problem = call.problem
+        if problem.kind.grouped:
+            return routing.expression(problem, call.axes, call.operands)
         exchange = Exchange(problem.kind, call.axes, problem.ranks, axis=2 if problem.hidden else 1)
-        if call.scales:
-            return _launch_scaled(call, exchange)
+        if problem.scales != "none":
+            return _run_scaled(call, exchange)
         times = functools.partial(dot, transposed=problem.transposed, precision=call.precision)
-
-        def multiply(*xs: jax.Array) -> list[jax.Array]:
-            if problem.kind.gathers:
-                return [times(xs[0], w, dtype=problem.out.dtype) for w in call.ws]
-            products = [times(x, w, dtype=jnp.float32) for x, w in zip(xs, call.ws, strict=True)]
-            return [functools.reduce(operator.add, products).astype(problem.partial.dtype)]
-
-        ys, taken = expression(exchange, call.xs, multiply, call.biases or [None] * len(problem.n))
-        return ys + taken * problem.kind.gathers
+        xs, ws = call.operands["x"], call.operands["w"]
+        if problem.kind.gathers:
+            gathered = exchange.before(xs[0])
+            return [*(times(gathered, w, dtype=problem.out.dtype) for w in ws), gathered]
+        products = [times(x, w, dtype=jnp.float32) for x, w in zip(xs, ws, strict=True)]
+        return [exchange.after(functools.reduce(operator.add, products).astype(problem.out.dtype))]
 
 
-def _launch_scaled(call: Launch, exchange: Exchange) -> list[jax.Array]:
-    problem, scales = call.problem, iter(call.scales)
-    x_scale = None if problem.x_scaling == "none" else next(scales)
-    x = exchange.scaled_before(scaling.scaled_x(call.xs[0], x_scale))
+def _run_scaled(call: Launch, exchange: Exchange) -> list[jax.Array]:
+    problem, operands = call.problem, call.operands
+    x_scale = next(iter(operands.get("x_scale", ())), None)
+    x = exchange.scaled_before(scaling.scaled_x(operands["x"][0], x_scale))
     results = []
-    biases: Sequence[jax.Array | None] = call.biases or [None] * problem.parts
-    for stored, bias in zip(call.ws, biases, strict=True):
-        w = scaling.scaled_w(stored.T, next(scales, None), problem.w_scaling)
-        y = scaling.product(x, w, 1, call.precision, problem.out.dtype)
-        results.append(add_bias(exchange.after(y), bias))
+    for stored, scale in itertools.zip_longest(operands["w"], operands.get("w_scale", ())):
+        w = scaling.scaled_w(stored.T, scale, problem.w_scaling)
+        results.append(exchange.after(scaling.product(x, w, 1, call.precision, problem.out.dtype)))
     if problem.kind.gathers:
         results.append(x.values)
         if x_scale is not None:

@@ -16,7 +16,7 @@ from jax_overlap._base import varying
 from jax_overlap._base.compat import jax_collectives
 from jax_overlap._layers import layout, mapping, nesting
 from jax_overlap._layers.options import Entries, LayerOptions, spec_of
-from jax_overlap._moe.ops import all_gather_ragged_dot, ragged_dot_reduce_scatter
+from jax_overlap._op.experts import all_gather_ragged_dot, ragged_dot_reduce_scatter
 
 Parameters = dict[str, jax.Array]
 Results = tuple[jax.Array, jax.Array]

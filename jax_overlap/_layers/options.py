@@ -10,7 +10,7 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jax_overlap._base.compat import flax_support
-from jax_overlap._engines.collectives import COLLECTIVES
+from jax_overlap._engines.kinds import COLLECTIVES
 from jax_overlap._op.quantized import check_recipe
 
 AxisName = str | tuple[str, ...]

@@ -11,28 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_overlap._engines import grouped
-from jax_overlap._engines.grouped import GroupedProblem, Kind
+from jax_overlap._engines import registry
+from jax_overlap._engines.interface import Launch
 from jax_overlap._measure import grouped_reference, on_mirror, reference
 from jax_overlap._measure.grouped_reference import Operands
 from jax_overlap._measure.mirror import HOST, LINKS, PACED_ENGINE, own_workspace, transfer
 from jax_overlap._measure.on_mirror import UNTUNED, Key, OnMirror, Variant, seeds
-from jax_overlap._measure.results import DW, Timing
+from jax_overlap._measure.results import BACKWARD, DW, Timing
 from jax_overlap._measure.session import Lowerings, Options, Programs
 from jax_overlap._measure.shapes import RAGGED_GATHER, Shape
 
-_KINDS: dict[tuple[bool, bool], Kind] = {
-    (True, False): "dispatch",
-    (False, False): "combine",
-    (True, True): "tokens_by_rows",
-    (False, True): "rows_by_tokens",
-}
-
-
-def _problem(shape: Shape, variant: Variant) -> GroupedProblem:
-    kind = _KINDS[shape.collective == RAGGED_GATHER, variant.label == DW]
-    sizes = shape.m // shape.ranks, shape.gemm_rows, len(shape.routing.sizes), shape.n, shape.k
-    return GroupedProblem(kind, shape.dtype, variant.backward, shape.ranks, *sizes)
+_FUSED = registry.ON_PEERS[PACED_ENGINE]
 
 
 def refusal(shape: Shape, variant: Variant) -> str:
@@ -40,20 +29,22 @@ def refusal(shape: Shape, variant: Variant) -> str:
         return (
             f"only the {PACED_ENGINE} engine times a grouped matmul; pass --engine {PACED_ENGINE}"
         )
-    if reason := grouped.call_refusal(_problem(shape, variant)):
+    if shape.fp8:
+        return f"the grouped kernel takes {' and '.join(_FUSED.dtypes)}; leave out --dtype"
+    if reason := _FUSED.call_refusal(variant.problem(shape)):
         return reason
     return "" if shape.link_bytes else "its routing sends no token between ranks; raise m"
-
-
-def workspace_bytes(shape: Shape) -> int:
-    return int(_problem(shape, Variant()).needs().workspace_bytes)
 
 
 class GroupedCase(OnMirror):
     """The backward variant brings one more, for the weight's gradient."""
 
     def __init__(self, shape: Shape, variants: Sequence[Variant], *others: Any) -> None:
-        dws = [dataclasses.replace(v, label=DW, backward=False) for v in variants if v.backward]
+        dws = [
+            dataclasses.replace(v, label=DW, backward=False)
+            for v in variants
+            if v.label == BACKWARD
+        ]
         super().__init__(shape, [*variants, *dws], *others)
         self._pulled_bytes: dict[Variant, int] = {}
 
@@ -80,7 +71,7 @@ class GroupedCase(OnMirror):
                 scalar,
                 operands,
             )
-            result = _problem(shape, variant).results()[0]
+            result = variant.problem(shape).results()[0]
             add(
                 ("check", variant),
                 functools.partial(self._check, variant),
@@ -99,7 +90,7 @@ class GroupedCase(OnMirror):
         return {
             "bytes_moved": self._pulled_bytes[variant],
             "crosses_link": variant.label != DW,
-            "workspace_bytes": _problem(self.shape, variant).needs().workspace_bytes,
+            "workspace_bytes": _FUSED.needs(variant.problem(self.shape)).workspace_bytes,
         }
 
     def _dense(self, drawn: Operands) -> tuple[jax.Array, jax.Array]:
@@ -107,33 +98,23 @@ class GroupedCase(OnMirror):
         gathers = self.shape.collective == RAGGED_GATHER
         return drawn.tokens[self.shape.routing.rows] if gathers else drawn.by_row, drawn.w[0]
 
-    def _operands(self, variant: Variant, drawn: Operands) -> list[jax.Array]:
-        problem, w = _problem(self.shape, variant), drawn.w.mT if variant.backward else drawn.w
-        rows, sizes, _ = self.shape.routing
-        routing = jnp.asarray(rows), jnp.asarray(sizes)
-        return {
-            "dispatch": [drawn.tokens[: problem.tokens], w, *routing],
-            "combine": [drawn.by_row, w, *routing, drawn.gates],
-            "tokens_by_rows": [drawn.tokens, drawn.by_row, *routing],
-            "rows_by_tokens": [drawn.by_row, drawn.tokens, *routing],
-        }[problem.grouped]
+    def _operands(self, variant: Variant, drawn: Operands) -> dict[str, list[jax.Array]]:
+        return drawn.named(self.shape, variant.problem(self.shape))
 
     def _call(
         self,
         variant: Variant,
         position: jax.Array,
-        operands: list[jax.Array],
+        operands: dict[str, list[jax.Array]],
         counted: bool = False,
     ) -> list[jax.Array]:
-        info, problem = self._mirror.info(self.shape.ranks), _problem(self.shape, variant)
+        info, problem = self._mirror.info(self.shape.ranks), variant.problem(self.shape)
         tuning = dict(variant.tuning)
-        return grouped.launch(
-            info, problem, operands, tuning=tuning, position=position, counted=counted
+        return _FUSED.launch(
+            Launch(info, problem, operands, tuning, position=position, traced=counted)
         )
 
-    def _burst(
-        self, variant: Variant, position: jax.Array, calls: list[list[jax.Array]]
-    ) -> list[jax.Array]:
+    def _burst(self, variant: Variant, position: jax.Array, calls: list[Any]) -> list[jax.Array]:
         return [self._call(variant, position, operands)[0] for operands in calls]
 
     def _check(
@@ -159,7 +140,7 @@ class GroupedCase(OnMirror):
         )
         if fault:
             return fault
-        self._pulled_bytes[variant] = np.asarray(found[0]).view(np.uint64).item()
+        self._pulled_bytes[variant] = np.asarray(found[0]).view(np.uint64).item(0)
         wrong = jax.device_get([programs["check", variant](drawn, result) for result in found[1]])
         return next(filter(None, map(reference.describe, wrong)), "")
 
@@ -167,14 +148,14 @@ class GroupedCase(OnMirror):
         self, programs: Programs, passed: Sequence[Key], options: Options
     ) -> dict[Hashable, Timing]:
         """As for dense shapes, the calls of a burst share their first operand alone."""
-        operands: dict[Variant, list[list[jax.Array]]] = {variant: [] for _, variant in passed}
+        operands: dict[Variant, list[Any]] = {variant: [] for _, variant in passed}
         weights, first = [], _draw(programs)
         for _ in range(self._calls):
             drawn = _draw(programs)
             weights.append(drawn.w[0])
             for variant, calls in operands.items():
                 own = self._operands(variant, drawn)
-                calls.append([calls[0][0] if calls else own[0], *own[1:]])
+                calls.append(own | {"x": [*calls, own][0]["x"]})
         dot = functools.partial(programs["dot"], [self._dense(first)[0]] * self._calls, weights)
         position = self._mirror.position
         ours = {

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_overlap._engines.problem import Problem
 from jax_overlap._measure.reference import Mismatch, compare, noise
 from jax_overlap._measure.shapes import RAGGED_GATHER, Shape
 
@@ -31,6 +32,18 @@ class Operands(NamedTuple):
     gates: jax.Array
     peers: jax.Array
     """`[ranks - 1, elements]` of 16 bits: the workspaces of ranks 1 and up."""
+
+    def named(self, shape: Shape, problem: Problem) -> dict[str, list[jax.Array]]:
+        """Rank 0's, for one of the shape's calls."""
+        w = self.w.mT if problem.transposed else self.w
+        x, w = {
+            "dispatch": (self.tokens[: problem.tokens], w),
+            "combine": (self.by_row, w),
+            "tokens_by_rows": (self.tokens, self.by_row),
+            "rows_by_tokens": (self.by_row, self.tokens),
+        }[problem.kind.name]
+        rows, sizes = map(jnp.asarray, shape.routing[:2])
+        return {"x": [x], "w": [w], "rows": [rows], "sizes": [sizes], "gates": [self.gates]}
 
 
 def draw(shape: Shape, seed: jax.Array) -> Operands:

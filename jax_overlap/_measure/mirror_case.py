@@ -24,8 +24,8 @@ from jax_overlap._measure.shapes import ELEMENT_BYTES, Shape
 from jax_overlap._measure.stopwatch import Stopwatch
 from jax_overlap._measure.text import UsageError
 
-_Parts = tuple[list[jax.Array], list[jax.Array], Sequence[jax.Array]]
-"""The xs, the weights and the scales of one call."""
+_Parts = dict[str, Sequence[jax.Array]]
+"""The operands of one call."""
 
 
 @contextlib.contextmanager
@@ -68,10 +68,8 @@ def _workspace_needed(shape: Shape, variant: Variant) -> int:
 
 
 def _workspace_to_allocate(shape: Shape, variant: Variant) -> int:
-    if shape.experts:
-        return grouped_case.workspace_bytes(shape)
-    filled = reference.workspace_elements(shape, variant.hidden) * ELEMENT_BYTES
-    return max(_workspace_needed(shape, variant), filled)
+    filled = 0 if shape.experts else reference.workspace_elements(shape, variant.hidden)
+    return max(_workspace_needed(shape, variant), filled * ELEMENT_BYTES)
 
 
 class MirrorCase(OnMirror):
@@ -166,7 +164,8 @@ class MirrorCase(OnMirror):
         self, variant: Variant, drawn: reference.Operands, weights: Mapping[bool, jax.Array]
     ) -> _Parts:
         transposed = variant.problem(self.shape).transposed
-        return *reference.cut(self.shape, drawn.x, weights[transposed], transposed), drawn.scales
+        xs, ws = reference.cut(self.shape, drawn.x, weights[transposed], transposed)
+        return {"x": xs, "w": ws, "x_scale": drawn.scales[:1], "w_scale": drawn.scales[1:]}
 
     def _scaled_product(
         self, whole_x: jax.Array, weights: Mapping[bool, jax.Array], scales: Sequence[jax.Array]
@@ -182,10 +181,7 @@ class MirrorCase(OnMirror):
     ) -> list[jax.Array]:
         info = self._mirror.info(self.shape.ranks)
         problem = variant.problem(self.shape)
-        tuning, (xs, ws, scales) = dict(variant.tuning), parts
-        call = Launch(
-            info, problem, xs, ws, (), tuning, position=position, traced=trace, scales=scales
-        )
+        call = Launch(info, problem, parts, dict(variant.tuning), position=position, traced=trace)
         return registry.ON_PEERS[self._choice(variant).engine].launch(call)
 
     def _burst(

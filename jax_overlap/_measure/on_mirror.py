@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_overlap._base.state import Knobs
-from jax_overlap._engines.collectives import COLLECTIVES
+from jax_overlap._engines.kinds import ALL_GATHER, COLLECTIVES, ROWS_BY_TOKENS, TOKENS_BY_ROWS
 from jax_overlap._engines.problem import Problem
 from jax_overlap._measure import fp8
 from jax_overlap._measure.mirror import LINKS, PACED_ENGINE, Mirror
-from jax_overlap._measure.results import FORWARD, Row, Timing, TraceKey
+from jax_overlap._measure.results import DW, FORWARD, Row, Timing, TraceKey
 from jax_overlap._measure.session import Options, Programs
 from jax_overlap._measure.shapes import Shape
 from jax_overlap._measure.stopwatch import Burst, Stopwatch, calls_per_burst
@@ -44,7 +44,10 @@ class Variant:
 
     def problem(self, shape: Shape) -> Problem:
         problem = shape.problem(self.backward, self.hidden)
-        drops = problem.kind.gathers and not self.backward
+        if self.label == DW:
+            kind = TOKENS_BY_ROWS if problem.kind.gathers else ROWS_BY_TOKENS
+            return dataclasses.replace(problem, kind=kind)
+        drops = problem.kind == ALL_GATHER and not self.backward
         return dataclasses.replace(problem, drops_gathered=drops)
 
 

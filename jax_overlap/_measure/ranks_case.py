@@ -15,12 +15,14 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from jax_overlap._base import extension
+from jax_overlap._base import extension, varying
 from jax_overlap._base.state import GroupInfo
-from jax_overlap._measure import fp8, reference
+from jax_overlap._engines.problem import Problem
+from jax_overlap._engines.xla import Exchange
+from jax_overlap._measure import fp8, grouped_reference, reference
 from jax_overlap._measure.results import FORWARD, Row, TraceKey
 from jax_overlap._measure.session import Lowerings, Options, Programs
-from jax_overlap._measure.shapes import Shape, require_dense
+from jax_overlap._measure.shapes import Shape
 from jax_overlap._measure.stopwatch import Burst, Stopwatch, calls_per_burst
 from jax_overlap._measure.text import UsageError
 from jax_overlap._op import primitive
@@ -36,7 +38,6 @@ _WORKSPACE_SLACK = 1 << 20
 
 def ranks_cases(shapes: Sequence[Shape], engine: str, options: Options) -> list[RanksCase]:
     """Sets up a group for each rank count that divides the GPUs. All GPUs work in every case."""
-    require_dense(shapes)
     if share_a_card():
         raise UsageError(
             "these processes share a GPU and take turns on it, so their times would mean "
@@ -44,7 +45,7 @@ def ranks_cases(shapes: Sequence[Shape], engine: str, options: Options) -> list[
         )
     devices = jax.devices()
     stopwatch = Stopwatch(devices)
-    largest = max(2 * reference.workspace_elements(shape) for shape in shapes)
+    largest = max(map(_workspace_bytes, shapes))
     cases = []
     for shape in shapes:
         mesh = group = None
@@ -61,6 +62,12 @@ def ranks_cases(shapes: Sequence[Shape], engine: str, options: Options) -> list[
     return cases
 
 
+def _workspace_bytes(shape: Shape) -> int:
+    if shape.experts:  # A word for each 32 tokens and 512 columns follows a combine's sums.
+        return shape.problem().exchanged_bytes * 17 // 16
+    return 2 * reference.workspace_elements(shape)
+
+
 def share_a_card() -> bool:
     """Whether any two of all processes' devices are one GPU. Every process calls it."""
     own = [extension.load().device_facts(machine.ordinal(d)) for d in jax.local_devices()]
@@ -70,6 +77,7 @@ def share_a_card() -> bool:
 
 
 def _dots(shape: Shape, x: jax.Array, ws: Sequence[jax.Array]) -> list[jax.Array]:
+    ws = [w[0] for w in ws] if shape.experts else ws
     return [fp8.dot(shape, x, w) if shape.fp8 else jnp.dot(x, w) for w in ws]
 
 
@@ -192,9 +200,11 @@ class RanksCase:
         return jax.jit(jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=blocks))
 
     def _draw(self, seed: jax.Array) -> tuple[Any, ...]:
-        """The xs and scales, the dot's whole x, the weights, and the collective's own operand."""
+        """The other operands, the dot's whole x, the weights, and the collective's own operand."""
         shape = self.shape
         key = jax.random.fold_in(jax.random.key(seed), lax.axis_index(("replica", _AXIS)))
+        if shape.experts:
+            return self._draw_grouped(jax.random.randint(key, (), 0, 1 << 30))
         x_key, w_key, payload_key, scales_key = jax.random.split(key, 4)
         noise = functools.partial(reference.noise, dtype=shape.dtype)
         x = whole_x = noise(x_key, (shape.m, shape.k))
@@ -204,38 +214,37 @@ class RanksCase:
         else:
             payload = noise(payload_key, (shape.m, shape.n), dtype=shape.result_dtype)
         xs, ws = reference.cut(shape, x, w.T if shape.fp8 else w, shape.fp8)
-        xs += fp8.draw_scales(shape, scales_key, len(x)) if shape.fp8 else []
-        return xs, whole_x, ws, payload
+        scales = fp8.draw_scales(shape, scales_key, len(x)) if shape.fp8 else []
+        return {"x": xs, "x_scale": scales[:1], "w_scale": scales[1:]}, whole_x, ws, payload
+
+    def _draw_grouped(self, seed: jax.Array) -> tuple[Any, ...]:
+        """Every rank has rank 0's routing, shifted to its own tokens."""
+        problem, drawn = self.shape.problem(), grouped_reference.draw(self.shape, seed)
+        own = drawn.named(self.shape, problem)
+        axes = frozenset(("replica", _AXIS))
+        own["rows"] = [(own["rows"][0] + lax.axis_index(_AXIS) * problem.tokens) % self.shape.m]
+        own = jax.tree.map(lambda each: varying.cast(each, axes), own)
+        if problem.kind.gathers:
+            return own, drawn.tokens[own["rows"][0]], own.pop("w"), own["x"][0]
+        return own, drawn.by_row, own.pop("w"), drawn.tokens
 
     def _collective(self, payload: jax.Array) -> jax.Array:
-        if self.shape.collective == "all_gather":
-            return lax.all_gather(payload, _AXIS, tiled=True)
-        if self.shape.collective == "reduce_scatter":
-            return lax.psum_scatter(payload, _AXIS, tiled=True)
-        return lax.psum(payload, _AXIS)
+        exchange = Exchange(self.shape.problem().kind, (_AXIS,), self.shape.ranks, axis=0)
+        return exchange.after(exchange.before(payload))
 
-    def _op(self, engine: Any, xs: list[jax.Array], ws: list[jax.Array]) -> list[jax.Array]:
-        if self.shape.fp8:
-            return self._bind(self.group._info, engine, xs, ws, transposed=True)
+    def _op(self, engine: Any, others: dict[str, Any], ws: list[jax.Array]) -> list[jax.Array]:
+        if self.shape.fp8 or self.shape.experts:
+            return self._bind(self.group._info, engine, self.shape.problem(), others, ws)
         collective: Any = self.shape.collective
-        (x,), w = xs, tuple(ws) if self.shape.parts else ws[0]
+        (x,), w = others["x"], tuple(ws) if self.shape.parts else ws[0]
         ys = collective_matmul(x, w, axis_name=_AXIS, collective=collective, engine=engine)
         return jax.tree.leaves(ys)
 
     def _bind(
-        self,
-        group: GroupInfo,
-        engine: str,
-        xs: list[jax.Array],
-        ws: list[jax.Array],
-        transposed: bool,
+        self, group: GroupInfo, engine: str, problem: Problem, others: dict[str, Any], ws: Any
     ) -> list[jax.Array]:
-        """The primitive takes weights as `[n, k]`, and scales in the kernels' forms."""
-        shape, problem = self.shape, self.shape.problem()
-        spec = primitive.Spec(shape.collective, group.axes, group, engine, transposed=transposed)
-        if shape.fp8:
-            form = primitive.Fp8((shape.scales, shape.scales), shape.result_dtype)
-            spec = dataclasses.replace(spec, fp8=form, precision=fp8.precision(shape))
-        inputs, scales = xs[: len(problem.k)], xs[len(problem.k) :]
-        ys = primitive.bind(spec, [x[None] for x in inputs], ws, scales=scales)
-        return [y[0] for y in ys[: len(problem.n)]]
+        precision = fp8.precision(self.shape) if self.shape.fp8 else None
+        spec = primitive.Spec(problem, group.axes, group, engine, precision=precision)
+        xs = [x if problem.experts else x[None] for x in others["x"]]
+        ys = primitive.bind(spec, others | {"x": xs, "w": ws})
+        return [y.reshape(y.shape[-2:]) for y in ys[: len(problem.n)]]

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_overlap._engines.collectives import COLLECTIVES
+from jax_overlap._engines.kinds import COLLECTIVES
 from jax_overlap._engines.scaling import E4M3
 from jax_overlap._measure import fp8
 from jax_overlap._measure.shapes import Shape

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 from collections.abc import Sequence
+from typing import Any
 
 from jax_overlap._base.state import CallShape
-from jax_overlap._engines.collectives import COLLECTIVES
+from jax_overlap._engines.kinds import COLLECTIVES, KINDS
 from jax_overlap._engines.problem import Problem
-from jax_overlap._engines.scaling import FP8
+from jax_overlap._engines.scaling import E5M2, FP8
 from jax_overlap._measure import routing
 from jax_overlap._measure.text import UsageError, listed
 
@@ -17,6 +18,7 @@ DTYPES = ("bfloat16", "float16", *FP8)
 ELEMENT_BYTES = 2
 """Of a result."""
 RAGGED_GATHER, RAGGED_SCATTER = RAGGED = "all_gather_ragged_dot", "ragged_dot_reduce_scatter"
+_KINDS = {RAGGED_GATHER: "dispatch", RAGGED_SCATTER: "combine"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +66,6 @@ class Shape:
     @property
     def payload_bytes(self) -> int:
         """The gathered x, or the unreduced result."""
-        if self.collective == RAGGED_GATHER:
-            return self.m * self.k * ELEMENT_BYTES
         if self.collective == RAGGED_SCATTER:
             return self.gemm_rows * self.n * ELEMENT_BYTES
         return self.problem().exchanged_bytes
@@ -85,11 +85,25 @@ class Shape:
         kind, share = COLLECTIVES[self.collective], self.payload_bytes // self.ranks
         return share if kind.gathers else self.payload_bytes - share * kind.scatters
 
+    def backward(self) -> Shape | None:
+        """That of the call that gives dx. An all-reduce's is local."""
+        if not (partner := self.problem().kind.transpose):
+            return None
+        partner = {kind: name for name, kind in _KINDS.items()}.get(partner, partner)
+        dx = dataclasses.replace(self, collective=partner, n=self.k, k=self.n)
+        form: dict[str, Any] = (
+            {"dtype": E5M2, "parts": ()} if self.fp8 else {}
+        )  # As `quantize=` has it.
+        return dataclasses.replace(dx, name=f"{self.name} (dx)", **form)
+
     def problem(self, transposed: bool = False, hidden: bool = False) -> Problem:
-        gathers = COLLECTIVES[self.collective].gathers
-        n, k = (self.parts or self.n, self.k) if gathers else (self.n, self.parts or self.k)
-        kind = self.collective, self.dtype, transposed
-        problem = Problem.from_shape(CallShape(*kind, self.ranks, self.m, n, k, self.scales))
+        kind = KINDS[_KINDS.get(self.collective, self.collective)]
+        n, k = (self.parts or self.n, self.k) if kind.gathers else (self.n, self.parts or self.k)
+        here = len(self.routing.sizes) if self.experts else 0
+        form = kind.name, self.dtype, transposed, self.ranks
+        problem = Problem.from_shape(CallShape(*form, self.m, n, k, self.scales, here))
+        if self.experts:
+            return dataclasses.replace(problem, rows=self.gemm_rows)
         return dataclasses.replace(problem, hidden=True, rows=self.m) if hidden else problem
 
 
@@ -105,11 +119,3 @@ def select(shapes: Sequence[Shape], patterns: Sequence[str]) -> list[Shape]:
             names = listed([s.name for s in shapes])
             raise UsageError(f"no shape has the name or class {pattern!r}; choose from {names}")
     return [s for s in shapes if any(matches(p, s.name, s.category) for p in patterns or ["*"])]
-
-
-def require_dense(shapes: Sequence[Shape]) -> None:
-    if grouped := [shape.name for shape in shapes if shape.experts]:
-        raise UsageError(
-            "grouped matmuls are timed on the mirror rig alone, and not tuned; run `jax-overlap "
-            f"bench --link card`, or leave out {listed(grouped)} with --only"
-        )

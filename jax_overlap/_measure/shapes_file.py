@@ -15,7 +15,7 @@ from pathlib import Path
 import charset_normalizer
 
 from jax_overlap._base.limits import MOST_PARTS
-from jax_overlap._engines.collectives import COLLECTIVES
+from jax_overlap._engines.kinds import COLLECTIVES
 from jax_overlap._measure import files, routing
 from jax_overlap._measure.shapes import RAGGED, Shape
 from jax_overlap._measure.text import UsageError, listed, printable, say

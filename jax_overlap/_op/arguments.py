@@ -15,7 +15,7 @@ from jax import lax
 
 from jax_overlap._base import varying
 from jax_overlap._base.axes import describe_axes
-from jax_overlap._engines.collectives import COLLECTIVES, Collective
+from jax_overlap._engines.kinds import COLLECTIVES, Kind
 from jax_overlap._engines.scaling import Scaled
 
 _NAMES = (*COLLECTIVES, None)
@@ -47,7 +47,7 @@ class Call:
         )
 
     @property
-    def kind(self) -> Collective | None:
+    def kind(self) -> Kind | None:
         return COLLECTIVES[self.collective] if self.collective else None
 
     @property

@@ -15,12 +15,15 @@ from jax_overlap._base.axes import describe_axes
 from jax_overlap._base.compat import jax_tracing
 from jax_overlap._base.state import GroupInfo, Refusal
 from jax_overlap._engines import choice, scaling, xla
+from jax_overlap._engines.epilogue import Bias, add_bias
 from jax_overlap._engines.problem import Problem
 from jax_overlap._engines.registry import FALLBACK
 from jax_overlap._engines.scaling import Scaled
 from jax_overlap._op import checkpoint, explain, primitive
 from jax_overlap._op import precision as precisions
 from jax_overlap._op.arguments import Call
+
+SYMBOLIC = Refusal("our engines need fixed shapes, not symbolic ones; export each shape")
 
 
 class Results(NamedTuple):
@@ -33,10 +36,11 @@ def run(call: Call, engine: str) -> Results:
     if reason := _nothing_to_exchange(call):
         return _run_on_xla(call, reason)
     group = find_group(call.axes)
-    chosen = choice.choose(engine, _problem(call), group)
+    problem = _problem(call)
+    chosen = choice.choose(engine, problem, group)
     if chosen.on_peers:
-        assert isinstance(group, GroupInfo)
-        return _run_on_peers(call, group, engine)
+        assert isinstance(group, GroupInfo) and isinstance(problem, Problem)
+        return _run_on_peers(call, problem, group, engine)
     if jax_tracing.traces_for_gpu():
         chosen.warn_if_mendable()
     return _run_on_xla(call, chosen.reason)
@@ -92,7 +96,7 @@ def _widens(call: Call) -> bool:
     return bool(narrow) and wanted is not None and jnp.dtype(wanted) == jnp.float32
 
 
-def _fp8(call: Call) -> primitive.Fp8 | Refusal:
+def _scalings(call: Call) -> tuple[str, str] | Refusal:
     x, *ws = call.scaled
     result = jnp.dtype(call.preferred_element_type).name
     if result not in ("bfloat16", "float16", "float32"):
@@ -111,7 +115,7 @@ def _fp8(call: Call) -> primitive.Fp8 | Refusal:
             f"for blocks of 1 x 128 and 128 x 128, and {'w' if of_x else 'x'}_scale is finer; "
             "coarsen it"
         )
-    return primitive.Fp8((of_x, of_w), result)
+    return of_x, of_w
 
 
 def _dtype_refusal(call: Call) -> Refusal | None:
@@ -133,15 +137,15 @@ def _dtype_refusal(call: Call) -> Refusal | None:
 def _problem(call: Call) -> Problem | Refusal:
     """The call in the kernels' form, or why it has none."""
     dtype = call.x.dtype
-    fp8 = _fp8(call) if call.scaled else _dtype_refusal(call)
-    if isinstance(fp8, Refusal):
-        return fp8
+    scalings = _scalings(call) if call.scaled else _dtype_refusal(call) or ("none", "none")
+    if isinstance(scalings, Refusal):
+        return scalings
     precision = precisions.resolve(call.precision, dtype)
     if isinstance(precision, Refusal):
         return precision
     operands = (call.x, *call.ws)
     if not all(isinstance(size, int) for v in operands for size in v.shape):
-        return Refusal("our engines need fixed shapes, not symbolic ones; export each shape")
+        return SYMBOLIC
     axes, *others = {call.product_varying(w) for w in call.ws}
     if others:
         return Refusal("the weights vary over different mesh axes; make one call for each kind")
@@ -150,19 +154,20 @@ def _problem(call: Call) -> Problem | Refusal:
             "our engines take no operand that stays reduced or unreduced over a mesh axis; "
             "make it vary with lax.pcast"
         )
-    assert call.collective is not None
-    x, ws = _kernel_shapes(call)
+    assert call.kind is not None
+    (x, ws), fp8 = _kernel_shapes(call), bool(call.scaled)
+    weights = [jax.ShapeDtypeStruct(w[::-1] if fp8 else w, call.ws[0].dtype) for w in ws]
     return Problem.of(
-        call.collective,
+        call.kind,
         call.ranks,
-        [jax.ShapeDtypeStruct(x, dtype)],
-        [jax.ShapeDtypeStruct(w[::-1] if fp8 else w, call.ws[0].dtype) for w in ws],
-        transposed=bool(fp8),
+        {"x": [jax.ShapeDtypeStruct(x, dtype)], "w": weights},
+        transposed=fp8,  # Hopper multiplies FP8 only where K is contiguous.
         tf32=precisions.allows_tf32(precision),
         hidden=call.hidden,
         result=call.preferred_element_type,
-        drops_gathered=True,
-        scalings=fp8.scalings if fp8 else ("none", "none"),
+        drops_gathered=not fp8,  # Which of an FP8 call's results are read shows later.
+        x_scaling=scalings[0],
+        w_scaling=scalings[1],
         promotes=precisions.promotes(precision),
     )
 
@@ -180,50 +185,34 @@ def _kernel_adds(call: Call, w: jax.Array, bias: jax.Array | None) -> bool:
     return varying.is_plain(bias, call.result_varying(w))
 
 
-def _run_on_peers(call: Call, group: GroupInfo, engine: str) -> Results:
-    fp8 = _fp8(call) if call.scaled else None
+def _run_on_peers(call: Call, problem: Problem, group: GroupInfo, engine: str) -> Results:
     precision = precisions.resolve(call.precision, call.x.dtype)
-    assert call.collective is not None and not isinstance(precision, Refusal)
-    assert not isinstance(fp8, Refusal)
+    assert not isinstance(precision, Refusal)
     spec = primitive.Spec(
-        call.collective,
-        call.axes,
-        group,
-        engine,
-        call.save_gathered,
-        precision=precision,
-        note=explain.current_note(),
-        hidden=call.hidden,
-        widens=_widens(call),
-        drops_gathered=not fp8,  # Which of an FP8 call's results are read shows later.
-        transposed=bool(fp8),
-        fp8=fp8,
+        problem, call.axes, group, engine, call.save_gathered, precision, explain.current_note()
     )
     x_shape, w_shapes = _kernel_shapes(call)
     inside = all(_kernel_adds(call, w, b) for w, b in zip(call.ws, call.biases, strict=True))
     ws = [w.reshape(shape) for w, shape in zip(call.ws, w_shapes, strict=True)]
-    results = primitive.bind(
-        spec,
-        [call.x.reshape(x_shape)],
-        [w.T for w in ws] if fp8 else ws,  # Hopper multiplies FP8 only where K is contiguous.
-        [bias.ravel() for bias in call.biases if inside and bias is not None],
-        _kernel_scales(call, spec.scalings),
-    )
+    operands = {
+        "x": [call.x.reshape(x_shape)],
+        "w": [w.T for w in ws] if problem.transposed else ws,
+        "bias": [bias.ravel() for bias in call.biases if inside and bias is not None],
+    }
+    if (of_x := problem.x_scaling) != "none":
+        operands["x_scale"] = [scaling.kernel_scale(call.scaled[0], of_x, call.free, True)]
+    if (of_w := problem.w_scaling) != "none":
+        scaled = call.scaled[1:]
+        operands["w_scale"] = [scaling.kernel_scale(w, of_w, call.contract, False) for w in scaled]
+    results = primitive.bind(spec.changed(epilogue=(Bias(),)), operands)
     ys = [
-        xla.add_bias(y.reshape(call.result_shape(w)), None if inside else bias)
+        add_bias(y.reshape(call.result_shape(w)), None if inside else bias)
         for y, w, bias in zip(results, call.ws, call.biases, strict=False)
     ]
-    if not (fp8 and spec.kind.gathers):
+    if not (call.scaled and problem.kind.gathers):
         return Results(ys, *call.scaled[:1])
     gathered, scale, *_ = *results[len(ws) :], None
     return Results(ys, scaling.scaled_x(gathered.reshape(*ys[0].shape[: call.free], -1), scale))
-
-
-def _kernel_scales(call: Call, scalings: tuple[str, str]) -> list[jax.Array]:
-    of_x, of_w = scalings
-    scales = [scaling.kernel_scale(call.scaled[0], of_x, call.free, True)] if of_x != "none" else []
-    ws = call.scaled[1:] if of_w != "none" else ()
-    return scales + [scaling.kernel_scale(w, of_w, call.contract, False) for w in ws]
 
 
 def _run_on_xla(call: Call, reason: str) -> Results:
@@ -253,7 +242,7 @@ def _with_scales(call: Call) -> Results:
     )
     products = (scaling.product(x, w, call.contract, *arithmetic) for w in call.scaled[1:])
     pairs = zip(products, call.biases, strict=True)
-    return Results([xla.add_bias(exchange.after(y), bias) for y, bias in pairs], x)
+    return Results([add_bias(exchange.after(y), bias) for y, bias in pairs], x)
 
 
 def _with_lax(call: Call) -> list[jax.Array]:
@@ -268,11 +257,9 @@ def _with_lax(call: Call) -> list[jax.Array]:
     )
 
     def results(x: jax.Array, ws: Sequence[jax.Array], biases: Any) -> list[jax.Array]:
-        def multiply(x: jax.Array) -> list[jax.Array]:
-            x = checkpoint.saveable(x) if gathers and call.save_gathered else x
-            return [dot(x, w) for w in ws]
-
-        return xla.expression(exchange, [x], multiply, biases)[0]
+        x = exchange.before(x)
+        x = checkpoint.saveable(x) if gathers and call.save_gathered else x
+        return [add_bias(exchange.after(dot(x, w)), b) for w, b in zip(ws, biases, strict=True)]
 
     regathers = gathers and not call.save_gathered and call.ranks > 1
     return (jax.checkpoint(results) if regathers else results)(call.x, call.ws, call.biases)

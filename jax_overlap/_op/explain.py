@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
 from jax_overlap._base import state
@@ -18,9 +18,10 @@ from jax_overlap._base.axes import describe_axes
 from jax_overlap._base.compat import jax_lowering, jax_tracing
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import cost, registry
-from jax_overlap._engines.collectives import COLLECTIVES
-from jax_overlap._engines.grouped import GroupedProblem
+from jax_overlap._engines.choice import Choice
+from jax_overlap._engines.kinds import COLLECTIVES
 from jax_overlap._engines.peer import GAIN
+from jax_overlap._engines.problem import Problem
 from jax_overlap._engines.scaling import is_fp8
 from jax_overlap._hlo.graph import Node
 from jax_overlap._hlo.module import Module
@@ -58,6 +59,24 @@ class Explanation:
     """In a compiled program: the name of its matmul in JAX, which a profile shows too."""
     gain_us: float = 0.0
     """In a compiled program: an estimate of what the step gains each time that it runs."""
+
+    @classmethod
+    def of(cls, problem: Problem, axes: tuple[str, ...], chosen: Choice, note: str) -> Explanation:
+        return cls(
+            problem.kind.collective,
+            axes,
+            problem.ranks,
+            problem.m,
+            problem.n,
+            sum(problem.k),
+            problem.x.dtype,
+            chosen.engine,
+            with_note(note, chosen.reason),
+            hidden=problem.hidden,
+            widens=problem.widens,
+            experts=problem.experts,
+            tokens=problem.ranks * problem.tokens,
+        )
 
     @property
     def flops(self) -> int:
@@ -178,49 +197,11 @@ def _explain_node(node: Node, repeats: int) -> Explanation | None:
         return None
     call = report.attributes_in(node.config.decode())
     axes, reason = GroupInfo.axes_in(call["group"]), report.reason_in(node)
-    reason = f"rewritten; {reason}" if reason else "the program makes this call itself"
-    compiled: dict[str, Any] = {
-        "repeats": repeats,
-        "source": report.source_of(node),
-        "gain_us": int(node.attributes.get(GAIN, 0)) / 1e3,
-    }
-    if "grouped" in call:
-        problem = GroupedProblem(
-            *(call[field.name] for field in dataclasses.fields(GroupedProblem))
-        )
-        return dataclasses.replace(of_grouped(problem, axes, engine, reason), **compiled)
-    shards = 1 if call["hidden"] else COLLECTIVES[call["collective"]].shards(call["ranks"])
-    return Explanation(
-        call["collective"],
-        axes,
-        call["ranks"],
-        call["outer"] * call["rows"] * shards,
-        call["n"],
-        sum(call["k"]),
-        call["x_dtype"],
-        engine,
-        reason,
-        hidden=call["hidden"],
-        widens=call["out_dtype"] == "float32" != call["x_dtype"],
-        **compiled,
-    )
-
-
-def of_grouped(
-    problem: GroupedProblem, axes: tuple[str, ...], engine: str, reason: str
-) -> Explanation:
-    return Explanation(
-        problem.collective,
-        axes,
-        problem.ranks,
-        problem.rows,
-        (problem.n,),
-        problem.k,
-        problem.dtype,
-        engine,
-        reason,
-        experts=problem.experts,
-        tokens=problem.all_tokens,
+    chosen = Choice(engine, reason or "the program makes this call itself")
+    found = Explanation.of(Problem.from_attributes(call), axes, chosen, "rewritten" * bool(reason))
+    gain_us = int(node.attributes.get(GAIN, 0)) / 1e3
+    return dataclasses.replace(
+        found, repeats=repeats, source=report.source_of(node), gain_us=gain_us
     )
 
 
@@ -276,26 +257,7 @@ def _walk(jaxpr: Jaxpr, within: Program) -> Iterator[Explanation]:
         if eqn.primitive is _mark_p:
             yield eqn.params["explanation"]
         elif eqn.primitive is primitive.collective_matmul_p:
-            yield _explain_primitive(eqn, within)
+            spec = eqn.params["spec"]
+            yield Explanation.of(spec.problem, spec.axes, primitive.choose(spec, within), spec.note)
         for inner in jaxprs_in_params(eqn.params):
             yield from _walk(inner, _on_first_of([eqn.params.get("mesh")], within))
-
-
-def _explain_primitive(eqn: JaxprEqn, within: Program) -> Explanation:
-    spec: primitive.Spec = eqn.params["spec"]
-    avals: list[Any] = [v.aval for v in eqn.invars]
-    problem = primitive.problem_of(avals, spec, eqn.params["parts"])
-    choice = primitive.choose(spec, problem, within)
-    return Explanation(
-        spec.collective,
-        spec.axes,
-        problem.ranks,
-        problem.m,
-        problem.n,
-        sum(problem.k),
-        problem.x.dtype,
-        choice.engine,
-        with_note(spec.note, choice.reason),
-        hidden=problem.hidden,
-        widens=problem.widens,
-    )

@@ -8,7 +8,7 @@
 A reduction's tangent is a single call, so that its transpose gathers dy once. The dy of a
 float32 result enters a call in bfloat16 if the operands have that dtype. float16 lacks its range,
 so there the call is in float32. Operands that are already FP8 take the derivatives of the `lax`
-expression.
+expression, and so does the second derivative of a grouped call.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -27,18 +27,13 @@ from jax.interpreters import ad
 from jax_overlap._base import varying
 from jax_overlap._base.compat import jax_tracing
 from jax_overlap._base.limits import MOST_PARTS
+from jax_overlap._engines import xla
+from jax_overlap._engines.kinds import ALL_GATHER, KINDS, REDUCE_SCATTER
+from jax_overlap._engines.problem import Format
 from jax_overlap._engines.registry import ON_PEERS
+from jax_overlap._engines.scaling import is_fp8
 from jax_overlap._op import checkpoint, precision
-from jax_overlap._op.primitive import (
-    Spec,
-    bind,
-    collective_matmul_p,
-    dot,
-    gather,
-    on_xla,
-    scatter,
-    split,
-)
+from jax_overlap._op.primitive import Spec, bind, collective_matmul_p, on_xla
 
 
 def _is_zero(value: Any) -> bool:
@@ -49,22 +44,40 @@ def _total(terms: Sequence[jax.Array]) -> jax.Array:
     return functools.reduce(operator.add, terms)
 
 
-def _jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[Any], *, spec: Spec, parts: int
-) -> tuple[list[jax.Array], list[Any]]:
-    if spec.fp8:
-        expression = functools.partial(on_xla, spec=spec, parts=parts)
-        return jax.jvp(expression, list(primals), list(map(ad.instantiate_zeros, tangents)))
-    xs, ws, biases = split(primals, spec, parts)
-    dxs, dws, dbiases = split(tangents, spec, parts)
-    spec = dataclasses.replace(spec, drops_gathered=False)
-    results = bind(spec, xs, ws, biases)
+def _dot(spec: Spec, x: jax.Array, w: jax.Array) -> jax.Array:
+    problem = spec.problem
+    return xla.dot(
+        x, w, problem.transposed, spec.precision, jnp.float32 if problem.widens else None
+    )
+
+
+def _plain_jvp(
+    function: Callable[..., list[jax.Array]], primals: Sequence[jax.Array], tangents: Sequence[Any]
+) -> Any:
+    moving = [i for i, tangent in enumerate(tangents) if not _is_zero(tangent)]
+
+    def of_moving(*values: jax.Array) -> list[jax.Array]:
+        return function(
+            *(dict(enumerate(primals)) | dict(zip(moving, values, strict=True))).values()
+        )
+
+    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, spec: Spec) -> Any:
+    problem = spec.problem
+    if is_fp8(problem.x.dtype) or problem.kind.grouped:
+        return _plain_jvp(functools.partial(on_xla, spec=spec), primals, tangents)
+    operands, changes = problem.named(primals), problem.named(tangents)
+    xs, ws, dxs, dws = operands["x"], operands["w"], changes["x"], changes["w"]
+    spec = spec.changed(drops_gathered=False)
+    results = bind(spec, operands)
     derived = dataclasses.replace(spec, note="a derivative")
-    if spec.kind.gathers:
+    if problem.kind.gathers:
         terms = _gather_terms(derived, xs[0], ws, dxs[0], dws, gathered=results[-1])
     else:
         terms = [_reduction_terms(derived, xs, ws, dxs, dws)]
-    for i, dbias in enumerate(dbiases):
+    for i, dbias in enumerate(changes.get("bias", ())):
         if not _is_zero(dbias):
             # By way of f32, so that the transpose sums the rows in f32.
             spread = lax.broadcast(dbias.astype(jnp.float32), results[i].shape[:2])
@@ -81,15 +94,15 @@ def _gather_terms(
     """The terms of each result's tangent."""
     terms: list[list[jax.Array]] = [[] for _ in range(len(ws) + 1)]
     if not _is_zero(dx):
-        terms = [[term] for term in bind(spec, [dx], ws)]
+        terms = [[term] for term in bind(spec, {"x": [dx], "w": ws})]
     moving = [i for i, dw in enumerate(dws) if not _is_zero(dw)]
     if not moving:
         return terms
     if spec.save_gathered:
         gathered = checkpoint.saveable(gathered)
-        products = [dot(spec, gathered, dws[i]) for i in moving]
+        products = [_dot(spec, gathered, dws[i]) for i in moving]
     else:
-        products = bind(spec, [x], [dws[i] for i in moving])[:-1]
+        products = bind(spec, {"x": [x], "w": [dws[i] for i in moving]})[:-1]
     for i, product in zip(moving, products, strict=True):
         terms[i].append(product)
     return terms
@@ -101,57 +114,55 @@ def _reduction_terms(
     pairs = [(dx, w) for dx, w in zip(dxs, ws, strict=True) if not _is_zero(dx)]
     pairs += [(x, dw) for x, dw in zip(xs, dws, strict=True) if not _is_zero(dw)]
     calls = [pairs[i : i + MOST_PARTS] for i in range(0, len(pairs), MOST_PARTS)]
-    return [bind(spec, [x for x, _ in call], [w for _, w in call])[0] for call in calls]
+    return [bind(spec, {"x": [x for x, _ in c], "w": [w for _, w in c]})[0] for c in calls]
 
 
-def _transpose(dys: Sequence[Any], *operands: Any, spec: Spec, parts: int) -> list[Any]:
+def _transpose(dys: Sequence[Any], *operands: Any, spec: Spec) -> list[Any]:
     if all(map(_is_zero, dys)):
         return [None] * len(operands)
-    xs, ws, biases = split(operands, spec, parts)
-    rule = _transpose_gather if spec.kind.gathers else _transpose_reduction
+    named = spec.problem.named(operands)
+    xs, ws, biases = named["x"], named["w"], named.get("bias", ())
+    rule = _transpose_gather if spec.problem.kind.gathers else _transpose_reduction
     dxs, dws = rule(spec, dys, xs, ws)
     dbiases = [
         dy.sum((0, 1)) if ad.is_undefined_primal(bias) and not _is_zero(dy) else None
         for bias, dy in zip(biases, dys, strict=False)
     ]
-    return [d if d is None else d.astype(_dtype(xs[0])) for d in (*dxs, *dws, *dbiases)]
+    return [d if d is None else d.astype(spec.problem.x.dtype) for d in (*dxs, *dws, *dbiases)]
 
 
-def _dtype(operand: Any) -> Any:
-    return (operand.aval if ad.is_undefined_primal(operand) else operand).dtype
-
-
-def _backward(spec: Spec) -> Spec:
-    return dataclasses.replace(
-        spec,
-        collective=spec.kind.transpose or spec.collective,
-        transposed=not spec.transposed,
-        note="a derivative",
-        widens=False,
+def _backward(spec: Spec, dtype: Any) -> Spec:
+    problem = spec.problem
+    return dataclasses.replace(spec, note="a derivative").changed(
+        kind=KINDS[problem.kind.transpose or problem.kind.name],
+        x=Format.of(dtype),
+        w=Format.of(dtype, not problem.transposed),
+        out=Format.of(dtype),
         drops_gathered=False,
     )
 
 
 def _backward_call(
-    spec: Spec, dtype: Any, dys: Sequence[jax.Array], ws: Sequence[jax.Array]
+    spec: Spec, dys: Sequence[jax.Array], ws: Sequence[jax.Array]
 ) -> list[jax.Array]:
-    """The call that gives dx, for a forward call on operands of `dtype`."""
-    back = _backward(spec)
+    """The call that gives dx."""
+    dtype = spec.problem.x.dtype
     if not precision.loses_range(dys[0].dtype, dtype):
-        return bind(back, [dy.astype(dtype) for dy in dys], ws)
+        return bind(_backward(spec, dtype), {"x": [dy.astype(dtype) for dy in dys], "w": ws})
     level = precision.resolve(None, jnp.float32)
+    level = level if isinstance(level, lax.Precision) else lax.Precision.HIGHEST
     named = ON_PEERS.get(spec.engine)
     back = dataclasses.replace(
-        back,
+        _backward(spec, jnp.float32).changed(tf32=precision.allows_tf32(level)),
         engine=spec.engine if named and "float32" in named.dtypes else "auto",
-        precision=level if isinstance(level, lax.Precision) else lax.Precision.HIGHEST,
+        precision=level,
         note="a derivative, in float32 since float16 lacks the range of dy",
     )
-    return bind(back, dys, [w.astype(jnp.float32) for w in ws])
+    return bind(back, {"x": dys, "w": [w.astype(jnp.float32) for w in ws]})
 
 
 def _weight_gradient(spec: Spec, x: jax.Array, dy: jax.Array) -> jax.Array:
-    left, right = (dy, x) if spec.transposed else (x, dy)
+    left, right = (dy, x) if spec.problem.transposed else (x, dy)
     return lax.dot_general(left, right, (((0, 1), (0, 1)), ((), ())), spec.precision)
 
 
@@ -162,14 +173,14 @@ def _transpose_gather(
     live = {i: dy for i, dy in enumerate(dys) if not _is_zero(dy)}
     dws: list[Any] = [None] * len(ws)
     if ad.is_undefined_primal(x):
-        terms = [] if _is_zero(dgathered) else [scatter(spec, dgathered)]
+        terms = [] if _is_zero(dgathered) else [spec.exchange(REDUCE_SCATTER).after(dgathered)]
         if live:
-            (dx,) = _backward_call(spec, _dtype(x), list(live.values()), [ws[i] for i in live])
-            terms.append(dx.astype(_dtype(x)))
+            (dx,) = _backward_call(spec, list(live.values()), [ws[i] for i in live])
+            terms.append(dx.astype(spec.problem.x.dtype))
         return [_total(terms)], dws
     # The barrier keeps XLA from gathering during the forward pass and holding the result.
     x, live = lax.optimization_barrier((x, live))
-    gathered = gather(spec, x)
+    gathered = spec.exchange(ALL_GATHER).before(x)
     for i, dy in live.items():
         if ad.is_undefined_primal(ws[i]):
             dws[i] = _weight_gradient(spec, gathered, dy)
@@ -181,13 +192,13 @@ def _transpose_reduction(
 ) -> tuple[list[Any], list[Any]]:
     (dy,) = cotangents
     linear = [i for i, x in enumerate(xs) if ad.is_undefined_primal(x)]
-    if spec.kind.scatters:
-        *products, dy = _backward_call(spec, _dtype(xs[0]), [dy], [ws[i] for i in linear])
+    if spec.problem.kind.scatters:
+        *products, dy = _backward_call(spec, [dy], [ws[i] for i in linear])
     else:
         # Without check_vma each rank holds its own share of dy, as in the transpose of psum.
         checked = jax_tracing.checks_vma()
         dy = varying.cast(dy, frozenset(spec.axes)) if checked else lax.psum(dy, spec.axes)
-        products = [dot(_backward(spec), dy, ws[i]) for i in linear]
+        products = [_dot(_backward(spec, dy.dtype), dy, ws[i]) for i in linear]
     dxs = dict(zip(linear, products, strict=True))
     return [dxs.get(i) for i in range(len(xs))], [
         _weight_gradient(spec, x, dy) if ad.is_undefined_primal(w) else None

@@ -20,6 +20,7 @@ from jax_overlap._base import varying
 from jax_overlap._base.compat import jax_tracing
 from jax_overlap._base.limits import SCALE_BLOCK
 from jax_overlap._engines import scaling, xla
+from jax_overlap._engines.epilogue import add_bias
 from jax_overlap._engines.scaling import E4M3, E5M2, Scaled
 from jax_overlap._op import checkpoint, dispatch, explain, precision
 from jax_overlap._op.arguments import Call
@@ -61,7 +62,7 @@ def run(call: Call, engine: str, recipe: str) -> list[jax.Array]:
         recipe,
     )
     found = zip(_matmul(form, x, ws), call.ws, call.biases, strict=True)
-    return [xla.add_bias(y.reshape(call.result_shape(w)), bias) for y, w, bias in found]
+    return [add_bias(y.reshape(call.result_shape(w)), bias) for y, w, bias in found]
 
 
 def quantize(array: jax.Array, dtype: str, block: Sequence[int]) -> Scaled:

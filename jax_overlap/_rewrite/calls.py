@@ -11,6 +11,7 @@ import jax
 from jax_overlap._base.compat import jax_lowering
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import choice, cost, registry
+from jax_overlap._engines.kinds import COLLECTIVES
 from jax_overlap._engines.peer import GAIN
 from jax_overlap._engines.problem import Problem
 from jax_overlap._hlo.graph import Graph, Node
@@ -66,10 +67,12 @@ class Call:
         transposed = arithmetic.fp8 or _moved(weights(True)) < _moved(weights(False))
         ws = weights(transposed)
         problem = Problem.of(
-            collective,
+            COLLECTIVES[collective],
             group.ranks,
-            [jax.ShapeDtypeStruct(x.view.shape, arithmetic.x) for x in xs],
-            [jax.ShapeDtypeStruct(w.view.shape, arithmetic.w) for w in ws],
+            {
+                "x": [jax.ShapeDtypeStruct(x.view.shape, arithmetic.x) for x in xs],
+                "w": [jax.ShapeDtypeStruct(w.view.shape, arithmetic.w) for w in ws],
+            },
             transposed=transposed,
             tf32=arithmetic.tf32,
             promotes=arithmetic.promotes,
@@ -94,12 +97,14 @@ class Call:
         engine = registry.ON_PEERS[self.chosen.engine]
         custom = engine.describe(self.group, self.problem, dict(self.chosen.knobs))
         operands = [graph.cast(graph.add("partition-id", Shape("uint32", ())), "int32")]
-        dtypes = [self.problem.x.dtype] * len(self.problem.k) + [
-            self.problem.w.dtype
-        ] * self.problem.parts
+        problem = self.problem
+        dtypes = [problem.x.dtype] * len(problem.k) + [problem.w.dtype] * problem.parts
         for matrix, dtype in zip(self.operands, dtypes, strict=True):
             operands.append(graph.cast(graph.view(matrix.node, matrix.view), dtype))
-        shapes = [Shape(r.dtype.name, r.shape) for r in (*self.problem.results(), *custom.scratch)]
+        # Matrices, like the results of XLA's matmuls, so that a reader may overwrite a lone one.
+        arrays = problem.results()
+        shapes = [Shape(r.dtype.name, (r.size // r.shape[-1], r.shape[-1])) for r in arrays]
+        shapes += [Shape(r.dtype.name, r.shape) for r in custom.scratch]
         notes = {k: v for node in (collective, *self.dots) for k, v in node.attributes.items()}
         notes = {name: notes[name] for name in sorted(notes.keys() - _XLAS_OWN)} | custom.notes
         named = next((dot for dot in self.dots if report.source_of(dot)), collective)
@@ -119,9 +124,9 @@ class Call:
         if len(shapes) > 1:
             results = [
                 graph.add("get-tuple-element", shape, [call], tuple_index=index)
-                for index, shape in enumerate(shapes[: len(self.problem.results())])
+                for index, shape in enumerate(shapes[: len(arrays)])
             ]
-        # For the barrier, see CustomCall.trace.
+        # For the barrier, see PeerEngine.run.
         return [graph.add("opt-barrier", result.shape, [result]) for result in results]
 
 

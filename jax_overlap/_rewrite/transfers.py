@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from jax_overlap._base.axes import Groups
 from jax_overlap._engines import cost
-from jax_overlap._engines.collectives import COLLECTIVES, REDUCE_SCATTER
+from jax_overlap._engines.kinds import COLLECTIVES, REDUCE_SCATTER
 from jax_overlap._hlo.graph import Node
 from jax_overlap._hlo.module import Module
 from jax_overlap._rewrite import ranks
@@ -55,7 +55,7 @@ class Transfer:
         if self.name in ("collective_permute", "collective_broadcast"):
             return self.sent_bytes
         kind = COLLECTIVES.get(self.name, REDUCE_SCATTER)  # An all-to-all receives as much.
-        return kind.link_bytes(kind.gemm_rows(self.sent_bytes, among), among)
+        return kind.link_bytes(self.sent_bytes * (among if kind.gathers else 1), among)
 
     def nanoseconds(self, rates: cost.Rates) -> float:
         if self.ranks == 1:

@@ -9,9 +9,7 @@ import numpy as np
 
 from jax_overlap._base.state import GroupInfo, Winner
 from jax_overlap._engines import choice, registry
-from jax_overlap._engines.collectives import COLLECTIVES
 from jax_overlap._engines.problem import Problem
-from jax_overlap._engines.scaling import E5M2
 from jax_overlap._measure.results import Timing
 from jax_overlap._measure.shapes import Shape
 
@@ -33,14 +31,11 @@ class Job:
 
 
 def jobs_for(shapes: Sequence[Shape], backward: bool) -> list[Job]:
-    """With `backward`, also the call that gives each shape's dx. An all-reduce's is local."""
+    """With `backward`, also the call that gives each shape's dx."""
     jobs = []
-    for s in shapes:
-        jobs.append(Job(s))
-        if backward and (partner := COLLECTIVES[s.collective].transpose):
-            dx = dataclasses.replace(s, name=f"{s.name} (dx)", collective=partner, n=s.k, k=s.n)
-            if s.fp8:  # As `quantize=` makes it.
-                dx = dataclasses.replace(dx, dtype=E5M2, parts=())
+    for shape in shapes:
+        jobs.append(Job(shape))
+        if backward and (dx := shape.backward()):
             jobs.append(Job(dx, transposed=True))
     return jobs
 

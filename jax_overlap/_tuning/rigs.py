@@ -169,12 +169,12 @@ class _Rivals(RanksCase):
             )
         return list(rows.values())
 
-    def _call(self, rival: Winner, xs: list[jax.Array], ws: list[jax.Array]) -> list[jax.Array]:
+    def _call(self, rival: Winner, xs: dict[str, Any], ws: list[jax.Array]) -> list[jax.Array]:
         problem = self.job.problem
         if rival.engine == "xla" and not problem.transposed:
             return self._op("xla", xs, ws)
         group = dataclasses.replace(self.group._info, tuned=frozenset({(problem.shape, rival)}))
         if problem.transposed and not self.shape.fp8:
             # Any noise serves as a transposed weight, and a reshape costs no time.
-            ws = [w.reshape(w.shape[::-1]) for w in ws]
-        return self._bind(group, rival.engine, xs, ws, problem.transposed)
+            ws = [w.reshape(w.mT.shape) for w in ws]
+        return self._bind(group, rival.engine, problem, xs, ws)

@@ -18,7 +18,7 @@ import jax
 from jax_overlap._engines import cache
 from jax_overlap._measure import arguments, session
 from jax_overlap._measure.results import Timing
-from jax_overlap._measure.shapes import require_dense, select
+from jax_overlap._measure.shapes import select
 from jax_overlap._measure.text import UsageError, printable, say
 from jax_overlap._peers import machine
 from jax_overlap._tuning import contest, rigs
@@ -57,8 +57,7 @@ def run(args: argparse.Namespace) -> int:
 def _prepare(
     args: argparse.Namespace,
 ) -> tuple[session.Options, contextlib.AbstractContextManager[list[rigs.Contest]]]:
-    require_dense(shapes := select(arguments.shapes(args), args.only))
-    jobs = contest.jobs_for(shapes, args.backward)
+    jobs = contest.jobs_for(select(arguments.shapes(args), args.only), args.backward)
     if args.rounds and args.rounds < contest.LEAST_ROUNDS:
         raise UsageError(
             f"--rounds {args.rounds} is too few to tell a gain from noise; pass "

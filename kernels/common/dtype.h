@@ -47,12 +47,11 @@ JO_HOST_DEVICE constexpr int vector_elements(DType dtype) {
 }
 
 // Every array is dense.
-struct Format {
-  DType dtype;
-  Layout layout;
+#define JO_FORMAT_FIELDS(FIELD) FIELD(DType, dtype) FIELD(Layout, layout)
 
+struct Format {
   JO_HOST_DEVICE constexpr int bytes() const { return element_bytes(dtype); }
-  JO_ORDERED(Format)
+  JO_FIELDS(Format, JO_FORMAT_FIELDS)
 };
 
 }  // namespace jax_overlap

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "kernels/common/elements.cuh"
-#include "kernels/common/operands.h"
+#include "kernels/common/epilogue.h"
 
 namespace jax_overlap {
 
-JO_DEVICE bool has_work(const Epilogue& epilogue) { return epilogue.bias != nullptr; }
+JO_DEVICE bool has_work(const EpilogueOperands& epilogue) { return epilogue.bias != nullptr; }
 
 // What an epilogue needs for the output columns of one `Unit`, a u32 or a uint4. A kernel loads it
 // early, so that the load hides behind other work, and applies it last.
@@ -17,7 +17,7 @@ struct ColumnTerms {
   Unit bias;
 
   // `column` is a multiple of kColumns. Not __ldg: this kernel may have realigned the array.
-  JO_DEVICE static ColumnTerms load(const Epilogue& epilogue, int column) {
+  JO_DEVICE static ColumnTerms load(const EpilogueOperands& epilogue, int column) {
     return {static_cast<const Unit*>(epilogue.bias)[column / kColumns]};
   }
 
@@ -39,7 +39,7 @@ class VectorSum {
  public:
   static_assert(element_bytes(kPartial) == element_bytes(kOut), "a vector of each has one width");
 
-  JO_DEVICE VectorSum(const Epilogue& epilogue, int column)
+  JO_DEVICE VectorSum(const EpilogueOperands& epilogue, int column)
       : applies_(has_work(epilogue)), terms_(applies_ ? Terms::load(epilogue, column) : Terms{}) {}
 
   template <int kCount>

@@ -16,6 +16,33 @@ constexpr int kDefaultHopBytes = 2 << 20;
 // Rows are whole vectors, and never shorter steps than these, so wider dtypes take the same shapes.
 constexpr int kFewestRowElements = 8;
 
+std::string check_ranks(const std::string& engine, int ranks) {
+  if (ranks >= 2 && ranks <= kMaxRanks) return {};
+  return engine + " takes 2 to " + to_string(kMaxRanks) + " ranks, and the axis has " +
+         to_string(ranks) + "; use a smaller axis or engine='xla'";
+}
+
+std::string check_extent(const std::string& engine, const char* name, int64_t size) {
+  if (size < 1 || size > kMaxExtent) {
+    return engine + " needs " + name + " between 1 and " + to_string(kMaxExtent) + ", and it is " +
+           to_string(size) + "; use engine='xla'";
+  }
+  return {};
+}
+
+// For the length of a row in each of `arrays`.
+std::string check_width(const std::string& engine, const char* name, int64_t size,
+                        std::initializer_list<Format> arrays) {
+  int64_t unit = kFewestRowElements;
+  for (const Format& array : arrays) unit = std::max<int64_t>(unit, vector_elements(array.dtype));
+  if (size % unit != 0) {
+    return engine + " needs " + name + " to be a multiple of " + to_string(unit) +
+           " on each rank, and it is " + to_string(size) + "; pad it to " +
+           to_string(ceil_div(size, unit) * unit);
+  }
+  return check_extent(engine, name, size);
+}
+
 std::string check_scales(const Problem& problem, const std::string& engine) {
   const bool x_blocks = problem.x_scaling == Scaling::kBlock;
   const bool w_blocks = problem.w_scaling == Scaling::kBlock;
@@ -40,40 +67,19 @@ std::string check_scales(const Problem& problem, const std::string& engine) {
 struct Hash {
   u64 value = 0;
 
-  void mix(auto word) { value = (std::rotl(value, 29) ^ u64(word)) * 0x9E3779B97F4A7C15; }
-  void mix(const Format& format) { mix(format.dtype), mix(format.layout); }
-  void mix(const PartSizes& sizes) {
-    for (int64_t size : sizes) mix(size);
+  template <typename Field>
+  void mix(const Field& field) {
+    if constexpr (std::is_same_v<Field, PartSizes>) {
+      for (int64_t size : field) mix(size);
+    } else if constexpr (std::is_class_v<Field>) {
+      Field::for_each_field(field, [&](const char*, const auto& inner) { mix(inner); });
+    } else {
+      value = (std::rotl(value, 29) ^ u64(field)) * 0x9E3779B97F4A7C15;
+    }
   }
 };
 
 }  // namespace
-
-std::string check_ranks(const std::string& engine, int ranks) {
-  if (ranks >= 2 && ranks <= kMaxRanks) return {};
-  return engine + " takes 2 to " + to_string(kMaxRanks) + " ranks, and the axis has " +
-         to_string(ranks) + "; use a smaller axis or engine='xla'";
-}
-
-std::string check_extent(const std::string& engine, const char* name, int64_t size) {
-  if (size < 1 || size > kMaxExtent) {
-    return engine + " needs " + name + " between 1 and " + to_string(kMaxExtent) + ", and it is " +
-           to_string(size) + "; use engine='xla'";
-  }
-  return {};
-}
-
-std::string check_width(const std::string& engine, const char* name, int64_t size,
-                        std::initializer_list<Format> arrays) {
-  int64_t unit = kFewestRowElements;
-  for (const Format& array : arrays) unit = std::max<int64_t>(unit, vector_elements(array.dtype));
-  if (size % unit != 0) {
-    return engine + " needs " + name + " to be a multiple of " + to_string(unit) +
-           " on each rank, and it is " + to_string(size) + "; pad it to " +
-           to_string(ceil_div(size, unit) * unit);
-  }
-  return check_extent(engine, name, size);
-}
 
 std::string check_sizes(const Problem& problem, const std::string& engine) {
   if (std::string reason = check_ranks(engine, problem.ranks); !reason.empty()) return reason;
@@ -88,9 +94,13 @@ std::string check_sizes(const Problem& problem, const std::string& engine) {
     reason =
         check_width(engine, "the contracted size K", problem.k_of(part), {problem.x, problem.w});
     if (reason.empty()) {
-      reason = check_width(engine, "the output size N", problem.n_of(part),
-                           {problem.w, problem.partial, problem.out});
+      reason =
+          check_width(engine, "the output size N", problem.n_of(part), {problem.w, problem.out});
     }
+  }
+  if (reason.empty() && is_grouped(problem.kind)) {
+    reason = check_extent(engine, "the number of tokens", problem.all_tokens());
+    return reason.empty() ? check_extent(engine, "the number of experts", problem.experts) : reason;
   }
   if (!reason.empty() || !problem.hidden) return reason;
   const int64_t width = problem.gathers() ? problem.k[0] : problem.n[0];
@@ -109,7 +119,7 @@ std::string check_formats(const Problem& problem, const std::string& engine,
   }
   Problem served = problem;
   if (fp8) {
-    const DType others = problem.bias.bytes() == 2 ? problem.bias.dtype : DType::kBFloat16;
+    const DType others = problem.out.bytes() == 2 ? problem.out.dtype : DType::kBFloat16;
     served.set_formats(others, Layout::kColumnMajor);
     served.x.dtype = problem.x.dtype;
     served.w.dtype = problem.w.dtype;
@@ -118,8 +128,7 @@ std::string check_formats(const Problem& problem, const std::string& engine,
     served.x_scaling = served.w_scaling = Scaling::kNone;
     served.promotes = false;
   }
-  if (served != problem && !problem.biased)
-    served.partial.dtype = served.out.dtype = DType::kFloat32;
+  if (served != problem && !problem.epilogue.biased) served.out.dtype = DType::kFloat32;
   if (served == problem) return check_scales(problem, engine);
   return engine + " takes row-major arrays of one dtype; pass dtype= to cast them";
 }
@@ -136,7 +145,7 @@ bool fits_one_hop(int64_t bytes, int ranks, const Tuning& tuning) {
 
 u64 hash_call(const Problem& problem, std::initializer_list<int> schedule) {
   Hash hash;
-  Problem::for_each_field(problem, [&](const char*, const auto& field) { hash.mix(field); });
+  hash.mix(problem);
   for (int choice : schedule) hash.mix(choice);
   return hash.value;
 }

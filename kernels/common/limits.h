@@ -16,11 +16,6 @@ inline constexpr u64 kLargestWorkspace = u64{1} << 48;
 inline constexpr int kOldestArchitecture = 80;
 
 // Each says why no engine can take a call, with the remedy, or nothing. `engine` starts it.
-std::string check_ranks(const std::string& engine, int ranks);
-std::string check_extent(const std::string& engine, const char* name, std::int64_t size);
-// For the length of a row in each of `arrays`.
-std::string check_width(const std::string& engine, const char* name, std::int64_t size,
-                        std::initializer_list<Format> arrays);
 std::string check_sizes(const Problem& problem, const std::string& engine);
 // For an engine whose arrays all have one of `dtypes`, and are row-major but for the weight. Or x
 // and a column-major w are FP8, maybe with scales, and the other arrays have 16 bits. Without a

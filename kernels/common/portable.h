@@ -22,9 +22,15 @@
 #define JO_NO_UNROLL
 #endif
 
-// For a list of FIELD(type, name): a struct's members, and the body of its for_each_field().
+// From a list of FIELD(type, name): a struct's members, their order, and for_each_field(), which
+// decoding and hashing use.
 #define JO_DECLARE_FIELD(type, name) type name;
 #define JO_VISIT_FIELD(type, name) visit(#name, self.name);
+#define JO_FIELDS(Type, LIST)                      \
+  LIST(JO_DECLARE_FIELD)                           \
+  template <typename Visit>                        \
+  static constexpr void for_each_field(auto& self, \
+                                       Visit visit){LIST(JO_VISIT_FIELD)} JO_ORDERED(Type)
 
 namespace jax_overlap {
 

@@ -1,8 +1,9 @@
-// One collective matmul, as a rank sees it. jax_overlap/_engines/problem.py is its twin.
+// The one description of a call, as a rank sees it. jax_overlap/_engines/problem.py is its twin.
 #pragma once
 
 #include <array>
 
+#include "kernels/common/epilogue.h"
 #include "kernels/common/scaling.h"
 
 namespace jax_overlap {
@@ -10,35 +11,47 @@ namespace jax_overlap {
 inline constexpr int kMaxRanks = 8;
 inline constexpr int kMaxParts = 4;
 
-enum class Collective : int { kAllGather, kReduceScatter, kAllReduce };
+enum class Kind : int {
+  kAllGather,
+  kReduceScatter,
+  kAllReduce,
+  kDispatch,
+  kCombine,
+  kTokensByRows,
+  kRowsByTokens
+};
 
-constexpr std::array<std::string_view, 3> names_of(Collective) {
-  return {"all_gather", "reduce_scatter", "all_reduce"};
+constexpr std::array<std::string_view, 7> names_of(Kind) {
+  return {"all_gather", "reduce_scatter", "all_reduce",    "dispatch",
+          "combine",    "tokens_by_rows", "rows_by_tokens"};
 }
+
+JO_HOST_DEVICE constexpr bool is_grouped(Kind kind) { return kind >= Kind::kDispatch; }
+JO_HOST_DEVICE constexpr bool is_local(Kind kind) { return kind >= Kind::kTokensByRows; }
 
 // One size for each part. Unused entries are zero.
 using PartSizes = std::array<std::int64_t, kMaxParts>;
 
 // The struct, its decoding, its hash and the plan cache's key all come from this list.
-#define JO_PROBLEM_FIELDS(FIELD)                                                      \
-  FIELD(Collective, collective)                                                       \
-  FIELD(Format, x)       /* And the gathered x. */                                    \
-  FIELD(Format, w)       /* Of [k, n]: a column-major weight is stored [n, k]. */     \
-  FIELD(Format, bias)    /* If `biased`, there is one [n] for each output. */         \
-  FIELD(Format, partial) /* A reduction's partial products, as they travel. */        \
-  FIELD(Format, out)                                                                  \
-  FIELD(Scaling, x_scaling)                                                           \
-  FIELD(Scaling, w_scaling)                                                           \
-  FIELD(bool, promotes) /* FP8 products are added in float32 after every 128 of K. */ \
-  FIELD(bool, biased)                                                                 \
-  FIELD(bool, tf32)           /* float32 operands may be multiplied as TF32. */       \
-  FIELD(bool, hidden)         /* The ranks split K of a gather, or N of a scatter. */ \
-  FIELD(bool, drops_gathered) /* Nothing reads the gathered x after the call. */      \
-  FIELD(int, ranks)                                                                   \
-  FIELD(std::int64_t, outer)                                                          \
-  FIELD(std::int64_t, rows)                                                           \
-  FIELD(int, parts)                                                                   \
-  FIELD(PartSizes, n)                                                                 \
+#define JO_PROBLEM_FIELDS(FIELD)                                                            \
+  FIELD(Kind, kind)                                                                         \
+  FIELD(Format, x)   /* And the gathered x. */                                              \
+  FIELD(Format, w)   /* Of [k, n]: a column-major weight is stored [n, k]. */               \
+  FIELD(Format, out) /* And a bias, and a reduction's partial products. */                  \
+  FIELD(Scaling, x_scaling)                                                                 \
+  FIELD(Scaling, w_scaling)                                                                 \
+  FIELD(Epilogue, epilogue)                                                                 \
+  FIELD(bool, promotes)       /* FP8 products are added in float32 after every 128 of K. */ \
+  FIELD(bool, tf32)           /* float32 operands may be multiplied as TF32. */             \
+  FIELD(bool, hidden)         /* The ranks split K of a gather, or N of a scatter. */       \
+  FIELD(bool, drops_gathered) /* Nothing reads the gathered x after the call. */            \
+  FIELD(int, ranks)                                                                         \
+  FIELD(std::int64_t, outer)                                                                \
+  FIELD(std::int64_t, rows)                                                                 \
+  FIELD(std::int64_t, tokens)  /* Grouped: those of each rank. */                           \
+  FIELD(std::int64_t, experts) /* Grouped: those on this rank. */                           \
+  FIELD(int, parts)                                                                         \
+  FIELD(PartSizes, n)                                                                       \
   FIELD(PartSizes, k)
 
 //   all-gather      x [outer, rows, k[0]]           -> out_i [outer, ranks * rows, n[i]],
@@ -51,22 +64,21 @@ using PartSizes = std::array<std::int64_t, kMaxParts>;
 //   all-gather      x [1, rows, k[0] / ranks] -> out_i [1, rows, n[i]], gathered [1, rows, k[0]]
 //   reduce-scatter  x_i [1, rows, k[i]]       -> out [1, rows, n[0] / ranks]
 //
-// Each part has a weight. The methods are all that a collective implies about sizes.
+// Each part has a weight. A grouped call has one part, and `rows` includes padding. Its row i is
+// for token rows[i] among all ranks', and for the expert whose group holds i:
+//
+//   dispatch        x [tokens, k], w [experts, k, n] -> out [rows, n], gathered [all tokens, k]
+//   combine         x [rows, k], w [experts, k, n], gates [rows] -> out [tokens, n]
+//   tokens_by_rows  x [all tokens, k], w [rows, n] -> out [experts, k, n]
+//   rows_by_tokens  x [rows, k], w [all tokens, n] -> out [experts, k, n]
+//
+// The last two sum outer products over each expert's rows, for the weight's gradient. They involve
+// no peer. A dispatch writes only those tokens of `gathered` that its rows name.
 struct Problem {
-  JO_PROBLEM_FIELDS(JO_DECLARE_FIELD)
-
-  template <typename Visit>
-  static constexpr void for_each_field(auto& self, Visit visit){JO_PROBLEM_FIELDS(JO_VISIT_FIELD)}
-
-  JO_ORDERED(Problem)
-
-      JO_HOST_DEVICE constexpr bool gathers() const {
-    return collective == Collective::kAllGather;
-  }
-  JO_HOST_DEVICE constexpr bool scatters() const {
-    return collective == Collective::kReduceScatter;
-  }
-  JO_HOST_DEVICE constexpr bool all_reduces() const { return collective == Collective::kAllReduce; }
+  JO_HOST_DEVICE constexpr bool is(Kind other) const { return kind == other; }
+  JO_HOST_DEVICE constexpr bool gathers() const { return is(Kind::kAllGather); }
+  JO_HOST_DEVICE constexpr bool scatters() const { return is(Kind::kReduceScatter); }
+  JO_HOST_DEVICE constexpr bool all_reduces() const { return is(Kind::kAllReduce); }
   JO_HOST_DEVICE constexpr bool transposed() const { return w.layout == Layout::kColumnMajor; }
 
   // A gather's parts share their input, and a reduction's their output.
@@ -75,16 +87,26 @@ struct Problem {
   JO_HOST_DEVICE constexpr std::int64_t k_of(int part) const { return k[gathers() ? 0 : part]; }
   JO_HOST_DEVICE constexpr std::int64_t n_of(int part) const { return n[gathers() ? part : 0]; }
 
-  // The rows that the rank multiplies, that it is given, and that it returns.
+  // The rows that the rank multiplies, and those of x, a weight, an output and the gathered x.
   JO_HOST_DEVICE constexpr std::int64_t gemm_rows() const {
-    return outer * rows * (all_reduces() || hidden ? 1 : ranks);
+    return outer * rows * ((gathers() || scatters()) && !hidden ? ranks : 1);
   }
   JO_HOST_DEVICE constexpr std::int64_t input_rows() const {
-    return gathers() ? outer * rows : gemm_rows();
+    if (is(Kind::kDispatch)) return tokens;
+    return is(Kind::kTokensByRows) ? all_tokens() : gathers() ? outer * rows : gemm_rows();
+  }
+  JO_HOST_DEVICE constexpr std::int64_t weight_rows(int part) const {
+    if (is_local(kind)) return is(Kind::kTokensByRows) ? rows : all_tokens();
+    return k_of(part) * (is_grouped(kind) ? experts : 1);
   }
   JO_HOST_DEVICE constexpr std::int64_t output_rows() const {
-    return scatters() ? outer * rows : gemm_rows();
+    if (is_local(kind)) return experts * k[0];
+    return is(Kind::kCombine) ? tokens : scatters() ? outer * rows : gemm_rows();
   }
+  JO_HOST_DEVICE constexpr std::int64_t gathered_rows() const {
+    return gathers() ? gemm_rows() : is(Kind::kDispatch) ? all_tokens() : 0;
+  }
+  JO_HOST_DEVICE constexpr std::int64_t all_tokens() const { return ranks * tokens; }
 
   // The columns of an x that it is given, and of an output that it returns.
   JO_HOST_DEVICE constexpr std::int64_t input_columns(int input) const {
@@ -122,14 +144,16 @@ struct Problem {
 
   // A whole row of what the ranks exchange: the gathered x, or a partial product.
   JO_HOST_DEVICE constexpr u64 exchanged_row_bytes() const {
-    return gathers() ? k[0] * x.bytes() : n[0] * partial.bytes();
+    return gathers() ? k[0] * x.bytes() : n[0] * out.bytes();
   }
 
   // Gives every array this dtype. All but the weight become row-major.
   constexpr void set_formats(DType dtype, Layout weight = Layout::kRowMajor) {
-    x = bias = partial = out = {dtype, Layout::kRowMajor};
+    x = out = {dtype, Layout::kRowMajor};
     w = {dtype, weight};
   }
+
+  JO_FIELDS(Problem, JO_PROBLEM_FIELDS)
 };
 
 }  // namespace jax_overlap

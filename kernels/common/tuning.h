@@ -30,12 +30,7 @@ namespace jax_overlap {
   KNOB(int, shard_pieces) /* Matmuls for the shard that nothing hides, up to 8. */
 
 struct Tuning {
-  JO_KNOBS(JO_DECLARE_FIELD)
-
-  template <typename Visit>
-  static constexpr void for_each_field(auto& self, Visit visit){JO_KNOBS(JO_VISIT_FIELD)}
-
-  JO_ORDERED(Tuning)
+  JO_FIELDS(Tuning, JO_KNOBS)
 };
 
 }  // namespace jax_overlap

@@ -17,7 +17,7 @@ struct Costs {
 
   double link_bytes_per_cycle;   // The card's NVLink.
   double mover_bytes_per_cycle;  // One warp's.
-  double spare_movers;  // How many movers the math warps of a block without tiles are worth.
+  double spare_movers;           // How many movers the consumers of a CTA without tiles are worth.
   int fewest_movers;
   int most_movers;  // As many as keep the link full.
 

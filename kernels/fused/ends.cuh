@@ -1,4 +1,4 @@
-// What all threads of a block do before the first tile and after the last, on any architecture.
+// What all threads of a CTA do before the first tile and after the last, on any architecture.
 //
 // Misaligned arrays are copied here, and not by launches of their own. Under a `scan`, XLA updates
 // one CUDA graph with each iteration's addresses, and an update cannot change the number of nodes.
@@ -26,7 +26,7 @@ JO_DEVICE void copy_share(const Realignment::Copy& copy, int piece, int pieces) 
   }
 }
 
-// Returns once every input is in its stand-in, or the call has failed.
+// Returns once every input is in its aligned copy, or the call has failed.
 JO_DEVICE void realign_inputs(const Realignment& realignment, Exchange& exchange) {
   while (true) {
     if (threadIdx.x == 0) exchange.realigned_piece = claim_realignment(exchange.call);
@@ -44,33 +44,23 @@ JO_DEVICE void realign_inputs(const Realignment& realignment, Exchange& exchange
   __syncthreads();
 }
 
-JO_DEVICE void fill_with_nan(void* array, u64 bytes) {
-#pragma unroll 1
-  for (u64 i = threadIdx.x; i < bytes / kVectorBytes; i += blockDim.x) {
-    static_cast<uint4*>(array)[i] = {kNanWord, kNanWord, kNanWord, kNanWord};
-  }
-}
-
-// The last block's duties: zero the arrival counters, leave no plausible number after a fault, and
+// The last CTA's duties: zero the arrival counters, leave no plausible number after a fault, and
 // deliver misaligned results.
-template <typename Formats>
-JO_DEVICE void tidy_up(const Job& job, const Exchange& exchange) {
-  const Plan& plan = job.plan;
-  const bool gather = plan.gathers();
-  if (gather && exchange.call.own != nullptr) {
+template <typename AnyJob>
+JO_DEVICE void tidy_up(const AnyJob& job, const Exchange& exchange) {
+  // The peers have not heard of a local call, so it has no number.
+  if (is_local(job.plan.kind) && threadIdx.x == 0) job.group->sequence = exchange.call.sequence;
+  const int counters = exchange.call.own != nullptr ? job.plan.counters() : 0;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < plan.blocks * plan.slices; i += blockDim.x) {
-      exchange.call.rows_done[i] = 0;
-    }
-  }
+  for (int i = threadIdx.x; i < counters; i += blockDim.x) exchange.call.rows_done[i] = 0;
   if (exchange.departure.failed) {
-    const u64 rows = plan.output_rows;
 #pragma unroll 1
-    for (int i = 0; i < plan.outputs; ++i) {
-      const int bytes = element_bytes(plan.wide ? DType::kFloat32 : Formats::kOut);
-      fill_with_nan(job.operands.out[i], rows * plan.columns[i] * bytes);
+    for (const auto& result : job.results) {
+#pragma unroll 1
+      for (u64 i = threadIdx.x; i < result.bytes / kVectorBytes; i += blockDim.x) {
+        static_cast<uint4*>(result.array)[i] = {kNanWord, kNanWord, kNanWord, kNanWord};
+      }
     }
-    if (gather) fill_with_nan(job.operands.gathered, rows * plan.row_bytes);
     __syncthreads();
   }
 #pragma unroll 1

@@ -1,4 +1,4 @@
-// What a thread block's warps share of the exchange with the peers, on any architecture.
+// What a CTA's warps share of the exchange with the peers, on any architecture.
 #pragma once
 
 #include "kernels/common/ptx.cuh"
@@ -22,6 +22,8 @@ struct Exchange {
   int realigned_piece;
   Departure departure;
 };
+
+JO_DEVICE bool warp_has_failed(Call& call) { return __any_sync(ptx::kAllLanes, call.has_failed()); }
 
 // By one thread.
 template <typename AnyJob>
@@ -55,15 +57,15 @@ JO_DEVICE void delay_tile(const Instruments& instruments, const Tile& tile) {
 // Whether every rank has entered this call with the same signature, and so has left the last one.
 JO_DEVICE bool await_peers(Exchange& exchange) {
   Call& call = exchange.call;
-  // Pairs with the release below, by which one warp's acquire serves the whole block.
-  if (__all_sync(ptx::kAllLanes, within_block(exchange.peers_entered).load(kAcquire))) return true;
-  if (__any_sync(ptx::kAllLanes, call.has_failed())) return false;
+  // Pairs with the release below, by which one warp's acquire serves the whole CTA.
+  if (__all_sync(ptx::kAllLanes, within_cta(exchange.peers_entered).load(kAcquire))) return true;
+  if (warp_has_failed(call)) return false;
   const int peer = ptx::lane();
   const bool entered = peer >= call.ranks || peer == call.rank || await_signature(call, peer);
   __syncwarp();
   if (!__all_sync(ptx::kAllLanes, entered)) return false;
   if (exchange.link.latency_ns != 0) pause_until(clock_ns() + exchange.link.latency_ns);
-  if (peer == 0) within_block(exchange.peers_entered).store(1, kRelease);
+  if (peer == 0) within_cta(exchange.peers_entered).store(1, kRelease);
   __syncwarp();
   return true;
 }

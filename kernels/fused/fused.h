@@ -3,10 +3,24 @@
 
 #include <cuda_runtime_api.h>
 
+#include <variant>
+
 #include "kernels/fused/grouped/plan.h"
-#include "kernels/fused/job.h"
 
 namespace jax_overlap {
+
+using AnyPlan = std::variant<Plan, grouped::Plan>;
+
+// `problem` must have passed check_limits(), and `target` has at least one cluster.
+inline AnyPlan plan_for(const Problem& problem, const Tuning& tuning, const Target& target) {
+  if (is_grouped(problem.kind)) return grouped::make_plan(problem, tuning, target);
+  return make_plan(problem, tuning, target);
+}
+
+inline u64 trace_events(const AnyPlan& plan) {
+  const Plan* dense = std::get_if<Plan>(&plan);
+  return dense != nullptr ? trace_events(*dense) : 1;
+}
 
 // One folder's kernel. Its functions work on the current device.
 struct FusedKernel {
@@ -15,9 +29,8 @@ struct FusedKernel {
   // So that no launch has to. Stores the number of clusters that the device holds at once.
   cudaError_t (*load)(int* clusters);
   // `clusters` is at most load()'s.
-  cudaError_t (*launch)(const Problem& problem, const Job& job, int clusters, cudaStream_t stream);
-  cudaError_t (*launch_grouped)(const GroupedProblem& problem, const grouped::Job& job,
-                                int clusters, cudaStream_t stream);
+  cudaError_t (*launch)(const Launch& launch, const AnyPlan& plan, Group* group, int clusters,
+                        cudaStream_t stream);
 };
 
 namespace sm90 {

@@ -7,27 +7,30 @@
 
 namespace jax_overlap {
 
-struct Job {
-  Plan plan;
+template <typename AnyPlan>
+struct JobOf {
+  AnyPlan plan;
   Operands operands;
   Instruments instruments;
   Group* group;
   Realignment realignment;
+  // What a failed call fills with NaN. Unused entries have no bytes.
+  struct {
+    void* array;
+    u64 bytes;
+  } results[kMaxParts + 1];
 };
 
-// How the tensor cores' sums become a tile's.
-enum class Arithmetic { k16Bit, kFp8, kPromotedFp8 };
+using Job = JobOf<Plan>;
 
-// What a kernel is compiled for. A bias has the dtype `kNarrow`, and so have the partial products
-// and the outputs unless the plan is `wide`. So have the operands, unless they are FP8.
-template <DType kNarrow, Layout kWeight, Arithmetic kArithmetic>
-struct Formats {
-  static constexpr DType kOut = kNarrow;
-  static constexpr bool kTransposed = kWeight == Layout::kColumnMajor;
-  static constexpr bool kFp8 = kArithmetic != Arithmetic::k16Bit;
-  static constexpr bool kPromotes = kArithmetic == Arithmetic::kPromotedFp8;
-  // Vectors that a mover's lane has in flight. A second set of sums leaves it fewer registers.
-  static constexpr int kBatch = kPromotes ? 8 : 16;
-};
+template <typename AnyPlan>
+constexpr JobOf<AnyPlan> make_job(const Launch& launch, const AnyPlan& plan, Group* group) {
+  JobOf<AnyPlan> job{plan, launch.operands, launch.instruments, group, launch.realignment};
+  job.plan.signature ^= launch.identity;
+  auto* next = job.results;
+  for_each_result(launch.problem, launch.operands,
+                  [&](void* array, u64 bytes) { *next++ = {array, bytes}; });
+  return job;
+}
 
 }  // namespace jax_overlap

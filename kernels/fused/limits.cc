@@ -1,7 +1,6 @@
 #include "kernels/fused/limits.h"
 
-#include "kernels/fused/plan.h"
-#include "kernels/protocol/group.h"
+#include "kernels/fused/grouped/plan.h"
 
 namespace jax_overlap {
 namespace {
@@ -14,7 +13,25 @@ constexpr int64_t kMaxQueue = int64_t{1} << 29;
 int64_t strips_of(int64_t columns) { return ceil_div<int64_t>(columns, kStripColumns); }
 
 int panels_per_strip(const Problem& problem) {
-  return kStripColumns * problem.partial.bytes() / kPanelRowBytes;
+  return kStripColumns * problem.out.bytes() / kPanelRowBytes;
+}
+
+bool has_enough_counters(const grouped::Plan& plan) {
+  const int64_t experts = plan.experts, blocks = is_local(plan.kind)
+                                                     ? experts * ceil_div(plan.k, kBlockRows)
+                                                     : experts + plan.rows / kBlockRows;
+  return blocks <= kMaxQueue / plan.columns && experts * plan.k <= kMaxQueue &&
+         (is_local(plan.kind) ||
+          (int64_t{plan.chunks} * plan.slices <= kFlagsPerPeer && plan.counters() <= kRowCounters));
+}
+
+std::string check_grouped(const Problem& problem) {
+  if (problem.x.bytes() != 2 || problem.widens() || problem.epilogue != Epilogue{}) {
+    return "the grouped kernel takes and returns bfloat16 or float16 alone; cast the operands";
+  }
+  if (has_enough_counters(grouped::outline(problem))) return {};
+  return "the grouped kernel has too few flags or tickets for a call of this size; split the "
+         "tokens or the experts over calls";
 }
 
 bool has_enough_flags(const Problem& problem) {
@@ -41,6 +58,7 @@ std::string check_limits(const Problem& problem) {
   const std::string engine = "the fused kernel";
   std::string reason = check_sizes(problem, engine);
   if (reason.empty()) reason = check_formats(problem, engine, {DType::kBFloat16, DType::kFloat16});
+  if (reason.empty() && is_grouped(problem.kind)) return check_grouped(problem);
   if (reason.empty() && !has_enough_flags(problem)) {
     reason = "the fused kernel has too few flags for " + std::to_string(problem.gemm_rows()) +
              " rows of this width (it exchanges 2 GiB, or a few times that, at most); split the "

@@ -14,7 +14,6 @@ int whole_units(int length, int unit) {
 
 void measure_rows(const Problem& problem, Plan& plan) {
   plan.total_rows = int(problem.gemm_rows());
-  plan.output_rows = int(problem.output_rows());
   plan.deals_rows = !plan.hidden && plan.route != Route::kOneHop;
   int segment = int(problem.rows);
   if (problem.all_reduces() && plan.deals_rows) segment = ceil_div(segment, plan.ranks);
@@ -71,7 +70,7 @@ void split_depth(const Problem& problem, const Tuning& tuning, int clusters, Pla
   for (int splits = 2; splits * plan.ranks <= kMaxRanks; ++splits) {
     const bool wanted = tuning.splits > 0 ? splits <= tuning.splits
                                           : plan.steps / splits >= kFewestSteps &&
-                                                splits * plan.strips <= clusters * kClusterBlocks;
+                                                splits * plan.strips <= clusters * kClusterCtas;
     if (wanted && plan.steps % splits == 0 && route_of(problem, tuning, splits) == plan.route) {
       plan.splits = splits;
     }
@@ -99,7 +98,8 @@ u64 signature_of(const Problem& problem, const Plan& plan) {
 
 Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& target) {
   Plan plan{};
-  plan.collective = problem.collective;
+  plan.kind = problem.kind;
+  plan.epilogue = problem.epilogue;
   plan.ranks = problem.ranks;
   plan.by_ranks = Divisor::of(problem.ranks);
   plan.by_peers = Divisor::of(std::max(1, problem.ranks - 1));
@@ -120,7 +120,7 @@ Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& targe
   plan = plan.spare_clusters == 0
              ? on_all
              : choose_tiles(plan, tuning, {target.costs, target.clusters - plan.spare_clusters});
-  plan.streams_weight = plan.blocks <= kClusterBlocks || plan.steps <= target.costs->resident_steps;
+  plan.streams_weight = plan.blocks <= kClusterCtas || plan.steps <= target.costs->resident_steps;
   plan.prefetched_steps = prefetched_steps(plan, target);
   if (plan.pushes()) plan.cells = int(cells_for(problem, plan.owned_rows));
   order_transfers(plan, tuning, target);

@@ -4,18 +4,12 @@
 
 #include "kernels/common/problem.h"
 #include "kernels/common/tuning.h"
+#include "kernels/fused/config.h"
 #include "kernels/fused/costs.h"
 #include "kernels/fused/limits.h"
 #include "kernels/fused/workspace.h"
 
 namespace jax_overlap {
-
-// A tile is a block of rows by one to four strips. A cluster of two thread blocks takes a pair.
-inline constexpr int kBlockRows = 128;
-inline constexpr int kMaxTileStrips = 4;
-inline constexpr int kStepBytes = 128;  // Of each row of x, per pipeline stage.
-inline constexpr int kClusterBlocks = 2;
-inline constexpr int kMoverWarps = 2;  // Per thread block.
 
 // An all-gather moves pieces of up to kGatherRows by kSliceBytes, so a tile can start on its first
 // slice.
@@ -90,7 +84,8 @@ struct Sweep {
 };
 
 struct Plan {
-  Collective collective;
+  Kind kind;
+  Epilogue epilogue;
   Route route;
   bool hidden;  // The ranks split a gather's K, or a reduction's columns.
   bool wide;    // Partial products and outputs are float32, so a strip is two panels.
@@ -108,7 +103,6 @@ struct Plan {
   Divisor segment;
   int owned_rows;  // Per rank.
   int total_rows;  // Those that exist.
-  int output_rows;
   int dealt_rows;  // Those that have an owner: more, where an all-reduce's rows do not divide.
   int blocks;      // Of dealt rows.
   // All-gather: the leading blocks in a rank's order, which tiles read from its own x.
@@ -162,8 +156,8 @@ struct Plan {
   int sums;
   int gather_lag;
   int transfers;
-  int movers;  // Warps that serve them while there are tiles, in the blocks that start first.
-  int spare_clusters;  // Those that start last take no tiles, so their math warps move at once.
+  int movers;          // Warps that serve them while there are tiles, in the CTAs that start first.
+  int spare_clusters;  // Those that start last take no tiles, so their consumers move at once.
 
   // All-gather: the queue of pieces to stage.
   Sweep stage_sweep;
@@ -172,7 +166,8 @@ struct Plan {
   int first_staged;  // Where the sweep's rows start. They go round.
   int stagers;
 
-  JO_HOST_DEVICE bool gathers() const { return collective == Collective::kAllGather; }
+  JO_HOST_DEVICE bool gathers() const { return kind == Kind::kAllGather; }
+  JO_HOST_DEVICE int counters() const { return gathers() ? blocks * slices : 0; }  // To reset.
   JO_HOST_DEVICE bool pushes() const { return route != Route::kPulled; }
 };
 
@@ -184,7 +179,7 @@ double tiles_cycles(const Plan& plan, const Target& target);
 
 // A trace has a row for each half of each tile pair, then one for each transfer and stage.
 inline u64 trace_events(const Plan& plan) {
-  return u64(plan.tile_pairs) * kClusterBlocks + plan.transfers + plan.stages;
+  return u64(plan.tile_pairs) * kClusterCtas + plan.transfers + plan.stages;
 }
 
 }  // namespace jax_overlap

@@ -8,13 +8,13 @@ namespace jax_overlap {
 // Among how many ranks the rows are dealt.
 inline int owners(const Plan& plan) { return plan.deals_rows ? plan.ranks : 1; }
 
-inline int blocks_per_pair(const Plan& plan) { return plan.side_by_side ? 1 : kClusterBlocks; }
+inline int blocks_per_pair(const Plan& plan) { return plan.side_by_side ? 1 : kClusterCtas; }
 
 // Through a rank's movers.
 inline double moved_bytes(const Plan& plan) {
   const double rows = plan.total_rows;
   if (plan.gathers()) return rows * plan.row_bytes;
-  const int passes = plan.collective == Collective::kAllReduce ? 2 : 1;
+  const int passes = plan.kind == Kind::kAllReduce ? 2 : 1;
   return passes * rows * (plan.strips << plan.wide) * kPanelRowBytes;
 }
 

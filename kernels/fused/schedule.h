@@ -145,12 +145,14 @@ struct alignas(16) Tile {
   int strip;
   int strips;  // Zero past the end of the queue.
   int ticket;
+
+  JO_HOST_DEVICE bool exists() const { return strips != 0; }
 };
 
 JO_HOST_DEVICE Tile tile_at(const Plan& plan, int rank, int ticket, int half) {
   if (ticket >= plan.tile_pairs) return {0, 0, 0, ticket};
   const Sweep::Place place = plan.tile_sweep.at(ticket);
-  const int across = plan.side_by_side ? kClusterBlocks : 1;
+  const int across = plan.side_by_side ? kClusterCtas : 1;
   const int narrow = place.in_last_band ? place.column - plan.wide_columns : -1;
   int strip = place.column * plan.tile_strips * across;
   int strips = plan.tile_strips;
@@ -159,12 +161,12 @@ JO_HOST_DEVICE Tile tile_at(const Plan& plan, int rank, int ticket, int half) {
     strips = plan.tail_strips;
   }
   const int left = plan.strips - strip;
-  strips = lesser(strips, plan.side_by_side ? ceil_div(left, kClusterBlocks) : left);
+  strips = lesser(strips, plan.side_by_side ? ceil_div(left, kClusterCtas) : left);
   int block = place.row;
   if (plan.side_by_side) {
     strip += half * strips;
   } else {
-    block = block * kClusterBlocks + half;
+    block = block * kClusterCtas + half;
   }
   if (block < plan.blocks) {
     block = plan.gathers() ? gather_block(plan, rank, block) : reduction_block(plan, rank, block);

@@ -10,11 +10,11 @@ JO_DEVICE void pause_until(u64 time_ns) {
   while (clock_ns() < time_ns) nap(40);
 }
 
-// A thread block's view of it, in shared memory.
+// A CTA's view of it, in shared memory.
 struct SimulatedLink {
   float ns_per_byte;
   u32 latency_ns;  // Of a round trip. The local access that stands for it takes its own time too.
-  u64 stores_landed_ns;
+  volatile u64 stores_landed_ns;
 
   // By one thread, for a warp that moves `bytes` in `batches` of which each awaits the last. Each
   // is booked on the rank's one clock, no sooner than a round trip from now.
@@ -33,12 +33,12 @@ struct SimulatedLink {
 
   // After flags have been posted to peers.
   JO_DEVICE void note_remote_stores() {
-    if (latency_ns != 0) within_block(stores_landed_ns).store(clock_ns() + latency_ns, kRelaxed);
+    if (latency_ns != 0) stores_landed_ns = clock_ns() + latency_ns;
   }
 
   // Before a fence at system scope, which waits until the peers have acknowledged those.
   JO_DEVICE void await_remote_stores() {
-    if (latency_ns != 0) pause_until(within_block(stores_landed_ns).load(kRelaxed));
+    if (latency_ns != 0) pause_until(stores_landed_ns);
   }
 };
 

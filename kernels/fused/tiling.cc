@@ -9,14 +9,14 @@
 namespace jax_overlap {
 namespace {
 
-int tiles_across(const Plan& plan) { return plan.side_by_side ? kClusterBlocks : 1; }
+int tiles_across(const Plan& plan) { return plan.side_by_side ? kClusterCtas : 1; }
 
 // A pair's time in SM cycles: a step is bound by the tensor cores or by its bytes from L2.
 double tile_cost(const Plan& plan, const Costs& costs, int strips) {
   const double row_bytes = std::min(plan.total_rows, kBlockRows) * kStepBytes;
   const double weight_bytes = strips * kStripColumns * kStepBytes;
-  const double bytes = plan.side_by_side ? row_bytes / kClusterBlocks + weight_bytes
-                                         : row_bytes + weight_bytes / kClusterBlocks;
+  const double bytes = plan.side_by_side ? row_bytes / kClusterCtas + weight_bytes
+                                         : row_bytes + weight_bytes / kClusterCtas;
   const double rate = plan.side_by_side && !plan.gathers() ? costs.abreast_bytes_per_cycle
                                                            : costs.l2_bytes_per_cycle;
   const double step =
@@ -79,8 +79,8 @@ double reduction_time(const Plan& plan, const Target& target, double gemm) {
   const double link = link_cycles(plan, costs);
   const double first =
       tile_cost(plan, costs, plan.tile_strips) + plan.tile_strips * costs.delivery_cycles_per_strip;
-  const double waves = std::max(1.0, double(plan.blocks) * plan.strips /
-                                         (plan.tile_strips * target.clusters * kClusterBlocks));
+  const double waves = std::max(
+      1.0, double(plan.blocks) * plan.strips / (plan.tile_strips * target.clusters * kClusterCtas));
   const double last = link / waves + plan.tile_strips * costs.delivery_cycles_per_strip;
   const double exposed = std::min(1.0, link / gemm + 1 / waves);
   return std::max(gemm + exposed * exposed * last, first + link) + gemm / 16;

@@ -9,7 +9,7 @@ namespace jax_overlap {
 namespace {
 
 double mover_rate(const Plan& plan, const Costs& costs) {
-  return costs.mover_bytes_per_cycle / (plan.promotes ? 2 : 1);  // See Formats::kBatch.
+  return costs.mover_bytes_per_cycle / (plan.promotes ? 2 : 1);  // See Config::kBatch.
 }
 
 // Loads that queue for the link hold up the GEMM's own. So no more movers work than it takes to
@@ -17,21 +17,21 @@ double mover_rate(const Plan& plan, const Costs& costs) {
 // warps, since polling for them would slow the GEMM.
 int count_movers(const Plan& plan, const Tuning& tuning, const Target& target) {
   constexpr double kMargin = 1.8;
-  const int blocks = target.clusters * kClusterBlocks;
-  if (tuning.movers > 0) return std::min(tuning.movers, blocks * kMoverWarps);
+  const int ctas = target.clusters * kClusterCtas;
+  if (tuning.movers > 0) return std::min(tuning.movers, ctas * kMoverWarps);
   if (plan.pushes()) return 0;
   const Costs& costs = *target.costs;
   const double wanted =
       kMargin * moved_bytes(plan) / mover_rate(plan, costs) / tiles_cycles(plan, target);
   return std::min(int(std::clamp<double>(wanted, costs.fewest_movers, costs.most_movers)),
-                  blocks * kMoverWarps);
+                  ctas * kMoverWarps);
 }
 
 // Pulls follow the tiles' bands, slice by slice, without what tiles read from x.
 // If the movers have only a few pieces each, smaller ones get the first slice there sooner.
 void order_pulls(Plan& plan, const Target& target) {
   const int pieces = (plan.blocks - plan.own_blocks) * plan.slices * (kBlockRows / kGatherRows);
-  const bool small = pieces <= 4 * target.clusters * kClusterBlocks;
+  const bool small = pieces <= 4 * target.clusters * kClusterCtas;
   plan.piece_rows = small ? kGatherRows / 2 : kGatherRows;
   plan.pieces_per_chunk = Divisor::of(kBlockRows / plan.piece_rows);
   const Sweep& tiles = plan.tile_sweep;
@@ -65,10 +65,10 @@ void order_stages(Plan& plan, const Tuning& tuning, const Target& target) {
       Sweep::of(lead, middle, share_of(pulls.band), pieces - lead - middle, plan.shard_slices);
   plan.stages = pieces * plan.shard_slices;
   // Warps that do not pull are free to stage. Of the others, a few more than keep pace.
-  const int blocks = target.clusters * kClusterBlocks;
-  const int wanted = std::max(blocks * kMoverWarps - plan.movers,
+  const int ctas = target.clusters * kClusterCtas;
+  const int wanted = std::max(ctas * kMoverWarps - plan.movers,
                               (plan.on_grid ? 2 : 3) * plan.movers / (2 * plan.ranks) + 4);
-  plan.stagers = std::min(tuning.stagers > 0 ? tuning.stagers : wanted, blocks);
+  plan.stagers = std::min(tuning.stagers > 0 ? tuning.stagers : wanted, ctas);
 }
 
 // Sums follow the tiles' bands, strip by strip.
@@ -98,13 +98,13 @@ void order_sums(Plan& plan, const Tuning& tuning) {
         Divisor::of(ceil_div(std::min(plan.owned_rows, kBlockRows), piece_rows));
     plan.sums = plan.chunks * panels * plan.pieces_per_chunk.value;
   };
-  cut(plan.ranks == 2 && plan.collective == Collective::kAllReduce ? kBlockRows : 2 * batch_rows);
+  cut(plan.ranks == 2 && plan.kind == Kind::kAllReduce ? kBlockRows : 2 * batch_rows);
   if (plan.sums < 2 * movers) cut(batch_rows);
   if (tuning.piece_rows > 0) {
     cut(int(std::bit_floor(unsigned(std::clamp(tuning.piece_rows, 8, kBlockRows)))));
   }
   plan.gather_lag = plan.transfers = plan.sums;
-  if (plan.collective == Collective::kAllReduce) {
+  if (plan.kind == Kind::kAllReduce) {
     while (plan.chunks * plan.strips + plan.sums > kFlagsPerPeer) cut(2 * plan.piece_rows);
     plan.gather_lag = std::min(plan.sums, tuning.gather_lag > 0 ? tuning.gather_lag : movers);
     plan.transfers = 2 * plan.sums;
@@ -114,7 +114,7 @@ void order_sums(Plan& plan, const Tuning& tuning) {
 }  // namespace
 
 // A warp waits a round trip for each batch of loads, and among few ranks much of a batch is local.
-// The mover warps alone then leave the link idle until the tiles end and the math warps join them.
+// The mover warps alone then leave the link idle until the tiles end and the consumers join them.
 int count_spare_clusters(const Plan& plan, const Tuning& tuning, const Target& target) {
   constexpr double kWorthwhile = 0.995, kBusyShare = 0.85;  // Movers also wait for tiles.
   if (plan.pushes() || tuning.spare_clusters < 0) return 0;
@@ -125,7 +125,7 @@ int count_spare_clusters(const Plan& plan, const Tuning& tuning, const Target& t
   const auto time_with = [&](int spare) {
     const double gemm = on_all * target.clusters / (target.clusters - spare);
     const double warps =
-        kBusyShare * kClusterBlocks * (target.clusters * kMoverWarps + spare * costs.spare_movers);
+        kBusyShare * kClusterCtas * (target.clusters * kMoverWarps + spare * costs.spare_movers);
     return gemm +
            std::max(0.0, moved - gemm * std::min(link, warps * mover_rate(plan, costs))) / link;
   };

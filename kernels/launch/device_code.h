@@ -49,8 +49,6 @@ class AnyKernel {
   cudaError_t count_registers(int* registers);
   // That the device holds at once. `cluster` is one of them.
   cudaError_t count_clusters(const Grid& cluster, int* clusters);
-
- protected:
   cudaError_t launch(const Grid& grid, const void* parameter, cudaStream_t stream);
 
  private:

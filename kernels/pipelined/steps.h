@@ -45,7 +45,7 @@ struct Sum {
   int count;
   u64 runs, width, row_bytes;
   Runs from[kMaxRanks];
-  Epilogue epilogue;
+  EpilogueOperands epilogue;
   std::byte *to, *also_to;
 };
 

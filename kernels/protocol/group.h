@@ -78,7 +78,7 @@ struct Group {
   u64 sequence;  // The number of the next call. Any start from 1 up, the same on every rank.
   u64 fault;     // Sticky: the first Fault, packed.
 
-  // Zero between calls. Each has its own cache line, since every block hits it.
+  // Zero between calls. Each has its own cache line, since every CTA hits it.
   alignas(128) u32 blocks_entered;
   alignas(128) u32 blocks_exited;
   alignas(128) u32 next_tile;

@@ -13,7 +13,7 @@ extern "C" __global__ void prove_packets(const __grid_constant__ PacketProof pro
   proof.step(blockIdx.y, blockIdx.x * blockDim.x + threadIdx.x);
 }
 
-// Neighbouring blocks read from different peers, so that all links are busy all the time.
+// Neighbouring CTAs read from different peers, so that all links are busy all the time.
 extern "C" __global__ void read_peers(const __grid_constant__ Reads reads) {
   const std::byte* from = reads.from[blockIdx.x % reads.count];
   const u64 stride = u64(gridDim.x / reads.count) * blockDim.x * kVectorBytes;

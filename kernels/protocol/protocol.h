@@ -39,10 +39,29 @@ JO_HOST_DEVICE auto within_rank(T& word) {
   return cuda::atomic_ref<T, cuda::thread_scope_device>(word);
 }
 
-template <typename T>
-JO_HOST_DEVICE auto within_block(T& word) {
-  return cuda::atomic_ref<T, cuda::thread_scope_block>(word);
-}
+#ifdef __CUDA_ARCH__
+// For a word in shared memory. An atomic_ref would keep its 64-bit address in registers, and spill.
+struct within_cta {
+  const u32 at;
+
+  JO_DEVICE explicit within_cta(int& word) : at(__cvta_generic_to_shared(&word)) {}
+
+  JO_DEVICE int load(cuda::std::memory_order order) const {
+    int value;
+    if (order == kRelaxed) {
+      asm volatile("ld.relaxed.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(at) : "memory");
+    } else {
+      asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(at) : "memory");
+    }
+    return value;
+  }
+  JO_DEVICE void store(int value, cuda::std::memory_order) const {
+    asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(at), "r"(value) : "memory");
+  }
+};
+#else
+inline auto within_cta(int& word) { return cuda::atomic_ref<int, cuda::thread_scope_block>(word); }
+#endif
 
 JO_HOST_DEVICE u64 clock_ns() {
 #ifdef __CUDA_ARCH__
@@ -69,7 +88,7 @@ JO_HOST_DEVICE void nap([[maybe_unused]] u32 ns) {
 #endif
 }
 
-// One thread block's copy of its Group, for one call.
+// One CTA's copy of its Group, for one call.
 struct Call {
   Group* group;
   int rank;
@@ -81,7 +100,7 @@ struct Call {
   Mailbox* mailbox[kMaxRanks];
   std::byte* workspace[kMaxRanks];
   u32* rows_done;
-  int failed;  // Some wait of this block gave up, or the group had failed before.
+  int failed;  // Some wait of this CTA gave up, or the group had failed before.
 
   JO_HOST_DEVICE int parity() const { return int(sequence & 1); }
   JO_HOST_DEVICE int distance_from(int writer) const {
@@ -90,16 +109,16 @@ struct Call {
   JO_HOST_DEVICE int distance_at(int owner) const {
     return rank - owner + (rank < owner ? ranks : 0);
   }
-  JO_HOST_DEVICE bool has_failed() { return within_block(failed).load(kRelaxed) != 0; }
+  JO_HOST_DEVICE bool has_failed() { return within_cta(failed).load(kRelaxed) != 0; }
 };
 
 // ---- Faults ----
 
-// Keeps the first fault. The block that leaves last tells the host and the peers.
+// Keeps the first fault. The CTA that leaves last tells the host and the peers.
 JO_HOST_DEVICE void fail(Call& call, u64 packed_fault) {
   u64 none = 0;
   within_rank(call.group->fault).compare_exchange_strong(none, packed_fault, kRelaxed);
-  within_block(call.failed).store(1, kRelaxed);
+  within_cta(call.failed).store(1, kRelaxed);
 }
 
 JO_HOST_DEVICE void fail(Call& call, FaultKind kind, int peer) {
@@ -199,7 +218,7 @@ JO_HOST_DEVICE void begin_call(Call& call, Group* group, int ranks, u64 hash, in
   if (!open || misplaced) fail(call, open ? FaultKind::kMisplaced : FaultKind::kClosed, call.rank);
 }
 
-// How many blocks of this call started before this one. The first posts the signature.
+// How many CTAs of this call started before this one. The first posts the signature.
 JO_HOST_DEVICE u32 entry_order(Group* group) {
   return within_rank(group->blocks_entered).fetch_add(1, kRelaxed);
 }
@@ -234,7 +253,7 @@ JO_HOST_DEVICE bool await_signature(Call& call, int peer) {
 
 // ---- Realigning inputs ----
 
-// The blocks that are running claim these pieces, so the wait depends on none that has yet to
+// The CTAs that are running claim these pieces, so the wait depends on none that has yet to
 // start.
 inline constexpr int kRealignedPieces = 256;
 
@@ -242,7 +261,7 @@ JO_HOST_DEVICE int claim_realignment(const Call& call) {
   return int(within_rank(call.group->realignments_claimed).fetch_add(1, kRelaxed));
 }
 
-// Pairs with await_realignment(): a piece is copied before any block reads the inputs.
+// Pairs with await_realignment(): a piece is copied before any CTA reads the inputs.
 JO_HOST_DEVICE void count_realignment(const Call& call) {
   within_rank(call.group->realignments_done).fetch_add(1, kRelease);
 }
@@ -297,8 +316,8 @@ JO_HOST_DEVICE u32 arrivals(const Call& call, int counter) {
 // ---- Leaving ----
 
 struct Departure {
-  bool last;    // Every other block has left, and its writes are visible.
-  bool failed;  // For the last block: the call's outputs are not to be trusted.
+  bool last;    // Every other CTA has left, and its writes are visible.
+  bool failed;  // For the last CTA: the call's outputs are not to be trusted.
 };
 
 JO_HOST_DEVICE u64 read_abort(const Call& call) {
@@ -315,10 +334,10 @@ JO_HOST_DEVICE void fence_within_rank() {
 #endif
 }
 
-// What a block's writes are to the last block.
+// What a CTA's writes are to the last CTA.
 enum class Writes {
   kUnproven,  // It may have to copy them, or to replace them after a peer's fault.
-  kProven,    // Right unless this block has failed, and in their place. It has called heed_abort().
+  kProven,    // Right unless this CTA has failed, and in their place. It has called heed_abort().
 };
 
 // Called once per block, after all its threads have finished. Nobody waits on the counter.
@@ -326,7 +345,7 @@ enum class Writes {
 JO_HOST_DEVICE Departure leave_call(Call& call, u32 blocks, Writes writes = Writes::kUnproven) {
   constexpr u32 kFailedBlock = 1 << 16;
   Group& group = *call.group;
-  // Each block's release pairs with the last block's acquire. The load overlaps the first fence.
+  // Each CTA's release pairs with the last CTA's acquire. The load overlaps the first fence.
   if (writes == Writes::kUnproven) {
     const u64 abort = read_abort(call);
     fence_within_rank();

@@ -25,7 +25,11 @@ from gpu.numbers_rig import relative_errors
 from jax_overlap import collective_matmul
 from jax_overlap._base import state
 from jax_overlap._engines import choice, peer, registry
+from jax_overlap._engines.epilogue import Bias
+from jax_overlap._engines.kinds import KINDS
+from jax_overlap._engines.problem import Problem
 from jax_overlap._op import primitive
+from jax_overlap._op.precision import allows_tf32
 from op_support import COLLECTIVES, Layer, put, with_gradients, xla_collectives
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
@@ -164,11 +168,14 @@ class Batch:
 def transposed(rig, layer, dtype, precision=None):
     """The kernel reads each weight as [N, K], which the public op does only in a backward pass."""
     group = state.find(rig.mesh.shape_tuple, ("tp",))
-    form = {"precision": precision, "hidden": layer.hidden, "widens": layer.widens}
-    spec = primitive.Spec(layer.collective, ("tp",), group, rig.engine, transposed=True, **form)
+    form = {"hidden": layer.hidden, "result": jnp.float32 if layer.widens else None}
+    form |= {"tf32": allows_tf32(precision), "epilogue": (Bias(),), "transposed": True}
 
     def local(x, ws, biases):
-        ys = primitive.bind(spec, [x[None]], [w.T for w in ws], biases or ())
+        operands = {"x": [x[None]], "w": [w.T for w in ws], "bias": biases or ()}
+        problem = Problem.of(KINDS[layer.collective], group.ranks, operands, **form)
+        spec = primitive.Spec(problem, ("tp",), group, rig.engine, precision=precision)
+        ys = primitive.bind(spec, operands)
         return tuple(y[0] for y in ys[: len(ws)])
 
     in_specs, out_specs = layer.specs()

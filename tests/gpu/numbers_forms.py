@@ -120,7 +120,7 @@ def dropped_gathers(rig):
 
     for program, expected in (results, True), (keeping.program, False):
         calls = described_calls(cuda_text(program, keeping.draw()[1]))
-        flags = {p["drops_gathered"] for _, p, _ in calls if p["collective"] == "all_gather"}
+        flags = {p["drops_gathered"] for _, p, _ in calls if p["kind"] == "all_gather"}
         rig.expect(flags == {expected}, f"drops_gathered is {flags}, not {expected}")
     for each in (dropping, keeping, dropping):
         each.run()

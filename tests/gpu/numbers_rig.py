@@ -159,7 +159,7 @@ def pipelined_forms(text):
         form = "by_shard" if layout.by_shard else "one_hop" if layout.one_hop else "whole"
         if layout.piece_rows < layout.share:
             form = "in_pieces"
-        yield f"{problem['collective']}/{form}"
+        yield f"{problem['kind']}/{form}"
 
 
 def local_parts(found, expected):

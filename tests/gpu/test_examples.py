@@ -80,7 +80,7 @@ def test_200_steps_of_experts_on_the_fused_engine_stay_within_1_percent_of_plain
     run = launch(EXAMPLES / "train_moe.py", 2, "--split", split, gpu=True, env=env, timeout_s=120)
     print(printed := run.stdout[0])
     calls = [call for path in tmp_path.glob("*.mlir") for call in described_calls(path.read_text())]
-    assert {(call[0], call[1]["grouped"]) for call in calls} == {
+    assert {(call[0], call[1]["kind"]) for call in calls} == {
         ("fused", kind) for kind in ("dispatch", "combine", "tokens_by_rows", "rows_by_tokens")
     }
     assert 0 < float(re.search(r"largest difference ([\d.]+)%", printed)[1]) < 1

@@ -157,7 +157,7 @@ def test_a_scanned_stack_under_remat_in_bfloat16():
         ({"hidden_features": 6}, "needs hidden_features=6 to divide by 'tp'"),
         ({"features": 8}, "takes 8 features"),
         ({"activation_spec": P("dp", None, "tp")}, "experts take whole tokens"),
-        ({"engine": "fused"}, "no peer group is open"),
+        ({"engine": "fused", "dtype": jnp.bfloat16}, "no peer group is open"),
     ],
 )
 def test_bad_arguments_are_named(options, message):

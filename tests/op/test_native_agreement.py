@@ -7,7 +7,7 @@ import pytest
 from jax_overlap._base import extension, limits
 from jax_overlap._base.state import CallShape
 from jax_overlap._engines import registry
-from jax_overlap._engines.collectives import COLLECTIVES
+from jax_overlap._engines.kinds import COLLECTIVES, KINDS
 from jax_overlap._engines.problem import Format, Problem
 from jax_overlap._engines.scaling import FP8, SCALINGS
 
@@ -29,7 +29,7 @@ def test_both_languages_state_the_same_limits():
 def test_both_languages_know_the_same_engines_and_collectives():
     assert list(registry.ON_PEERS) == list(extension.load().ENGINES)
     assert {*registry.FFI_TARGETS, "jax_overlap_gate"} == set(extension.load().handlers())
-    assert list(COLLECTIVES) == extension.load().COLLECTIVES
+    assert list(KINDS) == extension.load().KINDS
     assert list(SCALINGS) == extension.load().SCALINGS
 
 
@@ -76,7 +76,7 @@ def test_what_the_native_code_lacks_is_refused(change, message):
 
 
 @ENGINES
-@pytest.mark.parametrize("array", ["x", "w", "bias", "partial", "out"])
+@pytest.mark.parametrize("array", ["x", "w", "out"])
 def test_no_array_is_taken_for_another_ones_dtype(engine, array):
     mixed = dataclasses.replace(PROBLEM, **{array: Format("float16")})
     assert "of one dtype" in engine.call_refusal(mixed)

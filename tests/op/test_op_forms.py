@@ -111,8 +111,8 @@ def test_each_hidden_form_is_the_others_dx_in_the_operands_dtype(mesh, form):
     dtype = "bfloat16" if layer.widens else "float16"  # float16 lacks the range of a float32 dy.
     text = cuda_text(with_gradients(layer.function(mesh)), *operands(layer, mesh, dtype=dtype))
     forward, backward = (problem for _, problem, _ in described_calls(text))
-    assert {forward["collective"], backward["collective"]} == set(COLLECTIVES[:2])
-    assert forward["hidden"] and backward["hidden"] and forward["biased"] != layer.widens
+    assert {forward["kind"], backward["kind"]} == set(COLLECTIVES[:2])
+    assert forward["hidden"] and backward["hidden"] and forward["epilogue_biased"] != layer.widens
     assert forward["out_dtype"] == ("float32" if layer.widens else "float16")
     assert (backward["out_dtype"], backward["w_layout"]) == (dtype, "column_major")
     assert not xla_collectives(text)
@@ -143,7 +143,7 @@ def test_a_gather_is_told_when_nothing_reads_its_gathered_x(
     layer = Layer(collective, bias=False)
     fn = functools.partial(use, layer.function(mesh, **options))
     calls = described_calls(cuda_text(fn, *operands(layer, mesh)[0]))
-    assert {p["drops_gathered"] for _, p, _ in calls if p["collective"] == "all_gather"} == dropped
+    assert {p["drops_gathered"] for _, p, _ in calls if p["kind"] == "all_gather"} == dropped
 
 
 @pytest.mark.parametrize("engine", ["fused", "xla"])

@@ -190,7 +190,7 @@ def test_an_mlp_gathers_in_fp8_both_ways_and_promotes_backward(mesh, recipe, rem
     x, *ws = (jnp.ones((512, 512), jnp.bfloat16, out_sharding=spec) for spec in specs)
     step = with_gradients(jax.shard_map(mlp, in_specs=specs, out_specs=P("tp")))
     text = cuda_text(step, (x, *ws), x)
-    calls = [(c["collective"], c["x_dtype"], c["promotes"]) for _, c, _ in described_calls(text)]
+    calls = [(c["kind"], c["x_dtype"], c["promotes"]) for _, c, _ in described_calls(text)]
     assert sorted(calls) == [
         (collective, dtype, dtype == "float8_e5m2" or recipe == "block")
         for collective in COLLECTIVES[:2]

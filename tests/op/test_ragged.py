@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_overlap
 from jax_overlap import all_gather_ragged_dot, ragged_dot_reduce_scatter
-from op_support import make_mesh, small_integers
+from op_support import make_mesh, small_integers, stand_in_group
 
 pytestmark = pytest.mark.every_jax
 
@@ -159,10 +159,11 @@ def test_explain_lists_each_call_and_its_derivative():
     def gradient(x, *rest):
         return jax.grad(lambda x: dispatch(x, *rest).sum())(x)
 
-    forward, backward = trace(gradient, (TOKENS, K), (5, K, N), (ROWS + 8,), (5,))
+    with stand_in_group(make_mesh(tp=4)):
+        forward, backward = trace(gradient, (TOKENS, K), (5, K, N), (ROWS + 8,), (5,))
     assert str(forward) == (
         "all_gather over 'tp' (size 4), bfloat16, 5 experts on 12 tokens, m=20 n=4 k=8: xla "
-        "(the grouped kernel needs the output size N to be a multiple of 8 on each rank, "
+        "(the fused kernel needs the output size N to be a multiple of 8 on each rank, "
         "and it is 4; pad it to 8)"
     )
     assert (backward.collective, backward.n, backward.k) == ("reduce_scatter", (K,), N)

@@ -15,6 +15,7 @@ import jax_overlap
 from jax_overlap import all_gather_ragged_dot, ragged_dot_reduce_scatter
 from jax_overlap._base import extension
 from jax_overlap._base.compat import jax_version
+from jax_overlap._base.state import CallShape, Winner
 from op_support import assert_trees_equal, cuda_text, described_calls, make_mesh, stand_in_group
 from preview_support import abstract, collectives, needs_preview, our_calls, preview_mesh
 
@@ -62,7 +63,9 @@ def placed(values):
 
 def test_a_training_step_is_six_calls_with_no_collective_and_no_transposed_weight(mesh):
     text = cuda_text(gradients(mapped(mesh)), *placed(arrays()))
-    kinds = [(call["grouped"], call["transposed"]) for _, call, _ in described_calls(text)]
+    kinds = [
+        (call["kind"], call["w_layout"] == "column_major") for _, call, _ in described_calls(text)
+    ]
     assert sorted(kinds) == [
         ("combine", False),
         ("combine", True),
@@ -128,6 +131,24 @@ def test_what_the_kernel_cannot_take_is_refused_with_the_remedy(
         combine = jax_overlap.explain(mapped(mesh, engine="auto"), *arrays(**options))[-1]
     assert combine.engine == "xla" and message in combine.reason
     assert [message in str(warning.message) for warning in on_a_gpu] == [True] * warns
+
+
+def test_a_shared_uplink_leaves_the_exchanges_to_xla_unless_tuning_says_otherwise():
+    mesh = make_mesh(AxisType.Auto, tp=RANKS)
+    dispatch = CallShape(
+        "dispatch", "bfloat16", False, RANKS, 12, HIDDEN, FEATURES, experts=EXPERTS
+    )
+    tuned = [(dispatch, Winner.of("fused", movers=7))]
+    step = gradients(mapped(mesh, engine="auto"))
+    with stand_in_group(mesh, tuned=tuned, congested=True):
+        calls, text = jax_overlap.explain(step, *arrays()), cuda_text(step, *arrays())
+    left = [call for call in calls if call.engine == "xla"]
+    assert len(left) == 3 and all("share an uplink" in call.reason for call in left)
+    assert sorted((call["kind"], knobs) for _, call, knobs in described_calls(text)) == [
+        ("dispatch", {"movers": 7}),
+        ("rows_by_tokens", {}),
+        ("tokens_by_rows", {}),
+    ]
 
 
 def test_a_call_with_more_pieces_than_flags_is_refused():

@@ -8,7 +8,9 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from jax_overlap._engines import registry
+from jax_overlap._engines.epilogue import Bias
 from jax_overlap._engines.interface import Launch
+from jax_overlap._engines.kinds import KINDS
 from jax_overlap._engines.problem import Problem
 from op_support import put
 from peers.rig import Program
@@ -33,8 +35,10 @@ def assert_exact(rig, group, collective, rows, knobs, outer=1, transposed=False,
     kept = xs if gathers and not form.get("drops_gathered") else []
 
     def local(xs, ws, biases):
-        problem = Problem.of(collective, ranks, xs, ws, biases, transposed, **form)
-        call = Launch(group._info, problem, xs, ws, biases, knobs)
+        operands = {"x": xs, "w": ws, "bias": biases}
+        own = {"transposed": transposed, "epilogue": (Bias(),)}
+        problem = Problem.of(KINDS[collective], ranks, operands, **own, **form)
+        call = Launch(group._info, problem, operands, knobs)
         return registry.ON_PEERS[rig.engine].launch(call)[: len(ys) + len(kept)]
 
     x, y = (split, _HIDDEN) if gathers else (_HIDDEN, split)

@@ -17,7 +17,6 @@ PYTHON_ORDER = [
     "_engines",
     "_peers _rewrite",
     "_op",
-    "_moe",
     "_layers",
     "nnx.py linen.py",
     "__init__.py",

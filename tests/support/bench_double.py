@@ -54,15 +54,17 @@ def decode(attributes):
 
 
 def needs(attributes, knobs):
+    if attributes["experts"]:
+        return bench_double_grouped.needs(decode(attributes))
     p = decode(attributes)
-    if p.collective == "all_gather":
+    if p.kind == "all_gather":
         workspace_bytes = p.rows * p.k // p.owners * jnp.dtype(p.x_dtype).itemsize
         workspace_bytes += 4 * p.rows * -(-p.k // 128) * p.scaled
     else:
-        rows = p.rows * (p.ranks if p.collective == "reduce_scatter" else 1)
+        rows = p.rows * (p.ranks if p.kind == "reduce_scatter" else 1)
         workspace_bytes = rows * -(-p.n // p.owners // 64) * 128
     small = workspace_bytes <= 4096 and knobs.get("hop_bytes", 0) >= 0
-    pushes = p.collective == "all_reduce" and small
+    pushes = p.kind == "all_reduce" and small
     return types.SimpleNamespace(
         workspace_bytes=workspace_bytes,
         scratch_bytes=0,
@@ -73,7 +75,7 @@ def needs(attributes, knobs):
 
 def refusal(attributes):
     p = decode(attributes)
-    if (p.k if p.collective == "all_gather" else p.n) % p.owners:
+    if (p.k if p.kind == "all_gather" else p.n) % p.owners:
         return "the ranks cannot split the hidden dimension"
     return "" if p.k % 8 == 0 else "K must be a multiple of 8"
 
@@ -102,9 +104,7 @@ class Double:
             fused_clusters=lambda device: 2,
             device_facts=lambda device: types.SimpleNamespace(uuid=f"GPU-{device}"),
             tiles_ns=lambda *_: 0.0,
-            trace_events=lambda *_: 9,
-            grouped_refusal=lambda problem: "",
-            grouped_needs=bench_double_grouped.needs,
+            trace_events=lambda problem, *_: 1 if problem["experts"] else 9,
         )
         monkeypatch.setattr(extension, "load", lambda: module)
         monkeypatch.setattr(extension, "register_handlers", lambda: None)
@@ -190,10 +190,10 @@ class Double:
     def _fused(self, results, position, *operands, group, tuning, traced, **problem):
         assert position == 0 and group == self.opened[-1]
         self.tuning = collections.Counter(tuning)
-        if "grouped" in problem:
-            self._advance(CALL_US[self.link])
+        if problem["experts"]:
+            self._advance(CALL_US[self.link] + self.tuning["movers"])
             memory = self.workspace, self.peers[self.on_host]
-            outputs = bench_double_grouped.call(problem, *memory, operands, traced)
+            outputs = bench_double_grouped.call(decode(problem), *memory, operands, traced)
             self.tamper(self, outputs)
             return outputs
         p = decode(problem)
@@ -212,7 +212,7 @@ class Double:
         x, w = np.concatenate(xs, -1)[0], np.concatenate(ws, int(len(p.ns) > 1)).astype(np.float64)
         y, *rest = self._compute(p, needs(problem, tuning), x, w, *scales[:1])
         outputs = [out[None] for out in (*np.split(y, np.cumsum(p.ns)[:-1], axis=1), *rest)]
-        if p.scaled and p.collective == "all_gather":
+        if p.scaled and p.kind == "all_gather":
             outputs.append(np.ones(results[len(outputs)].shape, np.float32))
         if traced:
             outputs.append(trace().view(np.uint32))
@@ -234,7 +234,7 @@ class Double:
         return [y, np.full_like(gathered, np.nan) if p.drops_gathered else gathered]
 
     def _compute(self, p, route, x, w, scale=None):
-        if p.collective == "all_gather":
+        if p.kind == "all_gather":
             return self._gather(p, x, w, scale)
         if p.scaled:
             x = (x * spread(scale, x.shape[::-1], p.x_scaling, 1).T).astype(p.out_dtype)
@@ -247,13 +247,13 @@ class Double:
             return [((row[:, None] == row) @ partial.astype(np.float32)).astype(x.dtype)]
         index = element_index(*partial.shape, p.owners)
         workspace[index] = partial
-        share = p.rows if p.collective == "reduce_scatter" else -(-p.rows // p.ranks)
+        share = p.rows if p.kind == "reduce_scatter" else -(-p.rows // p.ranks)
         own = np.s_[:, : p.n // p.ranks] if p.hidden else np.s_[:share]
         total = partial[own].astype(np.float32)
         for peer in peers:
             total += peer[index[own]].astype(np.float32)
         total = total.astype(x.dtype)
-        if p.collective == "reduce_scatter":
+        if p.kind == "reduce_scatter":
             return [total]
         workspace[index[:share]] = total
         rest = [peer[index[r * share : (r + 1) * share]] for r, peer in enumerate(peers, start=1)]

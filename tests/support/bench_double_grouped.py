@@ -5,15 +5,15 @@ import types
 import numpy as np
 
 
-def needs(attributes):
-    p = types.SimpleNamespace(**attributes)
+def needs(p):
     words = -(-p.n // 512) * p.ranks * -(-p.tokens // 32)
     sizes = {"dispatch": 2 * p.tokens * p.k, "combine": 2 * p.ranks * p.tokens * p.n + 4 * words}
-    return types.SimpleNamespace(workspace_bytes=sizes.get(p.grouped, 0), scratch_bytes=0)
+    return types.SimpleNamespace(
+        workspace_bytes=sizes.get(p.kind, 0), scratch_bytes=0, pushes=False
+    )
 
 
-def call(attributes, workspace, peers, operands, counted):
-    p = types.SimpleNamespace(**attributes)
+def call(p, workspace, peers, operands, counted):
     x, w, rows, sizes, *gates = operands
     experts = np.repeat(np.arange(p.experts), sizes)
     workspace, peers, pulled = workspace.view(x.dtype), peers.view(x.dtype), 0
@@ -22,14 +22,14 @@ def call(attributes, workspace, peers, operands, counted):
         weights = (w.swapaxes(1, 2) if p.transposed else w).astype(np.float32)
         return np.einsum("rk,rkn->rn", x.astype(np.float32), weights[experts]).astype(w.dtype)
 
-    if p.grouped == "dispatch":
+    if p.kind == "dispatch":
         workspace[: x.size] = x.ravel()
         gathered = np.concatenate([x, peers[:, : x.size].reshape(-1, p.k)])
         outputs, pulled = (
             [multiply(gathered[rows]), gathered],
             len(set(rows[rows >= p.tokens])) * p.k,
         )
-    elif p.grouped == "combine":
+    elif p.kind == "combine":
         sums = np.zeros((p.ranks * p.tokens, p.n), np.float32)
         np.add.at(sums, rows, gates[0][:, None] * multiply(x).astype(np.float32))
         workspace[: sums.size].reshape(sums.shape)[rows] = sums[rows]
@@ -42,10 +42,10 @@ def call(attributes, workspace, peers, operands, counted):
             pulled += there.sum()
         outputs = [total.astype(x.dtype)]
     else:
-        left, right = (x[rows], w) if p.grouped == "tokens_by_rows" else (x, w[rows])
+        left, right = (x[rows], w) if p.kind == "tokens_by_rows" else (x, w[rows])
         dw = np.zeros((p.experts, p.k, p.n), np.float32)
         np.add.at(
             dw, experts, left.astype(np.float32)[:, :, None] * right.astype(np.float32)[:, None]
         )
         outputs = [dw.astype(x.dtype)]
-    return outputs + [np.uint32([2 * pulled, 0])] * counted
+    return outputs + [np.uint32([[2 * pulled] + [0] * 9])] * counted

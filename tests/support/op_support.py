@@ -36,7 +36,7 @@ def make_mesh(kind=AxisType.Explicit, **sizes):
 
 
 @contextlib.contextmanager
-def stand_in_group(mesh, axes=("tp",), workspace_bytes=1 << 24, refusals=(), tuned=()):
+def stand_in_group(mesh, axes=("tp",), workspace_bytes=1 << 24, refusals=(), tuned=(), **facts):
     """Tracing sees an open group, so calls take the primitive, which runs as `lax` on a CPU."""
     ranks = math.prod(mesh.shape[name] for name in axes)
     info = state.GroupInfo(
@@ -49,6 +49,7 @@ def stand_in_group(mesh, axes=("tp",), workspace_bytes=1 << 24, refusals=(), tun
         True,
         66,
         frozenset(tuned),
+        **facts,
     )
     state.publish(info)
     try:

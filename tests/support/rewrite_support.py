@@ -179,15 +179,18 @@ def _replace_by_lax(ctx, op):
     results = [_aval(each) for each in _flat(result.type for result in op.results)]
 
     def with_lax(position, *arrays):
-        xs, ws = arrays[: -stated["parts"]], arrays[-stated["parts"] :]
-        transposed = stated["w_layout"] == "column_major"
-        form = {name: stated[name] for name in ("tf32", "hidden", "drops_gathered", "promotes")}
-        form |= {"transposed": transposed, "result": stated["out_dtype"]}
-        problem = Problem.of(stated["collective"], group.ranks, xs, ws, **form)
-        assert all(np.array_equal(stated[k], v) for k, v in problem.attributes().items())
-        call = Launch(group, problem, xs, ws, axes=group.axes)
-        placed = position == call.mesh_position()
-        ys = [jnp.where(placed, y, jnp.zeros_like(y)) for y in registry.FALLBACK.launch(call)]
+        problem = Problem.from_attributes(stated)
+        operands = problem.named(arrays)
+        assert problem.ranks == group.ranks and problem.flat(operands) == list(arrays)
+        assert problem.on(operands) == problem
+        assert {x.dtype.name for x in operands["x"]} == {problem.x.dtype}
+        assert {w.dtype.name for w in operands["w"]} == {problem.w.dtype}
+        call = Launch(group, problem, operands, axes=group.axes)
+        placed, ys = position == call.mesh_position(), registry.FALLBACK.launch(call)
+        ys = [
+            jnp.where(placed, y, jnp.zeros_like(y)).reshape(r.shape)
+            for y, r in zip(ys, results, strict=False)
+        ]
         if problem.drops_gathered:
             ys[-1] = jnp.full_like(ys[-1], jnp.nan)
         return ys + [jnp.zeros(r.shape, r.dtype) for r in results[len(ys) :]]

@@ -8,6 +8,8 @@ import pytest
 
 from bench_double import CALL_US, DOT_US, Double, bench, script
 from jax_overlap import cli
+from jax_overlap._base.state import CallShape, Winner
+from jax_overlap._engines import cache
 from jax_overlap._measure.shapes_file import read_shapes
 from jax_overlap._measure.text import UsageError
 
@@ -63,10 +65,20 @@ def test_what_has_no_grouped_kernel_is_named(double, flags, message):
     assert status == 1 and message in row["error"]
 
 
-@pytest.mark.parametrize("command", [["tune", "--link", "card"], ["bench"]])
-def test_tune_and_real_ranks_say_how_to_leave_grouped_shapes_out(double, capsys, command):
-    assert cli.main([*command, "--shapes", "shapes.csv"]) == 2
-    assert "leave out up, down with --only" in capsys.readouterr().err
+def test_tune_stores_a_winner_for_each_grouped_call_and_its_dx(double):
+    flags = "--link", "card", "--only", "up,down", "--backward", "--tuning-cache", "tuning.json"
+    assert cli.main(["tune", "--shapes", "shapes.csv", "--rounds", "5", *flags]) == 0
+    entries = cache.read(Path("tuning.json"))
+    assert {e.shape for e in entries} == {
+        CallShape("dispatch", "bfloat16", False, 4, 160, 24, 16, experts=4),
+        CallShape("combine", "bfloat16", True, 4, 160, 16, 24, experts=4),
+        CallShape("combine", "bfloat16", False, 4, 160, 520, 8, experts=4),
+        CallShape("dispatch", "bfloat16", True, 4, 160, 8, 520, experts=4),
+    }
+    # On the double, every mover that a knob names costs a microsecond.
+    assert {e.winner for e in entries} == {Winner("fused")}
+    times = json.loads(Path("tuning.json").read_text())["entries"][0]["measured"]["microseconds"]
+    assert times["fused movers=66"] == times["fused"] + 66
 
 
 def test_the_scripts_scale_and_sweep_a_grouped_shape(double, capsys):

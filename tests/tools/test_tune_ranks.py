@@ -1,4 +1,4 @@
-"""The real-ranks rig of `jax-overlap tune`, for a tuple of weights in float16 and in FP8."""
+"""The real-ranks rig of `jax-overlap tune`, for several weights, FP8 and experts."""
 
 import types
 
@@ -21,8 +21,13 @@ from preview_support import abstract, collectives, needs_preview, our_calls, pre
 QKV = Shape("qkv", "all_gather", 8, 64, 48, 32, parts=(24, 8, 16), dtype="float16")
 FP8 = Shape("fp8", "all_gather", 8, 64, 48, 32, "", (32, 16), "float8_e4m3fn", "row")
 JOBS = contest.jobs_for([QKV, FP8], backward=True)
+EXPERTS = Shape("up", "all_gather_ragged_dot", 8, 64, 48, 32, experts=16, top_k=2, split="experts")
 RIVALS = [Winner.of("fused", tile_strips=1), Winner("xla")]
-each_job = pytest.mark.parametrize("job", JOBS, ids=["forward", "dx", "fp8", "fp8-dx"])
+each_job = pytest.mark.parametrize(
+    "job",
+    [*JOBS, *contest.jobs_for([EXPERTS], backward=True)],
+    ids=["forward", "dx", "fp8", "fp8-dx", "experts", "experts-dx"],
+)
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +56,7 @@ def test_each_rival_exchanges_once_per_call(job):
         case = rigs._Rivals(job.shape, "xla", mesh, group, None, job=job, rivals=RIVALS)
         ours, baseline = (case.lowerings()[rival]().compile() for rival in RIVALS)
     assert our_calls(ours).total() == 2 and not collectives(ours)
-    assert collectives(baseline) == {job.shape.collective.replace("_", "-"): 2}
+    assert collectives(baseline) == {job.problem.kind.collective.replace("_", "-"): 2}
 
 
 @needs_preview

@@ -12,7 +12,7 @@ Run::Matmul Run::matmul_of(const Piece& piece, int part) const {
   const bool by_columns = problem_.hidden && !gathers;
   const std::int64_t rows = all ? piece.most_rows : layout_.rows_of(piece);
   const u64 skipped = piece.first + (all ? 0 : layout_.first_row(piece.owner));
-  const Format product = gathers ? problem_.out : problem_.partial;
+  const Format product = problem_.out;
   const std::int64_t k = problem_.k_of(part), n = problem_.output_columns(gathers ? part : 0);
   const auto [left, columns] = piece.columns_of(n, is_fp8(problem_.x.dtype));
   const u64 x_row = k * problem_.x.bytes(), out_row = n * product.bytes();
@@ -53,8 +53,8 @@ Run::Matmul Run::matmul_of(const Piece& piece, int part) const {
                .w_step = by_columns ? n * column_step : 0,
                .out_step = std::int64_t(to.pitch / product.bytes())},
           GemmOperands{x.start, bytes_at(io.w[part], w_left * column_step * problem_.w.bytes()),
-                       bias != nullptr ? bytes_at(bias, left * problem_.bias.bytes()) : nullptr,
-                       to.start + left * product.bytes(), call_.scratch}};
+                       bias != nullptr ? bytes_at(bias, left * product.bytes()) : nullptr,
+                       to.start + left * product.bytes(), call_.operands.scratch}};
 }
 
 // `own` says that it reads the rank's own shard of a gather in place.
@@ -73,8 +73,8 @@ void Run::add_scales(Matmul& matmul, int part, bool own) const {
   const float *x = pulled ? io.gathered_scale : io.x_scale, *w = io.w_scale[part];
   if (x != nullptr) x += x_scale_index(of_x, rows, row, 0);
   if (w != nullptr) w += w_scale_index(of_w, int(gemm.w_columns), column, 0);
-  auto* x_to = reinterpret_cast<float*>(bytes_at(call_.scratch, layout_.x_scales_at));
-  auto* w_to = reinterpret_cast<float*>(bytes_at(call_.scratch, layout_.w_scales_at));
+  auto* x_to = reinterpret_cast<float*>(bytes_at(call_.operands.scratch, layout_.x_scales_at));
+  auto* w_to = reinterpret_cast<float*>(bytes_at(call_.operands.scratch, layout_.w_scales_at));
   matmul.operands.x_scale = x_to;
   matmul.operands.w_scale = w_to;
 

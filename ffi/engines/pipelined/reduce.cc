@@ -9,7 +9,7 @@ void Run::reduce() {
   const int first_owner = layout_.one_hop ? 0 : member_.rank;
   const u64 width =
       layout_.one_hop ? layout_.workspace_bytes : layout_.rows_of(member_.rank) * layout_.row_bytes;
-  Sum sum{problem_.partial.dtype, problem_.ranks, u64(problem_.outer), width, layout_.row_bytes};
+  Sum sum{problem_.out.dtype, problem_.ranks, u64(problem_.outer), width, layout_.row_bytes};
   for (int rank = 0; rank < problem_.ranks; ++rank) {
     sum.from[rank] = part_of(member_.workspaces[rank], first_owner);
   }

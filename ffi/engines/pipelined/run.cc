@@ -43,7 +43,7 @@ Runs Run::shard_at(const void* array) const {
   return {bytes_at(array), (layout_.interleaves ? 1 : layout_.share) * layout_.row_bytes};
 }
 
-std::byte* Run::scratch() const { return bytes_at(call_.scratch, kBlasWorkspaceBytes); }
+std::byte* Run::scratch() const { return bytes_at(call_.operands.scratch, kBlasWorkspaceBytes); }
 
 Runs Run::slot(int step) const {
   const int index = (step == 0 ? problem_.ranks : step) - 1;

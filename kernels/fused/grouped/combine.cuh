@@ -66,7 +66,7 @@ class CombineMover : Mover {
       : Mover(job, exchange, census) {}
 
   JO_DEVICE void run(bool stages) const {
-    if (!Indexer<Grouped::kCombine>(job_, call_, census_.rows).build()) return;
+    if (!Indexer<Kind::kCombine>(job_, call_, census_.rows).build()) return;
     const auto stage = [&](int ticket) { return stage_chunk(ticket); };
     const int chunks = plan_.slices * plan_.ranks * plan_.chunks;
     if (stages && !serve(job_.group->next_stage, chunks, stage)) return;
@@ -167,8 +167,8 @@ class CombineMover : Mover {
     const std::byte* const from =
         staged(min(writer, plan_.ranks - 1), call_.rank * plan_.tokens.value + first_token) +
         slice * kRunBytes;
-    std::byte* to =
-        static_cast<std::byte*>(job_.operands.out) + u64(first_token) * pitch + slice * kRunBytes;
+    std::byte* to = static_cast<std::byte*>(job_.operands.out[0]) + u64(first_token) * pitch +
+                    slice * kRunBytes;
     int stored = 0;
     const auto store = [&](const Run& sum) {
       if (stored++ < tokens) place.store<false>(to, sum);
@@ -180,7 +180,7 @@ class CombineMover : Mover {
       const u32 token = stored + (lane % kBatch >> shift);
       const bool there = present >> token & 1;
       const std::byte* run =
-          there ? from + u64(token) * pitch : stand_in(Index{job_}.products(), plan_.rows);
+          there ? from + u64(token) * pitch : spare_row(Index{job_}.products(), plan_.rows);
       sums.add([&](int i) { return from_lane(run, i); }, [](int) { return 1.f; },
                __ballot_sync(ptx::kAllLanes, there), last, store);
     }

@@ -14,7 +14,7 @@ class DispatchMover : Mover {
   JO_DEVICE void run(bool stages, bool pulls) const {
     const auto stage = [&](int ticket) { return stage_chunk(ticket); };
     if (stages && !serve(job_.group->next_stage, plan_.slices * plan_.chunks, stage)) return;
-    if (!pulls || !Indexer<Grouped::kDispatch>(job_, call_, census_.rows).build()) return;
+    if (!pulls || !Indexer<Kind::kDispatch>(job_, call_, census_.rows).build()) return;
     const int chunks = ceil_div(census_.rows, kChunk), tickets = chunks * plan_.slices;
     const int padding = ceil_div(plan_.rows - census_.rows, kChunk);
     serve(job_.group->next_transfer, tickets + padding, [&](int ticket) {
@@ -28,7 +28,7 @@ class DispatchMover : Mover {
   JO_DEVICE void copy_slice(int slice, u32 lanes, const std::byte* from, std::byte* to,
                             u32 row) const {
     const int start = slice * plan_.slice_bytes, end = start + width_of(slice);
-    const std::byte* const other = stand_in(own_tokens(), plan_.tokens.value);
+    const std::byte* const other = spare_row(own_tokens(), plan_.tokens.value);
 #pragma unroll 1
     for (int first = start; first < end; first += kRunBytes) {
       const RunPlace place(end - first);
@@ -54,7 +54,7 @@ class DispatchMover : Mover {
   }
 
   JO_DEVICE const std::byte* own_tokens() const {
-    return static_cast<const std::byte*>(job_.operands.x);
+    return static_cast<const std::byte*>(job_.operands.x[0]);
   }
 
   JO_DEVICE bool stage_chunk(int ticket) const {
@@ -99,7 +99,7 @@ class DispatchMover : Mover {
     const u64 pitch = plan_.n * kElementBytes, first = census_.rows + chunk * kChunk;
     const u64 end = lesser<u64>(first + kChunk, plan_.rows) * pitch;
     for (u64 byte = first * pitch + ptx::lane() * kVectorBytes; byte < end; byte += kSliceBytes) {
-      ptx::store_result(static_cast<std::byte*>(job_.operands.out) + byte, {});
+      ptx::store_result(static_cast<std::byte*>(job_.operands.out[0]) + byte, {});
     }
     __syncwarp();
     return true;

@@ -2,7 +2,7 @@
 // combine all of them, in order, so that its sums repeat bit for bit.
 //
 // The work comes in passes, each of which needs the one before. The warps that are running claim
-// its pieces in order, so no wait depends on a block that has yet to start.
+// its pieces in order, so no wait depends on a CTA that has yet to start.
 #pragma once
 
 #include "kernels/fused/grouped/tiles.cuh"
@@ -26,8 +26,6 @@ struct Index {
   JO_DEVICE std::byte* products() const { return job.operands.scratch + job.plan.products_at; }
 };
 
-JO_DEVICE bool warp_has_failed(Call& call) { return __any_sync(ptx::kAllLanes, call.has_failed()); }
-
 // For a whole warp. The counter's writers use count_arrival().
 JO_DEVICE bool await_count(Call& call, int counter, int count) {
   return all_arrived(ptx::lane() != 0 ||
@@ -42,7 +40,7 @@ JO_DEVICE void count_for_warp(const Call& call, int counter) {
 }
 
 // One warp's part in it. Each public method returns false after a fault.
-template <Grouped kKind>
+template <Kind kKind>
 class Indexer {
  public:
   JO_DEVICE Indexer(const Job& job, Call& call, int rows)
@@ -73,7 +71,7 @@ class Indexer {
 
  private:
   enum Pass { kClear, kCheck, kAllot, kList, kSort };
-  static constexpr int kPasses = kKind == Grouped::kDispatch ? kCheck + 1 : kSort + 1;
+  static constexpr int kPasses = kKind == Kind::kDispatch ? kCheck + 1 : kSort + 1;
   static constexpr int kPieceWords = 512, kLaneRows = 4;
 
   JO_DEVICE int pieces_in(int pass) const {
@@ -88,7 +86,7 @@ class Indexer {
       for (int i = piece * kPieceWords + ptx::lane(); i < end; i += 32) index_.counts()[i] = 0;
       return true;
     }
-    if (kKind == Grouped::kCombine && pass == kAllot) {
+    if (kKind == Kind::kCombine && pass == kAllot) {
       allot(piece);
       return true;
     }
@@ -110,7 +108,7 @@ class Indexer {
   }
 
   JO_DEVICE void enter(int pass, int row, int token) const {
-    if constexpr (kKind == Grouped::kDispatch) {
+    if constexpr (kKind == Kind::kDispatch) {
       atomicMax(index_.first_rows() + token, ~u32(row));
     } else if (pass == kCheck) {
       atomicAdd(index_.counts() + token, 1);

@@ -78,8 +78,8 @@ class Mover {
   }
 
   // A row of this rank's `matrix`, to load in place of a run that must not cross the link. The
-  // blocks take different ones, so that no part of L2 gets all those loads.
-  JO_DEVICE const std::byte* stand_in(const void* matrix, int rows) const {
+  // CTAs take different ones, so that no part of L2 gets all those loads.
+  JO_DEVICE const std::byte* spare_row(const void* matrix, int rows) const {
     return static_cast<const std::byte*>(matrix) +
            u64(min(int(blockIdx.x), rows - 1)) * plan_.row_bytes;
   }
@@ -88,7 +88,8 @@ class Mover {
   // mirror rig.
   JO_DEVICE void cross_link(int tokens, int slice, int batches) const {
     if (const int bytes = tokens * width_of(slice); bytes != 0 && ptx::lane() == 0) {
-      if (u64* total = job_.operands.pulled_bytes) within_rank(*total).fetch_add(bytes, kRelaxed);
+      if (auto* total = reinterpret_cast<u64*>(job_.instruments.trace))
+        within_rank(*total).fetch_add(bytes, kRelaxed);
       if (exchange_.link.ns_per_byte != 0) exchange_.link.cross(*job_.group, bytes, batches);
     }
     __syncwarp();

@@ -2,9 +2,7 @@
 // device sees.
 #pragma once
 
-#include "kernels/common/grouped.h"
-#include "kernels/fused/plan.h"
-#include "kernels/protocol/group.h"
+#include "kernels/fused/job.h"
 
 namespace jax_overlap::grouped {
 
@@ -29,7 +27,7 @@ enum Counter { kIndexClaimed = 0, kIndexDone = 32, kListed = 64, kTilesDone = 96
 // rank's tokens there, [all tokens, n], without those that have no row here. A word for each
 // [slice, owner, chunk] follows, whose bits say which tokens have one.
 struct Plan {
-  Grouped kind;
+  Kind kind;
   int ranks;
   u64 signature;
   Divisor tokens;  // Of each rank.
@@ -53,22 +51,15 @@ struct Plan {
   u64 products_at;  // Combine: the offset of the unsummed [rows, n].
   u64 scratch_bytes;
   u64 workspace_bytes;
-  u64 out_bytes;
+
+  JO_HOST_DEVICE int counters() const { return is_local(kind) ? 0 : kTilesDone + slices; }
 };
 
-struct Job {
-  Plan plan;
-  GroupedOperands operands;
-  Group* group;
-  Realignment realignment;
-};
+using Job = JobOf<Plan>;
 
-// Why the kernel cannot take `problem`, with the remedy, or nothing.
-std::string check_limits(const GroupedProblem& problem);
+// The fields that depend on neither the card nor the tuning. `problem` has passed check_sizes().
+Plan outline(const Problem& problem);
 
-// The fields that depend on neither the card nor the tuning. `problem` has passed check_limits().
-Plan outline(const GroupedProblem& problem);
-
-Plan make_plan(const GroupedProblem& problem, const Tuning& tuning, const Target& target);
+Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& target);
 
 }  // namespace jax_overlap::grouped

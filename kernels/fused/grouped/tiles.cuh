@@ -45,8 +45,10 @@ struct Tile {
   int first, count;  // The routed rows that it reads: a block of its expert's, or in dw all.
   int x_column;      // In dw: where its block lies along k.
   int column;
-  int out_row, out_rows;  // With no rows, it only keeps the other block of its cluster company.
-  bool paired;            // The two blocks load the copy engine's operand for each other.
+  int out_row, out_rows;  // With no rows, it only keeps the other CTA of its cluster company.
+  bool paired;            // The two CTAs load TMA's operand for each other.
+
+  JO_DEVICE bool exists() const { return steps != 0; }
 };
 
 // An expert's tiles as a grid. A cluster takes two neighbours `down`, where the operand is
@@ -74,7 +76,7 @@ struct Pairing {
 
 // A warp's place in the queue of tiles. Its tickets only grow, so it looks at 32 experts at a time,
 // one to a lane, and moves on from there. The sizes must have passed the census.
-template <Grouped kKind>
+template <Kind kKind>
 class TileQueue {
  public:
   JO_DEVICE explicit TileQueue(const Job& job) : job_(job), plan_(job.plan) {}
@@ -107,7 +109,7 @@ class TileQueue {
   }
 
  private:
-  static constexpr bool kSideways = kKind == Grouped::kRowsByTokens;
+  static constexpr bool kSideways = kKind == Kind::kRowsByTokens;
 
   JO_DEVICE Pairing grid_of(int size) const {
     const int blocks = ceil_div(is_local(kKind) ? plan_.k : size, kBlockRows);

@@ -7,7 +7,7 @@
 
 namespace jax_overlap {
 
-template <typename Formats>
+template <typename Config>
 class CellPiece {
  public:
   JO_DEVICE CellPiece(Turn& turn, const Transfer& transfer)
@@ -26,7 +26,7 @@ class CellPiece {
     const u32 exists = cell_ < plan_.cells ? ~0u : 0u;
     const int hop_bytes =
         __popc(__ballot_sync(ptx::kAllLanes, exists)) * int(sizeof(Cell)) * (ranks - 1);
-    const Epilogue& epilogue = turn_.job.operands.epilogue[0];
+    const EpilogueOperands& epilogue = turn_.job.operands.epilogue[0];
     Terms terms[2] = {};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -67,8 +67,8 @@ class CellPiece {
 
  private:
   static_assert(kCellsPerPiece == 32, "one per lane");
-  static constexpr int kBytes = element_bytes(Formats::kOut);
-  using Terms = ColumnTerms<Formats::kOut, u32>;
+  static constexpr int kBytes = element_bytes(Config::kOut);
+  using Terms = ColumnTerms<Config::kOut, u32>;
 
   JO_DEVICE int byte_of(int word) const {
     return place_.group * kGroupBytes + word_offset(plan_.wide, place_.across, word);
@@ -85,9 +85,9 @@ class CellPiece {
       return Word<DType::kFloat32>::pack(sums);
     }
 #pragma unroll
-    for (int i = 0; i < kMaxRanks; ++i) Word<Formats::kOut>::add(sums, cells[i].word(word));
+    for (int i = 0; i < kMaxRanks; ++i) Word<Config::kOut>::add(sums, cells[i].word(word));
     terms.apply(sums);
-    return Word<Formats::kOut>::pack(sums);
+    return Word<Config::kOut>::pack(sums);
   }
 
   // The output's rows from this cell's on, or none if the word lies past their end.

@@ -11,14 +11,14 @@
 namespace jax_overlap {
 
 // Returns when its queues are empty, or on a fault. Nothing is flagged after a failed wait.
-template <typename Formats>
+template <typename Config>
 JO_DEVICE void run_mover(const Job& job, Exchange& exchange, bool stages, bool transfers) {
   Turn turn(job, exchange);
   Transfer transfer;
   turn.join_queue(stages);
   if (!await_peers(exchange)) return;
   if (stages) {
-    while (turn.start(transfer) && stage_rows<Formats>(turn, transfer)) turn.finish();
+    while (turn.start(transfer) && stage_rows<Config>(turn, transfer)) turn.finish();
     if (!transfers) return;
     turn.join_queue(false);
   }
@@ -26,11 +26,11 @@ JO_DEVICE void run_mover(const Job& job, Exchange& exchange, bool stages, bool t
     while (turn.start(transfer) && move()) turn.finish();
   };
   if (job.plan.gathers()) {
-    serve([&] { return pull_rows<Formats>(turn, transfer); });
+    serve([&] { return pull_rows<Config>(turn, transfer); });
   } else if (job.plan.pushes()) {
-    serve([&] { return CellPiece<Formats>(turn, transfer).run(); });
+    serve([&] { return CellPiece<Config>(turn, transfer).run(); });
   } else {
-    serve([&] { return PanelPiece<Formats>(turn, transfer).run(); });
+    serve([&] { return PanelPiece<Config>(turn, transfer).run(); });
   }
 }
 

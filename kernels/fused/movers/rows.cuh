@@ -27,7 +27,7 @@ JO_DEVICE void copy_rows(int rows, u64 row_part, u64 lane_part, Store store) {
 }
 
 // The scales that travel with one row of a piece. They are in flight while its data is copied.
-template <typename Formats>
+template <typename Config>
 class RowScales {
  public:
   // Those of an owner's `row`, if it `exists`.
@@ -57,13 +57,13 @@ class RowScales {
   }
 
  private:
-  static constexpr int kMost = Formats::kPromotes ? kMostSliceScales : Formats::kFp8;
+  static constexpr int kMost = Config::kPromotes ? kMostSliceScales : Config::kFp8;
 
   const int first_, count_;
   float values_[kMostSliceScales];
 };
 
-template <typename Formats>
+template <typename Config>
 JO_DEVICE bool stage_rows(Turn& turn, const Transfer& transfer) {
   const Plan& plan = turn.plan;
   if (!turn.begin(true, 0)) return false;
@@ -84,8 +84,8 @@ JO_DEVICE bool stage_rows(Turn& turn, const Transfer& transfer) {
 
   std::byte* staged = turn.call.workspace[rank] + transfer.row * pitch + byte;
   const u64 shard = reinterpret_cast<u64>(turn.job.operands.x[0]);
-  const RowScales<Formats> scales(turn, transfer.column, lane < rows, rank, row);
-  copy_rows<Formats::kBatch>(rows, row * pitch, shard + byte, [&](int i, uint4 vector) {
+  const RowScales<Config> scales(turn, transfer.column, lane < rows, rank, row);
+  copy_rows<Config::kBatch>(rows, row * pitch, shard + byte, [&](int i, uint4 vector) {
     const u64 to = __shfl_sync(ptx::kAllLanes, gathered_row, i);
     if (i < my_rows) ptx::store_vector(staged + i * pitch, vector);
     if (i < my_rows && (kept >> i & 1)) ptx::store_vector(gathered + to * plan.row_bytes, vector);
@@ -97,7 +97,7 @@ JO_DEVICE bool stage_rows(Turn& turn, const Transfer& transfer) {
 }
 
 // A lane awaits the owner of its row, or where the ranks split K, that of its vector.
-template <typename Formats>
+template <typename Config>
 JO_DEVICE bool pull_rows(Turn& turn, const Transfer& transfer) {
   const Plan& plan = turn.plan;
   Call& call = turn.call;
@@ -114,7 +114,7 @@ JO_DEVICE bool pull_rows(Turn& turn, const Transfer& transfer) {
   const int flag = staged_flag(plan, source.row, source.byte / kSliceBytes);
   if (!turn.begin(!remote || await_flag(call, source.owner, flag),
                   remote_lanes * (plan.hidden ? max(rows, 0) : vectors) * kVectorBytes,
-                  ceil_div(rows, Formats::kBatch))) {
+                  ceil_div(rows, Config::kBatch))) {
     return false;
   }
 
@@ -124,12 +124,12 @@ JO_DEVICE bool pull_rows(Turn& turn, const Transfer& transfer) {
   const u64 pitch = plan.row_bytes;
   std::byte* to = static_cast<std::byte*>(turn.job.operands.gathered) + transfer.row * pitch + byte;
   const int my_rows = lane < vectors ? rows : 0;
-  const RowScales<Formats> scales(turn, transfer.column, lane < rows, source.owner, source.row);
-  copy_rows<Formats::kBatch>(rows, row_part, source.byte + (plan.hidden ? shard : 0),
-                             [&](int i, uint4 vector) {
-                               if (i < my_rows) ptx::store_vector(to, vector);
-                               to += pitch;
-                             });
+  const RowScales<Config> scales(turn, transfer.column, lane < rows, source.owner, source.row);
+  copy_rows<Config::kBatch>(rows, row_part, source.byte + (plan.hidden ? shard : 0),
+                            [&](int i, uint4 vector) {
+                              if (i < my_rows) ptx::store_vector(to, vector);
+                              to += pitch;
+                            });
   scales.store(turn.job.operands.gathered_scale, plan.total_rows, transfer.row + lane);
   __syncwarp();
   if (lane == 0)

@@ -10,7 +10,7 @@ namespace jax_overlap {
 inline constexpr int kRowsPerLoad = 32 * kVectorBytes / kPanelRowBytes;
 
 // This lane's share of a piece: one vector of every kRowsPerLoad-th row.
-template <typename Formats>
+template <typename Config>
 class PanelPiece {
  public:
   JO_DEVICE PanelPiece(Turn& turn, const Transfer& transfer)
@@ -45,14 +45,14 @@ class PanelPiece {
   }
 
  private:
-  JO_DEVICE bool spreads() const { return plan_.collective == Collective::kAllReduce; }
+  JO_DEVICE bool spreads() const { return plan_.kind == Kind::kAllReduce; }
 
   // Of the loads for `rows`, as sum() and spread() make them.
   JO_DEVICE int batches(bool sums, int rows) const {
-    constexpr int kRows = Formats::kBatch * kRowsPerLoad;
+    constexpr int kRows = Config::kBatch * kRowsPerLoad;
     const int shift = plan_.ranks > 4 ? 3 : plan_.ranks > 2 ? 2 : 1;
     if (sums || shift == 3) return ceil_div(rows << shift, kRows);
-    return shift == 2 ? ceil_div(rows, Formats::kBatch / 3 * kRowsPerLoad) : ceil_div(rows, kRows);
+    return shift == 2 ? ceil_div(rows, Config::kBatch / 3 * kRowsPerLoad) : ceil_div(rows, kRows);
   }
 
   // check_limits() keeps a partial product within 4 GiB.
@@ -73,7 +73,7 @@ class PanelPiece {
 
   template <int kRanks>
   JO_DEVICE void sum() const {
-    constexpr int kLoads = Formats::kBatch / kRanks;
+    constexpr int kLoads = Config::kBatch / kRanks;
     const int rank = call_.rank;
     // An all-reduce's last owners may hold fewer rows than they were dealt.
     const int output_row = spreads() ? row_of(plan_, rank, 0) : 0;
@@ -94,7 +94,7 @@ class PanelPiece {
       if (plan_.wide) {
         store_sums<DType::kFloat32>(partials, output_row + first, end - first);
       } else {
-        store_sums<Formats::kOut>(partials, output_row + first, end - first);
+        store_sums<Config::kOut>(partials, output_row + first, end - first);
       }
     }
   }
@@ -115,7 +115,7 @@ class PanelPiece {
 
   template <int kRanks>
   JO_DEVICE void spread() const {
-    constexpr int kLoads = Formats::kBatch / (kRanks - 1);
+    constexpr int kLoads = Config::kBatch / (kRanks - 1);
     const int rank = call_.rank;
 #pragma unroll 1
     for (int first = first_; first < end_; first += kLoads * kRowsPerLoad) {

@@ -81,7 +81,7 @@ class Turn {
   JO_DEVICE bool traces() const { return job.instruments.trace != nullptr && ptx::lane() == 0; }
 
   JO_DEVICE TraceEvent& event() const {
-    return job.instruments.trace[plan.tile_pairs * kClusterBlocks + number_];
+    return job.instruments.trace[plan.tile_pairs * kClusterCtas + number_];
   }
 
   JO_DEVICE static TraceKind trace_kind(TransferKind kind) {

@@ -1,7 +1,9 @@
 // Loads and launches the fused kernel's variants.
+#include <algorithm>
+
 #include "kernels/fused/fused.h"
-#include "kernels/fused/sm90/arguments.h"
 #include "kernels/fused/sm90/costs.h"
+#include "kernels/fused/sm90/dense/arguments.h"
 #include "kernels/fused/sm90/grouped/arguments.h"
 #include "kernels/launch/device_code.h"
 
@@ -12,66 +14,44 @@ extern DeviceCode half, fp8, experts;
 namespace jax_overlap::sm90 {
 namespace {
 
-// check_limits() admits these and no others. Each comes for bfloat16, then for float16.
-constinit Kernel<Arguments> variants[] = {
-    {device_code::half, "fused_bf16", kSharedBytes},
-    {device_code::half, "fused_f16", kSharedBytes},
-    {device_code::half, "fused_bf16_transposed", kSharedBytes},
-    {device_code::half, "fused_f16_transposed", kSharedBytes},
-    {device_code::fp8, "fused_fp8_to_bf16", kSharedBytes},
-    {device_code::fp8, "fused_fp8_to_f16", kSharedBytes},
-    {device_code::fp8, "fused_fp8_promoted_to_bf16", kSharedBytes},
-    {device_code::fp8, "fused_fp8_promoted_to_f16", kSharedBytes}};
+struct Listed {
+  Variant variant;
+  AnyKernel kernel;
+};
 
-Kernel<Arguments>& variant_for(const Problem& problem) {
-  const int pair = is_fp8(problem.x.dtype) ? 2 + problem.promotes : problem.transposed();
-  return variants[2 * pair + (problem.bias.dtype == DType::kFloat16)];
-}
+#define JO_IN_HALF(name, variant) {variant, {device_code::half, #name, kSharedBytes}},
+#define JO_IN_FP8(name, variant) {variant, {device_code::fp8, #name, kSharedBytes}},
+#define JO_IN_EXPERTS(name, variant) {variant, {device_code::experts, #name, kSharedBytes}},
+constinit Listed kernels[] = {JO_HALF_KERNELS(JO_IN_HALF) JO_FP8_KERNELS(JO_IN_FP8)
+                                  JO_EXPERTS_KERNELS(JO_IN_EXPERTS)};
 
-constinit Kernel<GroupedArguments> grouped_variants[] = {
-    {device_code::experts, "dispatch_bf16", kSharedBytes},
-    {device_code::experts, "dispatch_f16", kSharedBytes},
-    {device_code::experts, "dispatch_transposed_bf16", kSharedBytes},
-    {device_code::experts, "dispatch_transposed_f16", kSharedBytes},
-    {device_code::experts, "combine_bf16", kSharedBytes},
-    {device_code::experts, "combine_f16", kSharedBytes},
-    {device_code::experts, "combine_transposed_bf16", kSharedBytes},
-    {device_code::experts, "combine_transposed_f16", kSharedBytes},
-    {device_code::experts, "tokens_by_rows_bf16", kSharedBytes},
-    {device_code::experts, "tokens_by_rows_f16", kSharedBytes},
-    {device_code::experts, "rows_by_tokens_bf16", kSharedBytes},
-    {device_code::experts, "rows_by_tokens_f16", kSharedBytes}};
-
-Kernel<GroupedArguments>& variant_for(const GroupedProblem& problem) {
-  const int kind = int(problem.grouped);
-  const int pair = is_local(problem.grouped) ? kind + 2 : 2 * kind + problem.transposed;
-  return grouped_variants[2 * pair + (problem.dtype == DType::kFloat16)];
-}
-
-Grid grid_of(int clusters) { return {dim3(clusters * kClusterBlocks), kBlockThreads}; }
-
-cudaError_t load_one(AnyKernel& variant) {
-  int registers = 0;
-  JO_RETURN_IF_FAILED(variant.count_registers(&registers));
-  // With fewer, the math warps would wait for theirs for ever.
-  return registers == kLaunchRegisters ? cudaSuccess : cudaErrorInvalidKernelImage;
-}
+Grid grid_of(int clusters) { return {dim3(clusters * kClusterCtas), kCtaThreads}; }
 
 cudaError_t load(int* clusters) {
-  for (AnyKernel& variant : variants) JO_RETURN_IF_FAILED(load_one(variant));
-  for (AnyKernel& variant : grouped_variants) JO_RETURN_IF_FAILED(load_one(variant));
-  return variants[0].count_clusters(grid_of(1), clusters);
+  for (Listed& listed : kernels) {
+    int registers = 0;
+    JO_RETURN_IF_FAILED(listed.kernel.count_registers(&registers));
+    // With fewer, the consumers would wait for theirs for ever.
+    if (registers != kLaunchRegisters) return cudaErrorInvalidKernelImage;
+  }
+  return kernels[0].kernel.count_clusters(grid_of(1), clusters);
 }
 
-template <typename KernelArguments>
-cudaError_t launch(const auto& problem, const auto& job, int clusters, cudaStream_t stream) {
-  KernelArguments arguments{};
-  JO_RETURN_IF_FAILED(make_arguments(problem, job, arguments));
-  return variant_for(problem)(grid_of(clusters), arguments, stream);
+cudaError_t launch(const Launch& call, const AnyPlan& any, Group* group, int clusters,
+                   cudaStream_t stream) {
+  Listed* listed = std::ranges::find(kernels, variant_for(call.problem), &Listed::variant);
+  if (listed == std::end(kernels)) return cudaErrorInvalidDeviceFunction;
+  if (!can_encode()) return cudaErrorInsufficientDriver;
+  const auto run = [&](const auto& plan) {
+    const auto arguments = make_arguments(call.problem, make_job(call, plan, group));
+    if (!arguments.encoded) return cudaErrorInvalidValue;
+    return listed->kernel.launch(grid_of(clusters), &arguments, stream);
+  };
+  return std::visit(run, any);
 }
 
 }  // namespace
 
-const FusedKernel kKernel{90, &kCosts, load, launch<Arguments>, launch<GroupedArguments>};
+const FusedKernel kKernel{90, &kCosts, load, launch};
 
 }  // namespace jax_overlap::sm90

@@ -1,18 +1,9 @@
-// A math warp's way round the ring, which the dense and the grouped kernels share.
+// A consumer's way round the ring.
 #pragma once
 
-#include "kernels/fused/sm90/block.cuh"
+#include "kernels/fused/sm90/cta.cuh"
 
 namespace jax_overlap::sm90 {
-
-// Where a step's operands lie, in the 16 bytes that descriptors count.
-struct Stages {
-  u32 x, w, pitch;
-};
-
-JO_DEVICE int hand_over_step_of(int warp, int steps) {
-  return min(warp < 4 ? kFirstHandOverStep : kLastHandOverStep, steps - 1);
-}
 
 // K runs along an operand's rows in the ring, or down them. With `kCopied`, ordinary copies fill a
 // part of each stage.
@@ -44,7 +35,7 @@ class MainLoop {
   JO_DEVICE void take_step(float (&sums)[kSums], const Stages& stages, bool adds,
                            int previous_slot) {
     wait_for(shared().stage_loaded[ring.slot], ring.parity);
-    if constexpr (kCopied) ptx::fence_engine_shared();  // The tensor cores read as the engine does.
+    if constexpr (kCopied) ptx::fence_tma_shared();  // The tensor cores read as TMA does.
     start_step<kX, kW>(sums, stages, 0, adds);
     ptx::mma_wait<1>();
     release_stage(previous_slot);
@@ -63,13 +54,12 @@ class MainLoop {
   }
 
  private:
-  // A lane for each block signals its barriers. The shuffle keeps ptxas from working this out anew
+  // A lane for each CTA signals its barriers. The shuffle keeps ptxas from working this out anew
   // in every step.
   JO_DEVICE static u32 first_consumed_barrier() {
     const int lane = ptx::lane();
-    const u32 barrier =
-        ptx::in_block(address_of(shared().stage_consumed[0]), lane % kClusterBlocks);
-    return __shfl_sync(ptx::kAllLanes, lane < kClusterBlocks ? barrier : 0, lane);
+    const u32 barrier = ptx::in_cta(address_of(shared().stage_consumed[0]), lane % kClusterCtas);
+    return __shfl_sync(ptx::kAllLanes, lane < kClusterCtas ? barrier : 0, lane);
   }
 
   const u32 consumed_ = first_consumed_barrier();

@@ -1,9 +1,9 @@
-// How a math warp hands a finished tile to the steward. Of every eight columns, a thread holds two
+// How a consumer hands a finished tile to the steward. Of every eight columns, a thread holds two
 // in one row, then the same two eight rows down.
 #pragma once
 
 #include "kernels/common/elements.cuh"
-#include "kernels/fused/sm90/block.cuh"
+#include "kernels/fused/sm90/cta.cuh"
 
 namespace jax_overlap::sm90 {
 
@@ -58,13 +58,13 @@ class Outbox {
  private:
   template <typename Write>
   JO_DEVICE void fill_outbox(Write write) {
-    Shared& block = shared();
-    wait_for(block.outbox_drained, parity_ ^= 1);
+    Shared& cta = shared();
+    wait_for(cta.outbox_drained, parity_ ^= 1);
     write();
     // The steward's bulk stores read what these ordinary stores wrote.
-    ptx::fence_engine_shared();
+    ptx::fence_tma_shared();
     __syncwarp();
-    ptx::arrive_if(ptx::lane() == 0, address_of(block.outbox_filled));
+    ptx::arrive_if(ptx::lane() == 0, address_of(cta.outbox_filled));
   }
 
   // Swizzled for the row of the workspace that it goes to.
@@ -106,5 +106,35 @@ class Outbox {
   u32 held_[kRoundWords];
   int held_panels_ = 0;
 };
+
+// The Delivery of a variant whose tiles all leave in 16 bits, through the outbox.
+template <DType kOut>
+struct ThroughOutbox {
+  Outbox<kOut> outbox;
+
+  JO_DEVICE ThroughOutbox(const auto&, int warp) : outbox(warp) {}
+
+  template <int kSums>
+  JO_DEVICE void deliver(const float (&sums)[kSums], const auto&) {
+    outbox.hand_over(sums);
+  }
+  JO_DEVICE void hand_over_held() {
+    if (outbox.holds()) outbox.hand_over_held(false);
+  }
+};
+
+// The steward's side. store(first panel) starts the bulk stores of one round.
+template <typename Store>
+JO_DEVICE void drain_outbox(int panels, u32& parity, Store store) {
+#pragma unroll 1
+  for (int first = 0; first < panels; first += kOutboxPanels, parity ^= 1) {
+    wait_for(shared().outbox_filled, parity);
+    store(first);
+    ptx::commit_stores();
+    ptx::wait_stores_read();
+    __syncwarp();
+    ptx::arrive_if(ptx::lane() == 0, address_of(shared().outbox_drained));
+  }
+}
 
 }  // namespace jax_overlap::sm90

@@ -24,13 +24,13 @@ JO_DEVICE bool elected() {
   return result != 0;
 }
 
-JO_DEVICE int block_in_cluster() {
+JO_DEVICE int cta_in_cluster() {
   int rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
   return rank;
 }
 
-JO_DEVICE u32 in_block(u32 address, int block) {
+JO_DEVICE u32 in_cta(u32 address, int block) {
   u32 mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(block));
   return mapped;
@@ -82,7 +82,7 @@ JO_DEVICE void arrive_expecting(u32 barrier, u32 bytes) {
                : "memory");
 }
 
-// Writes a word to a block of the cluster and completes one arrival on its barrier with it.
+// Writes a word to a CTA of the cluster and completes one arrival on its barrier with it.
 JO_DEVICE void send_in_cluster(u32 mapped_address, int value, u32 mapped_barrier) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%1], 4;\n"
@@ -121,7 +121,7 @@ JO_DEVICE bool wait_for_phase(u32 barrier, u32 parity, u32 patience) {
   return completed != 0;
 }
 
-// ---- The copy engine (TMA) ----
+// ---- TMA (TMA) ----
 
 JO_DEVICE void prefetch_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
@@ -131,7 +131,7 @@ JO_DEVICE void prefetch_bytes(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
-// With kToBoth, to the same offset, and the same barrier, in both blocks of the cluster.
+// With kToBoth, to the same offset, and the same barrier, in both CTAs of the cluster.
 template <bool kToBoth>
 JO_DEVICE void load_box(u32 to, const void* map, int inner, int outer, u32 barrier, u64 policy) {
   if constexpr (kToBoth) {
@@ -195,11 +195,9 @@ JO_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: 
 JO_DEVICE void wait_stores_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 JO_DEVICE void wait_stores_done() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-// Order ordinary accesses against the copy engine's.
-JO_DEVICE void fence_engine_shared() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-JO_DEVICE void fence_engine_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+// Order ordinary accesses against TMA's.
+JO_DEVICE void fence_tma_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+JO_DEVICE void fence_tma_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // ---- Loads and stores ----
 

@@ -13,7 +13,7 @@ PFN_cuTensorMapEncodeTiled_v12000 encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(found);
 }
 
-// The copy engine only moves bits, so one type serves all.
+// TMA only moves bits, so one type serves all.
 bool encode_stack(TensorMap& map, u64 base, u64 rows, u64 columns, u32 box_rows, u64 matrices,
                   u64 rows_apart) {
   const cuuint64_t shape[] = {columns, rows, matrices};

@@ -1,4 +1,4 @@
-// Describes an array to the copy engine.
+// Describes an array to TMA.
 #pragma once
 
 #include "kernels/common/portable.h"

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/common/grouped.h"
+#include "kernels/common/launch.h"
 
 namespace jax_overlap::cases {
 
@@ -25,6 +25,8 @@ struct Dice : std::mt19937 {
   Values integers(u64 count);
 };
 
+inline Kind grouped_kind(int index) { return Kind(int(Kind::kDispatch) + index); }
+
 struct GroupedRank {
   Bytes x, w;
   std::vector<int> rows, sizes;
@@ -33,7 +35,7 @@ struct GroupedRank {
   u64 pulled_bytes;  // Of the distinct remote tokens, or sums, that it needs.
 
   // Calls lay_out() with `upload`, which takes an input's host address and bytes.
-  GroupedOperands place(const GroupedProblem& problem, auto upload, auto result) const {
+  Operands place(const Problem& problem, auto upload, auto result) const {
     const void* inputs[] = {x.data(), w.data(), rows.data(), sizes.data(), gates.data()};
     const void** next = inputs;
     return lay_out(problem, [&](u64 bytes) { return upload(*next++, bytes); }, result);
@@ -41,7 +43,7 @@ struct GroupedRank {
 };
 
 struct GroupedCase {
-  GroupedProblem problem;
+  Problem problem;
   Tuning tuning;
   std::vector<GroupedRank> ranks;
 
@@ -52,7 +54,7 @@ struct GroupedCase {
 // has one expert or one token. Padding and the tokens that no row names hold NaN. `scale` is about
 // the most rows and columns. Unless `exact`, gates span many magnitudes, so the order of a sum
 // shows.
-GroupedCase draw_grouped(Dice& dice, Grouped kind, int ranks, int scale, bool exact = true);
+GroupedCase draw_grouped(Dice& dice, Kind kind, int ranks, int scale, bool exact = true);
 
 // Empty if there is none.
 std::string first_difference(const Values& found, const Values& expected, std::int64_t columns);

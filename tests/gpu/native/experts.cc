@@ -6,7 +6,6 @@
 #include <iostream>
 #include <stdexcept>
 
-#include "ffi/engines/fused.h"
 #include "tests/gpu/native/cases.h"
 #include "tests/gpu/native/ranks.h"
 
@@ -26,9 +25,9 @@ class Placed {
     };
     const auto spoiled = [&](u64 bytes) { return filled(bytes, kNanByte); };
     operands_ = own_.place(drawn.problem, upload, spoiled);
-    if (const u64 bytes = grouped_needs(drawn.problem).scratch_bytes)
+    if (const u64 bytes = kFusedEngine.needs(drawn.problem, {}).scratch_bytes)
       operands_.scratch = spoiled(bytes);
-    operands_.pulled_bytes = reinterpret_cast<u64*>(filled(sizeof(u64), 0));
+    trace_ = reinterpret_cast<TraceEvent*>(filled(sizeof(TraceEvent), 0));
     operands_.position = reinterpret_cast<int*>(filled(sizeof(int), 0));
   }
 
@@ -38,22 +37,22 @@ class Placed {
     return static_cast<std::byte*>(array);
   }
 
-  void enqueue(const Endpoint& endpoint, cudaStream_t stream) const {
-    enqueue_grouped({0, endpoint.options().clusters}, endpoint.group(),
-                    {drawn_.problem, operands_, drawn_.tuning}, stream);
+  void enqueue(Endpoint& endpoint, cudaStream_t stream) const {
+    const Launch launch{drawn_.problem, operands_, drawn_.tuning, {trace_}};
+    endpoint.launcher(kFusedEngine).enqueue(endpoint.member(), launch, stream);
   }
 
   Values result() const {
     Bytes bytes(2 * own_.expected.size());
-    check_cuda(cudaMemcpy(bytes.data(), operands_.out, bytes.size(), cudaMemcpyDefault), "reading");
-    return widen(drawn_.problem.dtype, bytes);
+    check_cuda(cudaMemcpy(bytes.data(), operands_.out[0], bytes.size(), cudaMemcpyDefault),
+               "reading");
+    return widen(drawn_.problem.x.dtype, bytes);
   }
 
   void check() const {
     u64 pulled = 0;
-    check_cuda(cudaMemcpy(&pulled, operands_.pulled_bytes, sizeof(pulled), cudaMemcpyDefault),
-               "reading");
-    const std::string wrong = first_difference(result(), own_.expected, drawn_.problem.n);
+    check_cuda(cudaMemcpy(&pulled, trace_, sizeof(pulled), cudaMemcpyDefault), "reading");
+    const std::string wrong = first_difference(result(), own_.expected, drawn_.problem.n[0]);
     require(wrong.empty(), wrong);
     require(pulled == own_.pulled_bytes, "pulled " + std::to_string(pulled) + " bytes");
   }
@@ -66,7 +65,8 @@ class Placed {
   const GroupedCase& drawn_;
   const GroupedRank& own_;
   std::vector<rig::Memory> memory_;
-  GroupedOperands operands_;
+  Operands operands_;
+  TraceEvent* trace_;
 };
 
 }  // namespace
@@ -78,8 +78,8 @@ u64 experts() {
     Dice dice(count);
     std::vector<GroupedCase> program;
     for (int call = 0; call < kCalls; ++call) {
-      const Grouped kind = Grouped(call < 4 ? call : dice.between(0, 3));
-      const bool exact = kind != Grouped::kCombine || dice.one_in(2);
+      const Kind kind = grouped_kind(call < 4 ? call : dice.between(0, 3));
+      const bool exact = kind != Kind::kCombine || dice.one_in(2);
       program.push_back(draw_grouped(dice, kind, count, call % 5 == 4 ? 1000 : 560, exact));
     }
     // Few clusters take many tiles each, and fall behind one another.
@@ -107,7 +107,7 @@ u64 experts_on_mirror() {
   Dice dice(1);
   for (int call = 0; call < kGoodCalls + kBadCalls; ++call) {
     const bool bad = call >= kGoodCalls;
-    const Grouped kind = Grouped(call % (bad ? 2 : 4));
+    const Kind kind = grouped_kind(call % (bad ? 2 : 4));
     GroupedCase drawn = draw_grouped(dice, kind, kRanks, 320);
     const FaultKind fault = call % 4 < 2 ? FaultKind::kBadRows : FaultKind::kBadSizes;
     if (GroupedRank& own = drawn.ranks[0]; bad) {
@@ -117,7 +117,7 @@ u64 experts_on_mirror() {
     }
     std::cout << drawn.describe() << std::endl;
     Placed placed(drawn, 0);
-    const u64 bytes = std::max<u64>(grouped_needs(drawn.problem).workspace_bytes, 1024);
+    const u64 bytes = std::max<u64>(kFusedEngine.needs(drawn.problem, {}).workspace_bytes, 1024);
     const auto endpoint =
         mirrored_endpoint(kRanks, bytes, [&](u64 size) { return placed.filled(size, 0); });
     placed.enqueue(*endpoint, nullptr);

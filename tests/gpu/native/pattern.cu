@@ -120,7 +120,7 @@ __device__ void draw(const Drawn& job, u32 call, int rank) {
          [&](int i, int j) { return problem.transposed() ? pattern.w(j, i) : pattern.w(i, j); });
     if (const void* bias = job.operands.epilogue[part].bias) {
       const int columns = problem.output_columns(part);
-      fill(problem.bias.dtype, bias, columns, columns,
+      fill(problem.out.dtype, bias, columns, columns,
            [&](int, int column) { return bias_at(call, part, column); });
     }
   }
@@ -131,7 +131,7 @@ __device__ int expected_at(const Drawn& job, u32 call, int rank, int array, int 
   const int rows = problem.rows;
   const bool biased = array < kMaxParts && job.operands.epilogue[array].bias != nullptr;
   int sum = biased ? bias_at(call, array, column) : 0;
-  if (problem.collective == Collective::kAllGather) {
+  if (problem.kind == Kind::kAllGather) {
     const int share = problem.input_columns(0);
     const int local = problem.hidden ? row : row / rows / problem.ranks * rows + row % rows;
     const auto of = [&](int k) {

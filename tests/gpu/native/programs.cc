@@ -23,9 +23,9 @@ Program on(Engines engines, Program program) {
   return program;
 }
 
-CallSpec plain_call(Collective collective, int ranks, int rows, int n, int k) {
+CallSpec plain_call(Kind collective, int ranks, int rows, int n, int k) {
   Problem problem{
-      .collective = collective, .ranks = ranks, .outer = 1, .rows = rows, .parts = 1, .n{n}, .k{k}};
+      .kind = collective, .ranks = ranks, .outer = 1, .rows = rows, .parts = 1, .n{n}, .k{k}};
   problem.set_formats(DType::kBFloat16);
   return {problem};
 }
@@ -57,9 +57,9 @@ Program edge_calls(int ranks) {
   Program program;
   for (int rows : {256, 500, 1, 8, 127, 129}) {
     for (auto [n, k] : {std::pair{512, 512}, {8, 8}, {328, 200}, {1096, 840}}) {
-      for (Collective collective : kCollectives) {
+      for (Kind collective : kDenseKinds) {
         CallSpec& call = program.emplace_back(plain_call(collective, ranks, rows, n, k));
-        call.problem.biased = program.size() % 4 == 1;
+        call.problem.epilogue.biased = program.size() % 4 == 1;
         call.problem.set_formats(DType(program.size() % 7 >= 4), Layout(program.size() % 5 >= 3));
         const Scaling scaling = Scaling(1 + program.size() / 6 % 3);
         program.push_back(in_fp8(call, scaling, scaling, rows % 8 == 0));
@@ -76,26 +76,26 @@ CallSpec random_call(std::mt19937& random, int ranks, int most_rows, int most_wi
     if (most >= tile && one_in(2)) unit = tile;
     return unit * between(1, most / unit);
   };
-  const Collective collective = kCollectives[between(0, 2)];
+  const Kind collective = kDenseKinds[between(0, 2)];
   CallSpec call = plain_call(collective, ranks, 0, 0, 0);
   Problem& problem = call.problem;
   const DType dtype = DType(one_in(2));
   problem.set_formats(dtype, Layout(one_in(2)));
-  call.problem.biased = one_in(2);
-  if (collective != Collective::kAllReduce && one_in(3)) problem.outer = between(2, 3);
+  call.problem.epilogue.biased = one_in(2);
+  if (collective != Kind::kAllReduce && one_in(3)) problem.outer = between(2, 3);
   problem.rows = size(most_rows / int(problem.outer), 1, kBlockRows);
-  if (collective == Collective::kAllReduce && one_in(2)) problem.rows *= ranks;
+  if (collective == Kind::kAllReduce && one_in(2)) problem.rows *= ranks;
   problem.parts = one_in(3) ? between(2, kMaxParts) : 1;
   for (int i = 0; i < problem.parts; ++i) {
-    const bool gathers = collective == Collective::kAllGather;
+    const bool gathers = collective == Kind::kAllGather;
     if (i == 0 || gathers) problem.n[i] = size(most_width, vector_elements(dtype), kStripColumns);
     if (i == 0 || !gathers)
       problem.k[i] = size(most_width, vector_elements(dtype), kStepBytes / element_bytes(dtype));
   }
 
-  if (collective == Collective::kAllReduce && one_in(2)) problem.rows = between(1, 20);
+  if (collective == Kind::kAllReduce && one_in(2)) problem.rows = between(1, 20);
   problem.drops_gathered = problem.gathers() && one_in(2);
-  if (!problem.biased && one_in(3)) problem.partial.dtype = problem.out.dtype = DType::kFloat32;
+  if (!problem.epilogue.biased && one_in(3)) problem.out.dtype = DType::kFloat32;
   if (!problem.all_reduces() && one_in(3)) {
     problem.hidden = true;
     problem.rows *= std::exchange(problem.outer, 1) * between(1, ranks);

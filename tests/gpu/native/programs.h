@@ -7,8 +7,7 @@
 
 namespace jax_overlap::streams {
 
-inline constexpr Collective kCollectives[] = {Collective::kAllGather, Collective::kReduceScatter,
-                                              Collective::kAllReduce};
+inline constexpr Kind kDenseKinds[] = {Kind::kAllGather, Kind::kReduceScatter, Kind::kAllReduce};
 
 enum class Engines { kFused, kPipelined, kAlternating };
 
@@ -17,7 +16,7 @@ enum class Engines { kFused, kPipelined, kAlternating };
 Program on(Engines engines, Program program);
 
 // `rows` is per rank in a gather or a scatter, and the whole in an all-reduce.
-CallSpec plain_call(Collective collective, int ranks, int rows, int n, int k);
+CallSpec plain_call(Kind collective, int ranks, int rows, int n, int k);
 
 // The same call in FP8, with K and N rounded up as that needs.
 CallSpec in_fp8(CallSpec call, Scaling x_scaling, Scaling w_scaling, bool whole_blocks = true);

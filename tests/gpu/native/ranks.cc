@@ -4,7 +4,6 @@
 #include <stdexcept>
 #include <utility>
 
-#include "ffi/engines/fused.h"
 #include "ffi/engines/pipelined/blas.h"
 
 namespace jax_overlap::streams {
@@ -35,13 +34,12 @@ rig::Memory filled(u64 bytes, int byte) {
 std::string describe(const CallSpec& call) {
   const Problem& problem = call.problem;
   std::ostringstream text;
-  text << call.engine().name << " " << name_of(problem.collective) << " "
-       << name_of(problem.x.dtype) << (problem.tf32 ? " tf32" : "")
-       << (problem.transposed() ? " transposed" : "") << (problem.biased ? " biased" : "")
-       << (problem.hidden ? " hidden" : "") << (problem.widens() ? " wide" : "")
-       << (problem.drops_gathered ? " dropped" : "") << " ranks=" << problem.ranks
-       << " rows=" << problem.outer << "x" << problem.rows << " offsets=" << call.offsets[0] << ","
-       << call.offsets[1];
+  text << call.engine().name << " " << name_of(problem.kind) << " " << name_of(problem.x.dtype)
+       << (problem.tf32 ? " tf32" : "") << (problem.transposed() ? " transposed" : "")
+       << (problem.epilogue.biased ? " biased" : "") << (problem.hidden ? " hidden" : "")
+       << (problem.widens() ? " wide" : "") << (problem.drops_gathered ? " dropped" : "")
+       << " ranks=" << problem.ranks << " rows=" << problem.outer << "x" << problem.rows
+       << " offsets=" << call.offsets[0] << "," << call.offsets[1];
   if (is_fp8(problem.x.dtype)) {
     text << " by " << name_of(problem.w.dtype) << " to " << name_of(problem.out.dtype) << " scales "
          << name_of(problem.x_scaling) << "," << name_of(problem.w_scaling)
@@ -119,7 +117,8 @@ Drawn Ranks::place(int rank, std::span<const CallSpec> program, int index) const
 
 Launch Ranks::launch_of(int rank, const CallSpec& call, const Operands& operands) const {
   Launch launch{call.problem, operands, call.tuning,
-                call.slow_rank == rank ? call.delays : Instruments{}, ranks_[rank].scratch.get()};
+                call.slow_rank == rank ? call.delays : Instruments{}};
+  launch.operands.scratch = bytes_at(ranks_[rank].scratch.get());
   ranks_[rank].endpoint->realign(launch);
   return launch;
 }

@@ -53,7 +53,7 @@ class Ranks {
   ~Ranks();
 
   int clusters() const { return options_.clusters; }
-  const Endpoint& endpoint(int rank) const { return *ranks_[rank].endpoint; }
+  Endpoint& endpoint(int rank) const { return *ranks_[rank].endpoint; }
 
   // Enqueues on all ranks, call by call, so that no queue fills while a peer's is empty.
   void enqueue(std::span<const CallSpec> program);

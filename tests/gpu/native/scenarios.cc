@@ -11,7 +11,6 @@
 #include <thread>
 
 #include "ffi/cuda/devices.h"
-#include "ffi/engines/fused.h"
 #include "ffi/rig/crowd.h"
 #include "kernels/fused/fused.h"
 #include "tests/gpu/native/experts.h"
@@ -89,30 +88,29 @@ u64 delays(Engines engines) {
   for (int ranks : {2, 4, 8}) {
     constexpr int kClusters = 4;
     Program shapes;
-    for (Collective collective : kCollectives) {
+    for (Kind collective : kDenseKinds) {
       for (int rows : {128, 72}) {
-        const int scale = collective == Collective::kAllReduce ? ranks : 1;
+        const int scale = collective == Kind::kAllReduce ? ranks : 1;
         shapes.push_back(plain_call(collective, ranks, rows * scale, 192, 320));
         shapes.back().tuning = {
             .hop_bytes = -1, .tile_strips = 1, .piece_rows = 64, .by_shard = rows == 128 ? 1 : -1};
       }
     }
     for (int hops : {1, 2}) {
-      shapes.push_back(plain_call(Collective::kAllReduce, ranks, 12, 128, 320));
+      shapes.push_back(plain_call(Kind::kAllReduce, ranks, 12, 128, 320));
       shapes.back().tuning.hops = hops;
     }
-    for (Collective collective : {Collective::kAllGather, Collective::kReduceScatter}) {
+    for (Kind collective : {Kind::kAllGather, Kind::kReduceScatter}) {
       shapes.push_back(plain_call(collective, ranks, 72, 192, 640));
       shapes.back().problem.hidden = true;
     }
     for (Scaling scaling : {Scaling::kTensor, Scaling::kBlock}) {
-      shapes.push_back(
-          in_fp8(plain_call(Collective::kAllGather, ranks, 40, 128, 640), scaling, scaling));
+      shapes.push_back(in_fp8(plain_call(Kind::kAllGather, ranks, 40, 128, 640), scaling, scaling));
     }
     if (engines != Engines::kFused) {
       // Shards of 385 rows make four pieces. An all-reduce's last owner has none for the fourth.
-      for (Collective collective : kCollectives) {
-        const int rows = collective == Collective::kAllReduce ? 385 * ranks - 1 : 385;
+      for (Kind collective : kDenseKinds) {
+        const int rows = collective == Kind::kAllReduce ? 385 * ranks - 1 : 385;
         shapes.push_back(plain_call(collective, ranks, rows, 192, 320));
         shapes.back().tuning = {.hop_bytes = -1, .shard_pieces = 4};
       }
@@ -204,7 +202,7 @@ u64 crowded(Engines engines) {
   const Program program = on(engines, random_calls(random, 60, 2, 400, 400));
   ranks.prepare(0, program), ranks.prepare(1, program);
   rig::Crowd crowd(0);
-  crowd.hold((fused_clusters(0) - kFreeClusters) * kClusterBlocks);
+  crowd.hold((fused_clusters(0) - kFreeClusters) * kClusterCtas);
   require(crowd.arrives(5), "the other kernel did not start");
   ranks.enqueue(program);
   ranks.wait();
@@ -217,7 +215,7 @@ u64 crowded(Engines engines) {
 u64 faults(Engines engines) {
   constexpr int kRanks = 3, kCulprit = 2;
   u64 calls = 0;
-  for (Collective collective : kCollectives) {
+  for (Kind collective : kDenseKinds) {
     for (int rows : {8, 512}) {
       for (FaultKind kind : {FaultKind::kAbsent, FaultKind::kMismatch}) {
         Ranks ranks({.ranks = kRanks, .timeout_s = 0.05});
@@ -254,7 +252,7 @@ u64 mirror(Engines engines) {
   constexpr int kRanks = 4;
   std::mt19937 random(5);
   Program program = random_calls(random, 12, kRanks, 300, 400);
-  for (Collective collective : kCollectives) {
+  for (Kind collective : kDenseKinds) {
     program.push_back(plain_call(collective, kRanks, 256, 1096, 328));
     program.back().tuning.tile_strips = kMaxTileStrips;
     program.push_back(in_fp8(program.back(), Scaling::kBlock, Scaling::kBlock));
@@ -277,9 +275,8 @@ u64 mirror(Engines engines) {
     const auto endpoint = mirrored_endpoint(kRanks, needs.workspace_bytes, take);
     Operands operands = lay_out(call.problem, take, take_result);
     operands.position = reinterpret_cast<int*>(take(sizeof(int)));
-    void* scratch = needs.scratch_bytes != 0 ? take(needs.scratch_bytes) : nullptr;
-    endpoint->launch(call.engine(), {call.problem, operands, call.tuning, {}, scratch}, {},
-                     nullptr);
+    if (needs.scratch_bytes != 0) operands.scratch = take(needs.scratch_bytes);
+    endpoint->launch(call.engine(), {call.problem, operands, call.tuning}, {}, nullptr);
     check_cuda(cudaDeviceSynchronize(), "running " + describe(call));
     require(!endpoint->fault(), "a fault in " + describe(call));
     for (auto [array, bytes] : results) {

@@ -81,8 +81,7 @@ Values multiply(const Problem& p, const Values& x, const Values& w) {
 }
 
 DenseCase draw_dense(Dice& dice, int ranks) {
-  DenseCase drawn{
-      {.collective = Collective(dice.between(0, 2)), .ranks = ranks, .outer = 1, .parts = 1}};
+  DenseCase drawn{{.kind = Kind(dice.between(0, 2)), .ranks = ranks, .outer = 1, .parts = 1}};
   Problem& p = drawn.problem;
   p.set_formats(DType(dice.one_in(2)), Layout(dice.one_in(2)));
   p.rows = dice.between(1, 300 / ranks);
@@ -144,13 +143,11 @@ class World {
         lay_out(p, [&](u64 bytes) { return arena(next++->data(), bytes); }, std::ref(arena));
     operands.position = &kPosition;
     hopper::set_crowded(hopper::one_in(4));
-    const Job job{make_plan(p, drawn.tuning, {kernel_.costs, 2}), operands, {}, &group(rank)};
-    require(kernel_.launch(p, job, 2, nullptr) == cudaSuccess, "the launch failed");
+    launch({p, operands, drawn.tuning}, 2, rank);
     const Values& expected = drawn.expected[rank];
     const std::string wrong =
         first_difference(read(p.x.dtype, operands.out[0], expected.size()), expected, p.n[0]);
-    require(wrong.empty(),
-            "wrong result: dense " + std::string(name_of(p.collective)) + " " + wrong);
+    require(wrong.empty(), "wrong result: dense " + std::string(name_of(p.kind)) + " " + wrong);
   }
 
   struct Outcome {
@@ -160,29 +157,29 @@ class World {
 
   // Ranks have different shares of their cards.
   Outcome run(const GroupedCase& drawn, int rank) {
-    const GroupedProblem& p = drawn.problem;
-    require(grouped::check_limits(p).empty(), grouped::check_limits(p));
+    const Problem& p = drawn.problem;
+    require(check_limits(p).empty(), check_limits(p));
     const int clusters = 1 + hopper::one_in(2) + hopper::one_in(4);
     Arena arena;
-    Outcome outcome{};
-    grouped::Job job{grouped::make_plan(p, drawn.tuning, {kernel_.costs, clusters}),
-                     drawn.ranks[rank].place(p, std::ref(arena), std::ref(arena)), &group(rank)};
-    require(job.plan.workspace_bytes <= kWorkspaceBytes, "the workspace is too small");
-    job.operands.scratch = static_cast<std::byte*>(arena(job.plan.scratch_bytes));
-    job.operands.pulled_bytes = &outcome.pulled_bytes;
-    job.operands.position = &kPosition;
+    TraceEvent trace{};
+    Launch call{p, drawn.ranks[rank].place(p, std::ref(arena), std::ref(arena)), drawn.tuning};
+    const grouped::Plan plan = grouped::outline(p);
+    require(plan.workspace_bytes <= kWorkspaceBytes, "the workspace is too small");
+    call.operands.scratch = static_cast<std::byte*>(arena(plan.scratch_bytes));
+    call.operands.position = &kPosition;
+    call.instruments.trace = &trace;
     const void* out =
-        hopper::one_in(12) ? misalign(job, drawn.ranks[rank].x, arena) : job.operands.out;
+        hopper::one_in(12) ? misalign(call, drawn.ranks[rank], arena) : call.operands.out[0];
     hopper::set_crowded(hopper::one_in(4));
-    require(kernel_.launch_grouped(p, job, clusters, nullptr) == cudaSuccess, "the launch failed");
-    outcome.out = read(p.dtype, out, drawn.ranks[rank].expected.size());
+    launch(call, clusters, rank);
+    const Outcome outcome{read(p.x.dtype, out, drawn.ranks[rank].expected.size()), u64(trace.kind)};
     return outcome;
   }
 
   void check(const GroupedCase& drawn, int rank) {
     const Outcome found = run(drawn, rank);
     const GroupedRank& own = drawn.ranks[rank];
-    const std::string wrong = first_difference(found.out, own.expected, drawn.problem.n);
+    const std::string wrong = first_difference(found.out, own.expected, drawn.problem.n[0]);
     require(wrong.empty(), "wrong result: " + drawn.describe() + wrong);
     require(found.pulled_bytes == own.pulled_bytes, "wrong bytes pulled: " + drawn.describe());
   }
@@ -199,17 +196,24 @@ class World {
  private:
   static constexpr int kPosition = 0;
 
-  // Makes stand-ins of x and the result. Returns where the result goes.
-  static void* misalign(grouped::Job& job, const Bytes& x, Arena& arena) {
+  void launch(const Launch& call, int clusters, int rank) {
+    const AnyPlan plan = plan_for(call.problem, call.tuning, {kernel_.costs, clusters});
+    require(kernel_.launch(call, plan, &group(rank), clusters, nullptr) == cudaSuccess,
+            "the launch failed");
+  }
+
+  // Makes aligned copies of x and the result. Returns where the result goes.
+  static void* misalign(Launch& call, const GroupedRank& own, Arena& arena) {
     const auto odd = [&](u64 bytes) { return arena.zeros(bytes + 2); };
-    auto* stand_in = static_cast<std::byte*>(arena(x.size()));
-    job.operands.x = stand_in;
-    job.realignment = {
+    const u64 x_bytes = own.x.size(), out_bytes = 2 * own.expected.size();
+    auto* aligned = static_cast<std::byte*>(arena(x_bytes));
+    call.operands.x[0] = aligned;
+    call.realignment = {
         1,
         1,
-        {{stand_in, std::ranges::copy(x, odd(x.size())).out - x.size(), x.size()}},
-        {{odd(job.plan.out_bytes), static_cast<std::byte*>(job.operands.out), job.plan.out_bytes}}};
-    return job.realignment.result[0].to;
+        {{aligned, std::ranges::copy(own.x, odd(x_bytes)).out - x_bytes, x_bytes}},
+        {{odd(out_bytes), static_cast<std::byte*>(call.operands.out[0]), out_bytes}}};
+    return call.realignment.result[0].to;
   }
 
   const FusedKernel& kernel_ = sm90::kKernel;
@@ -233,8 +237,8 @@ void run_calls(const std::string& scenario, int ranks, int calls, int seed) {
       ++numbered;
       continue;
     }
-    const Grouped kind =
-        ordered ? Grouped::kCombine : Grouped(dice.between(0, dice.one_in(2) ? 1 : 3));
+    const Kind kind =
+        ordered ? Kind::kCombine : grouped_kind(dice.between(0, dice.one_in(2) ? 1 : 3));
     add(draw_grouped(dice, kind, ranks, kScale, !ordered));
     numbered += !is_local(kind);
   }
@@ -271,24 +275,27 @@ const std::map<std::string, Mishap> kMishaps = {
         rank.sizes[0] = rank.sizes[1] = INT_MAX, rank.sizes[2] = 4;
       }}},
     {"mismatch",
-     {FaultKind::kMismatch, [](auto& drawn, auto&, auto&) { drawn.problem.transposed ^= true; }}},
+     {FaultKind::kMismatch,
+      [](auto& drawn, auto&, auto&) {
+        drawn.problem.w.layout = Layout(!drawn.problem.transposed());
+      }}},
     {"closed", {FaultKind::kClosed, [](auto&, auto&, auto& group) {
                   group.open = 0, group.rows_done = nullptr;
                 }}}};
 
 // Rank 1 is at fault in one call, and every rank then makes calls of all kinds. A dispatch's peers
 // may have all that they need of it.
-void run_fault(const Mishap& mishap, Grouped kind) {
+void run_fault(const Mishap& mishap, Kind kind) {
   constexpr int kRanks = 3, kCulprit = 1;
   World world(kRanks);
-  Dice dice(int(kind) + int(mishap.kind));
+  Dice dice((kind == Kind::kCombine) + int(mishap.kind));
   GroupedCase good;
   do {
     good = draw_grouped(dice, kind, kRanks, kScale / 2);
   } while (good.problem.experts < 3 || good.ranks[kCulprit].rows[0] % INT_MAX <= 0);
   std::vector<GroupedCase> after;
   for (int later = 0; later < 4; ++later)
-    after.push_back(draw_grouped(dice, Grouped(later), kRanks, 64));
+    after.push_back(draw_grouped(dice, grouped_kind(later), kRanks, 64));
   const bool closed = mishap.kind == FaultKind::kClosed;
   const auto is_nan = [](float value) { return std::isnan(value); };
 
@@ -298,7 +305,7 @@ void run_fault(const Mishap& mishap, Grouped kind) {
     if (closed) world.group(rank).timeout_ns = kSecond;
     const Values out = world.run(own, rank).out;
     const bool may_finish =
-        kind == Grouped::kDispatch && rank != kCulprit && mishap.kind == FaultKind::kBadRows;
+        kind == Kind::kDispatch && rank != kCulprit && mishap.kind == FaultKind::kBadRows;
     require(std::ranges::all_of(out, is_nan) || (may_finish && out == good.ranks[rank].expected),
             "numbers came out of a fault");
     for (const GroupedCase& later : after) {
@@ -327,8 +334,7 @@ int main(int count, char** arguments) {
   using namespace jax_overlap;
   const std::vector<std::string> words(arguments + 1, arguments + count);
   if (words.at(0) == "fault") {
-    for (Grouped kind : {Grouped::kDispatch, Grouped::kCombine})
-      run_fault(kMishaps.at(words.at(1)), kind);
+    for (Kind kind : {Kind::kDispatch, Kind::kCombine}) run_fault(kMishaps.at(words.at(1)), kind);
   } else {
     run_calls(words[0], std::stoi(words.at(1)), std::stoi(words.at(2)), std::stoi(words.at(3)));
   }

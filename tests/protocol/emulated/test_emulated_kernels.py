@@ -44,7 +44,7 @@ STEPS = [
         "(lane >= plan_.ranks ||",
         "({} || lane >= plan_.ranks ||",
     ),
-    ("free_stage", HOPPER + "loader.cuh", "(!wait_for(block", "(!{} && !wait_for(block"),
+    ("free_stage", HOPPER + "loader.cuh", "(!wait_for(cta", "(!{} && !wait_for(cta"),
     ("short_step", HOPPER + "loader.cuh", "return tile_.count >=", "return {} || tile_.count >="),
 ]
 

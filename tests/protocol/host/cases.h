@@ -15,14 +15,9 @@ namespace jax_overlap {
 
 inline Target hopper(int clusters) { return {&sm90::kCosts, clusters}; }
 
-inline Problem plain_problem(Collective collective, int ranks, int outer, int rows, int n, int k) {
-  Problem problem{.collective = collective,
-                  .ranks = ranks,
-                  .outer = outer,
-                  .rows = rows,
-                  .parts = 1,
-                  .n{n},
-                  .k{k}};
+inline Problem plain_problem(Kind collective, int ranks, int outer, int rows, int n, int k) {
+  Problem problem{
+      .kind = collective, .ranks = ranks, .outer = outer, .rows = rows, .parts = 1, .n{n}, .k{k}};
   problem.set_formats(DType::kBFloat16);
   return problem;
 }
@@ -36,9 +31,8 @@ struct Case {
 inline std::string describe(const Case& c) {
   const Problem& p = c.problem;
   std::ostringstream text;
-  text << name_of(p.collective) << " ranks=" << p.ranks << " outer=" << p.outer
-       << " rows=" << p.rows << " hidden=" << p.hidden << " widens=" << p.widens()
-       << " drops=" << p.drops_gathered;
+  text << name_of(p.kind) << " ranks=" << p.ranks << " outer=" << p.outer << " rows=" << p.rows
+       << " hidden=" << p.hidden << " widens=" << p.widens() << " drops=" << p.drops_gathered;
   for (int i = 0; i < p.parts; ++i) text << " (n=" << p.n[i] << " k=" << p.k[i] << ")";
   text << " clusters=" << c.clusters;
   Tuning::for_each_field(c.tuning,
@@ -64,17 +58,17 @@ class Dice {
   }
 
   // About `most_rows` GEMM rows at most, and `most_width` for each of N and K.
-  Problem problem(Collective collective, int ranks, int most_rows, int most_width) {
+  Problem problem(Kind collective, int ranks, int most_rows, int most_width) {
     Problem p{};
     p.set_formats(DType::kBFloat16);
-    p.collective = collective;
+    p.kind = collective;
     p.ranks = ranks;
-    const bool whole = collective == Collective::kAllReduce;
+    const bool whole = collective == Kind::kAllReduce;
     p.outer = whole ? 1 : one_of({1, 1, 1, 2, 3, between(4, 4 + most_rows / 256)});
     p.rows = extent(128, ceil_div(most_rows, whole ? 1 : int(p.outer) * ranks));
     if (whole && between(0, 3) == 0) p.rows = ceil_div<int>(p.rows, 128 * ranks) * 128 * ranks;
     p.parts = one_of({1, 1, between(2, kMaxParts)});
-    const bool gather = collective == Collective::kAllGather;
+    const bool gather = collective == Kind::kAllGather;
     (gather ? p.k : p.n)[0] = 8 * extent(8, most_width / 8);
     for (int i = 0; i < p.parts; ++i) {
       (gather ? p.n : p.k)[i] = 8 * extent(8, ceil_div(most_width / 8, p.parts));
@@ -84,7 +78,7 @@ class Dice {
       p.k[0] = ceil_div<int>(p.k[0], 256) * 256;
     }
     p.drops_gathered = gather && between(0, 1);
-    if (between(0, 3) == 0) p.partial.dtype = p.out.dtype = DType::kFloat32;
+    if (between(0, 3) == 0) p.out.dtype = DType::kFloat32;
     if (!whole && between(0, 3) == 0) {
       p.hidden = true;
       p.rows *= std::exchange(p.outer, 1);

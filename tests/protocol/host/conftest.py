@@ -13,7 +13,7 @@ def compile_host_test(tmp_path_factory):
     def build(name, *flags):
         program = tmp_path_factory.mktemp("host") / name
         sources = [f"tests/protocol/host/{name}.cc", *ROOT.glob("kernels/common/*.cc")]
-        sources += ROOT.glob("kernels/fused/*.cc")
+        sources += [*ROOT.glob("kernels/fused/*.cc"), "kernels/fused/grouped/plan.cc"]
         command = ["g++", "-std=c++20", "-O1", "-Wall", "-I.", *flags, *sources, "-o", program]
         subprocess.run(command, cwd=ROOT, check=True)
         return program

@@ -105,12 +105,12 @@ class HostCluster {
   }
 
   bool await_peers() {
-    if (within_block(peers_entered_).load(kAcquire)) return true;
+    if (within_cta(peers_entered_).load(kAcquire)) return true;
     if (call_.has_failed()) return false;
     for (int peer = 0; peer < plan_.ranks; ++peer) {
       if (peer != call_.rank && !await_signature(call_, peer)) return false;
     }
-    within_block(peers_entered_).store(1, kRelease);
+    within_cta(peers_entered_).store(1, kRelease);
     return true;
   }
 
@@ -157,7 +157,7 @@ class HostCluster {
     while (!call_.has_failed()) {
       const int ticket = claim(launch_.group->next_tile);
       if (ticket >= plan_.tile_pairs) return;
-      for (int half = 0; half < kClusterBlocks; ++half) {
+      for (int half = 0; half < kClusterCtas; ++half) {
         const Tile tile = tile_at(plan_, call_.rank, ticket, half);
         if (tile.block >= plan_.blocks || !may_store) continue;
         launch_.before_work();
@@ -394,8 +394,10 @@ class HostCluster {
 // Returns when the kernel has ended. In a crowded device the clusters run one after another.
 inline void run_kernel(Launch& launch, int clusters, bool crowded) {
   const Plan& plan = launch.plan;
-  launch.out.assign(u64(plan.output_rows) * output_words(plan), 0);
-  launch.gathered.assign(u64(plan.output_rows) * gathered_words(plan), 0);
+  const bool scatters = plan.kind == Kind::kReduceScatter;
+  const u64 rows = scatters ? plan.owned_rows : plan.total_rows;
+  launch.out.assign(rows * output_words(plan), 0);
+  launch.gathered.assign(rows * gathered_words(plan), 0);
   std::vector<std::jthread> running;
   for (int i = 0; i < clusters; ++i) {
     if (crowded) running.clear();

@@ -27,10 +27,10 @@ constexpr u64 kSecond = 1000000000;
 // The calls cross 2^32, and with it the 15 bits that a signature keeps.
 constexpr u64 kFirstSequence = (u64{1} << 32) - 5;
 
-enum Kind { kGather, kScatter, kTwoStep, kOneHop, kTwoHops, kKinds };
+enum Path { kGather, kScatter, kTwoStep, kOneHop, kTwoHops, kPaths };
 
-Plan random_plan(Dice& dice, Kind kind, int ranks) {
-  const Collective collective = kind < kTwoStep ? Collective(kind) : Collective::kAllReduce;
+Plan random_plan(Dice& dice, Path kind, int ranks) {
+  const Kind collective = kind < kTwoStep ? Kind(kind) : Kind::kAllReduce;
   Tuning tuning = dice.tuning();
   const Route route = kind == kOneHop    ? Route::kOneHop
                       : kind == kTwoHops ? Route::kTwoHops
@@ -59,7 +59,7 @@ Word input_word(int call, int rank, int row, int column) {
 bool is_right(const Launch& launch, int call, int rank) {
   const Plan& plan = launch.plan;
   const int segment = plan.segment.value, words = output_words(plan);
-  const bool scatters = plan.collective == Collective::kReduceScatter;
+  const bool scatters = plan.kind == Kind::kReduceScatter;
   bool right = true;
   for (int local = 0; local < plan.output_rows; ++local) {
     const bool dealt = scatters && !plan.hidden;
@@ -160,7 +160,7 @@ void run_mixed(int ranks, int calls) {
   Dice dice(ranks);
   std::vector<Plan> plans;
   for (int call = 0; call < calls; ++call) {
-    plans.push_back(random_plan(dice, Kind(dice.between(0, kKinds - 1)), ranks));
+    plans.push_back(random_plan(dice, Path(dice.between(0, kPaths - 1)), ranks));
   }
   // Counted, not thrown: the sanitizer reports a stale read only once the late write has come.
   std::vector<int> wrong_calls(ranks);
@@ -187,7 +187,7 @@ void run_mixed(int ranks, int calls) {
 
 // A packet's mark recurs after 2^31 calls. Rank 1 is then late, so old packets are read if any are
 // left.
-void run_marks(Kind kind) {
+void run_marks(Path kind) {
   constexpr int kRanks = 3;
   World world(kRanks);
   Dice dice(kind);
@@ -208,7 +208,7 @@ void run_marks(Kind kind) {
 }
 
 // A good call, one in which rank 1 is at fault, and one more.
-void run_fault(FaultKind fault, Kind kind) {
+void run_fault(FaultKind fault, Path kind) {
   constexpr int kCulprit = 1;
   // Among more ranks, one that waits for a silent peer's sum falls silent itself.
   const int ranks = fault == FaultKind::kSilent ? 2 : 3;
@@ -217,7 +217,7 @@ void run_fault(FaultKind fault, Kind kind) {
   World world(ranks);
   Dice dice(kind);
   const Plan plan = random_plan(dice, kind, ranks);
-  const Plan other = random_plan(dice, Kind((kind + dice.between(0, 4)) % kKinds), ranks);
+  const Plan other = random_plan(dice, Path((kind + dice.between(0, 4)) % kPaths), ranks);
   world.on_every_rank([&](int rank) {
     Launch launch = world.launch(plan, 0, rank);
     run_kernel(launch, kClusters, false);
@@ -286,12 +286,12 @@ int main(int count, char** arguments) {
   if (words.at(0) == "mixed") {
     run_mixed(std::stoi(words.at(1)), std::stoi(words.at(2)));
   } else if (words[0] == "marks") {
-    for (Kind kind : {kOneHop, kTwoHops}) run_marks(kind);
+    for (Path kind : {kOneHop, kTwoHops}) run_marks(kind);
   } else {
     EXPECT(words[0] == "fault");
     std::vector<std::jthread> groups;
-    for (int kind = 0; kind < kKinds; ++kind) {
-      groups.emplace_back(run_fault, kFaults.at(words.at(1)), Kind(kind));
+    for (int kind = 0; kind < kPaths; ++kind) {
+      groups.emplace_back(run_fault, kFaults.at(words.at(1)), Path(kind));
     }
   }
 }

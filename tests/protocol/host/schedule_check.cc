@@ -59,7 +59,7 @@ class Indices {
 template <typename Visit>
 void for_each_strip(const Plan& plan, int rank, Visit visit) {
   for (int ticket = 0; ticket < plan.tile_pairs; ++ticket) {
-    for (int half = 0; half < kClusterBlocks; ++half) {
+    for (int half = 0; half < kClusterCtas; ++half) {
       const Tile tile = tile_at(plan, rank, ticket, half);
       const int end = std::min(tile.strip + tile.strips, plan.strips);
       for (int strip = tile.strip; strip < end && tile.block < plan.blocks; ++strip) {
@@ -70,7 +70,7 @@ void for_each_strip(const Plan& plan, int rank, Visit visit) {
 }
 
 void check_rows(const Problem& problem, const Plan& plan) {
-  const bool whole = problem.collective == Collective::kAllReduce;
+  const bool whole = problem.kind == Kind::kAllReduce;
   EXPECT(plan.total_rows ==
          problem.outer * problem.rows * (whole || problem.hidden ? 1 : problem.ranks));
   EXPECT(plan.dealt_rows >= plan.total_rows);
@@ -97,7 +97,7 @@ void check_rows(const Problem& problem, const Plan& plan) {
 }
 
 void check_columns(const Problem& problem, const Plan& plan) {
-  const bool gather = problem.collective == Collective::kAllGather;
+  const bool gather = problem.kind == Kind::kAllGather;
   int strip = 0, steps = 0;
   const int owners = problem.hidden && !gather ? problem.ranks : 1;
   for (int output = 0; output < problem.outputs(); ++output) {
@@ -112,7 +112,7 @@ void check_columns(const Problem& problem, const Plan& plan) {
     }
   }
   EXPECT(strip == plan.strips);
-  for (; gather && strip < plan.strips + kClusterBlocks * kMaxTileStrips; ++strip) {
+  for (; gather && strip < plan.strips + kClusterCtas * kMaxTileStrips; ++strip) {
     const StripPlace place = locate_strip(plan, strip);
     EXPECT(place.output < plan.outputs && place.column >= problem.n[place.output]);
   }
@@ -271,7 +271,7 @@ Indices check_partials(const Problem& problem, const Plan& plan) {
 // Tiles of a reduction wait for no transfer, and sums only for tiles. So the queues cannot block
 // one another if every spread comes after its sum, and all ranks share one order.
 void check_sums(const Plan& plan, Indices flags) {
-  const bool spreads = plan.collective == Collective::kAllReduce;
+  const bool spreads = plan.kind == Kind::kAllReduce;
   EXPECT(spreads == (plan.transfers > plan.sums));
   EXPECT(plan.piece_rows > 0 && kBlockRows % plan.piece_rows == 0);
   const int pieces = ceil_div(plan.owned_rows, plan.piece_rows);
@@ -343,7 +343,7 @@ bool rotates(const Plan& plan) {
 
 void check_rotation(const Plan& plan, int rank) {
   for (int ticket = 0; ticket < plan.tile_pairs; ++ticket) {
-    for (int half = 0; half < kClusterBlocks; ++half) {
+    for (int half = 0; half < kClusterCtas; ++half) {
       const Tile base = tile_at(plan, 0, ticket, half), tile = tile_at(plan, rank, ticket, half);
       EXPECT(tile.strip == base.strip && tile.strips == base.strips);
       EXPECT((tile.block < plan.blocks) == (base.block < plan.blocks));
@@ -375,7 +375,7 @@ void check_plan(const Case& c) {
     check_tiles(plan, rank);
     check_rotation(plan, rank);
   }
-  if (plan.collective == Collective::kAllGather) {
+  if (plan.kind == Kind::kAllGather) {
     const std::map<int, Transfer> stage_of_flag = check_stages(c.problem, plan);
     for (int rank = 0; rank < plan.ranks; ++rank) {
       check_pulls(plan, rank, stage_of_flag);
@@ -407,7 +407,7 @@ void check(const Case& c) {
   }
 }
 
-Case random_case(Dice& dice, Collective collective) {
+Case random_case(Dice& dice, Kind collective) {
   const int ranks = dice.between(2, kMaxRanks);
   const int most_rows = dice.one_of({600, 4000, 16000}), most_width = dice.one_of({512, 4096});
   const Problem problem = dice.problem(collective, ranks, most_rows, most_width);
@@ -415,8 +415,8 @@ Case random_case(Dice& dice, Collective collective) {
   return {problem, tuning, dice.one_of({1, 2, 8, 16, 57, 66, dice.between(1, 72)})};
 }
 
-void check_shape(Collective collective, int ranks, int rows, int n, int k) {
-  const bool whole = collective == Collective::kAllReduce;
+void check_shape(Kind collective, int ranks, int rows, int n, int k) {
+  const bool whole = collective == Kind::kAllReduce;
   Dice dice(1);
   for (int outer : {1, whole ? 1 : 4}) {
     const int segment = whole ? rows : rows / ranks / outer;
@@ -428,10 +428,9 @@ void check_shape(Collective collective, int ranks, int rows, int n, int k) {
 
 // The most rows that check_limits() accepts, where the flags and counters run out.
 void check_largest() {
-  for (Collective collective :
-       {Collective::kAllGather, Collective::kReduceScatter, Collective::kAllReduce}) {
+  for (Kind collective : {Kind::kAllGather, Kind::kReduceScatter, Kind::kAllReduce}) {
     for (int ranks : {2, 5, 8}) {
-      const bool gather = collective == Collective::kAllGather;
+      const bool gather = collective == Kind::kAllGather;
       const int wide = 32768, n = gather ? 64 : wide, k = gather ? wide : 64;
       Problem problem = plain_problem(collective, ranks, 1, 0, n, k);
       for (int step = 1 << 26; step > 0; step /= 2) {
@@ -448,13 +447,13 @@ void check_signatures() {
   std::map<u64, std::string> seen;
   Dice dice(2);
   for (int i = 0; i < 3000; ++i) {
-    Case c = random_case(dice, Collective(i % 3));
+    Case c = random_case(dice, Kind(i % 3));
     for (int variant = 0; variant < 4; ++variant) {
       c.problem.set_formats(DType(variant % 2), Layout(variant / 2));
       const Tuning tuning = dice.tuning();
       const Plan plan = make_plan(c.problem, tuning, hopper(c.clusters));
       std::string meaning = describe({c.problem, {}, 0}) + std::to_string(variant);
-      if (plan.collective != Collective::kAllGather) {
+      if (plan.kind != Kind::kAllGather) {
         for (int ticket = 0; ticket < plan.transfers; ticket += 1 + plan.transfers / 16) {
           const Transfer t = transfer_at(plan, 0, ticket);
           for (int value : {int(t.kind), t.row, t.column}) meaning += ' ' + std::to_string(value);
@@ -476,9 +475,9 @@ int main(int count, char** arguments) {
   const auto number = [&](int i) { return std::stoi(words.at(i)); };
   if (words.at(0) == "random") {
     Dice dice(number(1));
-    for (int i = 0; i < number(2); ++i) check(random_case(dice, Collective(number(1))));
+    for (int i = 0; i < number(2); ++i) check(random_case(dice, Kind(number(1))));
   } else if (words[0] == "shape") {
-    check_shape(Collective(number(1)), number(2), number(3), number(4), number(5));
+    check_shape(Kind(number(1)), number(2), number(3), number(4), number(5));
   } else if (words[0] == "largest") {
     check_largest();
   } else if (words[0] == "signatures") {

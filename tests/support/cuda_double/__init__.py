@@ -17,7 +17,6 @@ import native_build
 from jax_overlap._base import extension
 from jax_overlap._base.compat import jax_tracing
 from jax_overlap._engines import passes
-from jax_overlap._moe import matmul
 from jax_overlap._op import primitive
 from jax_overlap._peers import machine
 
@@ -43,7 +42,6 @@ def install(cards, first_ordinal=0):
     passes.register = functools.partial(passes.register, "cpu")
     as_on_cuda = mlir.lower_fun(functools.partial(primitive._lower, cuda=True))
     mlir.register_lowering(primitive.collective_matmul_p, as_on_cuda, platform="cpu")
-    mlir.register_lowering(matmul.grouped_matmul_p, mlir.lower_fun(matmul.on_cuda), platform="cpu")
     return native
 
 

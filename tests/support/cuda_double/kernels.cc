@@ -83,9 +83,8 @@ class FusedCall {
 
   void finish(int part, int64_t index, float sum) const {
     const void* bias = io_.epilogue[part].bias;
-    store(
-        p_.out.dtype, io_.out[part], index,
-        sum + (bias != nullptr ? widen(p_.bias.dtype, bias, index % p_.output_columns(part)) : 0));
+    store(p_.out.dtype, io_.out[part], index,
+          sum + (bias != nullptr ? widen(p_.out.dtype, bias, index % p_.output_columns(part)) : 0));
   }
 
   void offer() const {
@@ -102,7 +101,7 @@ class FusedCall {
       for (int part = 0; part < p_.parts; ++part) {
         sum += dot(io_.x[part], part, i / p_.n[0], i % p_.n[0]);
       }
-      store(p_.partial.dtype, workspace, i, sum);
+      store(p_.out.dtype, workspace, i, sum);
     }
   }
 
@@ -135,7 +134,7 @@ class FusedCall {
           p_.scatters() ? (i / shard * p_.ranks + call_.rank) * shard + i % shard : i;
       float sum = 0;
       for (int rank = 0; rank < p_.ranks; ++rank)
-        sum += widen(p_.partial.dtype, call_.workspace[rank], from);
+        sum += widen(p_.out.dtype, call_.workspace[rank], from);
       finish(0, i, sum);
     }
   }
@@ -155,40 +154,35 @@ cudaError_t load_fused(int* clusters) {
   return require_current("load_fused");
 }
 
-cudaError_t start(const auto& problem, const auto& job, cudaStream_t stream,
-                  std::function<void()> kernel) {
+cudaError_t launch_fused(const Launch& call, const AnyPlan& plan, Group* group, int,
+                         cudaStream_t stream) {
+  const Problem& problem = call.problem;
   const std::lock_guard lock(machine().mutex);
   if (machine().settings.architecture != 90) return violation("sm_90a code on another card");
   if (!loaded.contains(current_device())) return violation("a launch had to load its kernel");
-  RETURN_IF_FAILED(require_own_group(job.group, problem.ranks));
+  RETURN_IF_FAILED(require_own_group(group, problem.ranks));
   u64 addresses = 0;
   const auto note = [&](const void* array, u64) { addresses |= u64(array); };
-  for_each_input(problem, job.operands, note);
-  for_each_result(problem, job.operands, note);
+  for_each_input(problem, call.operands, note);
+  for_each_result(problem, call.operands, note);
   RETURN_IF_FAILED(require_aligned("a launch", addresses));
   ++machine().records.launches;
   machine().records.launching_threads.insert(
       std::hash<std::thread::id>()(std::this_thread::get_id()));
-  return enqueue("a launch", stream, std::move(kernel));
-}
-
-cudaError_t launch_fused(const Problem& problem, const Job& job, int, cudaStream_t stream) {
-  return start(problem, job, stream, [=] { FusedCall(problem, job.operands).run(job); });
-}
-
-cudaError_t launch_grouped(const GroupedProblem& problem, const grouped::Job& job, int,
-                           cudaStream_t stream) {
-  constexpr int kClusters = 1;
-  const auto launch = [=] {
-    if (sm90::kEmulatedKernel.launch_grouped(problem, job, kClusters, nullptr) != cudaSuccess) {
+  const auto emulate = [=] {
+    constexpr int kClusters = 1;
+    if (sm90::kEmulatedKernel.launch(call, plan, group, kClusters, nullptr) != cudaSuccess) {
       hopper::fail("the launch failed");
     }
   };
-  return start(problem, job, stream, [=] { hopper::run(job.group->sequence, {launch}); });
+  return enqueue("a launch", stream, [=] {
+    if (is_grouped(problem.kind)) return hopper::run(group->sequence, {emulate});
+    FusedCall(problem, call.operands).run(make_job(call, std::get<Plan>(plan), group));
+  });
 }
 
 }  // namespace
 
-const FusedKernel sm90::kKernel{90, &sm90::kCosts, load_fused, launch_fused, launch_grouped};
+const FusedKernel sm90::kKernel{90, &sm90::kCosts, load_fused, launch_fused};
 
 }  // namespace jax_overlap

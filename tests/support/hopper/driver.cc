@@ -3,7 +3,6 @@
 
 #include <cudaTypedefs.h>
 
-#include "kernels/fused/sm90/arguments.h"
 #include "kernels/launch/device_code.h"
 #include "tests/support/hopper/units.h"
 

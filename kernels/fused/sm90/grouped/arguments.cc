@@ -2,29 +2,27 @@
 
 namespace jax_overlap::sm90 {
 
-cudaError_t make_arguments(const GroupedProblem& problem, const grouped::Job& job,
-                           GroupedArguments& arguments) {
+GroupedArguments make_arguments(const Problem& problem, const grouped::Job& job) {
   static_assert(kStepDepth == kStripColumns, "a weight's box is square, whichever way it lies");
-  if (!can_encode()) return cudaErrorInsufficientDriver;
-  static_cast<grouped::Job&>(arguments) = job;
+  GroupedArguments arguments{{}, job};
   arguments.box_rows = lesser(job.plan.rows, kBlockRows);
-  const u64 rows = problem.rows, n = problem.n, k = problem.k;
-  const bool local = is_local(problem.grouped), flipped = problem.transposed;
-  const bool combines = problem.is(Grouped::kCombine);
-  const void* out = combines ? job.operands.scratch + job.plan.products_at : job.operands.out;
-  bool encoded =
-      encode_windows(arguments.out, out, local ? problem.experts * k : rows, n, kBlockRows);
-  if (combines || problem.is(Grouped::kRowsByTokens)) {
+  const u64 rows = problem.rows, n = problem.n[0], k = problem.k[0];
+  const bool local = is_local(problem.kind), flipped = problem.transposed();
+  const bool combines = problem.is(Kind::kCombine);
+  const void* out = combines ? job.operands.scratch + job.plan.products_at : job.operands.out[0];
+  bool& encoded = arguments.encoded =
+      encode_windows(arguments.out, out, local ? problem.output_rows() : rows, n, kBlockRows);
+  if (combines || problem.is(Kind::kRowsByTokens)) {
     encoded &=
-        encode(arguments.x, job.operands.x, rows, k, local ? kStepDepth : arguments.box_rows, 1);
+        encode(arguments.x, job.operands.x[0], rows, k, local ? kStepDepth : arguments.box_rows, 1);
   }
-  if (problem.is(Grouped::kTokensByRows)) {
-    encoded &= encode(arguments.w, job.operands.w, rows, n, kStepDepth, 1);
+  if (problem.is(Kind::kTokensByRows)) {
+    encoded &= encode(arguments.w, job.operands.w[0], rows, n, kStepDepth, 1);
   } else if (!local) {
-    encoded &= encode(arguments.w, job.operands.w, flipped ? n : k, flipped ? k : n, kStepDepth,
+    encoded &= encode(arguments.w, job.operands.w[0], flipped ? n : k, flipped ? k : n, kStepDepth,
                       problem.experts);
   }
-  return encoded ? cudaSuccess : cudaErrorInvalidValue;
+  return arguments;
 }
 
 }  // namespace jax_overlap::sm90

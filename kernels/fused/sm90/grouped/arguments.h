@@ -1,12 +1,12 @@
-// The grouped kernel's one argument.
+// The one argument of a grouped call's kernel.
 #pragma once
 
 #include "kernels/fused/grouped/plan.h"
-#include "kernels/fused/sm90/arguments.h"
+#include "kernels/fused/sm90/variants.h"
 
 namespace jax_overlap::sm90 {
 
-// Each is a stack of matrices. An operand that is gathered by `rows` has none: the copy engine
+// Each is a stack of matrices. An operand that is gathered by `rows` has none: TMA
 // cannot follow them.
 struct GroupedMaps {
   TensorMap x, w;
@@ -15,9 +15,9 @@ struct GroupedMaps {
 
 struct GroupedArguments : GroupedMaps, grouped::Job {
   int box_rows;  // Of a combine's x. Fewer than a block's where the whole call has fewer.
+  bool encoded;  // The driver took every map.
 };
 
-cudaError_t make_arguments(const GroupedProblem& problem, const grouped::Job& job,
-                           GroupedArguments& arguments);
+GroupedArguments make_arguments(const Problem& problem, const grouped::Job& job);
 
 }  // namespace jax_overlap::sm90

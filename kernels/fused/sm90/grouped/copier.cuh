@@ -1,7 +1,7 @@
-// A warp's copies of scattered rows into a stage, swizzled as the copy engine would.
+// A warp's copies of scattered rows into a stage, swizzled as TMA would.
 #pragma once
 
-#include "kernels/fused/sm90/block.cuh"
+#include "kernels/fused/sm90/cta.cuh"
 
 namespace jax_overlap::sm90 {
 

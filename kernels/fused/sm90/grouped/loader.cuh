@@ -1,46 +1,66 @@
-// The grouped kernel's loaders. They are whole warps, since the copy engine cannot gather: lanes
-// copy the operand that follows `rows`.
+// The loaders of grouped calls. They are whole warps, since TMA cannot gather: lanes copy the
+// operand that follows `rows`.
 #pragma once
 
-#include "kernels/fused/sm90/grouped/block.cuh"
 #include "kernels/fused/sm90/grouped/copier.cuh"
-#include "kernels/fused/sm90/loader.cuh"
+#include "kernels/fused/sm90/grouped/feeder.cuh"
 
 namespace jax_overlap::sm90 {
 
-// One warp could not keep up with dw, whose rows change in every step. There the movers, which have
-// no transfers, copy for the loader.
-template <Grouped kKind>
-inline constexpr int kLoaders = is_local(kKind) ? 1 + kMoverWarps : 1;
+template <typename K>
+class RowLoader {
+  static constexpr Kind kKind = K::kKind;
+  // Every tile is as wide as can be, so the stages have one size.
+  static constexpr int kRowsBytes = kBlockRows * kStepBytes;
+  static constexpr int kStageBytes = kRowsBytes + kMaxTileStrips * kStageStripBytes;
+  static constexpr int kStages = kRingBytes / kStageBytes;
 
-// A stage is full once the engine's bytes have come, and each lane's copies if there are any.
-template <Grouped kKind>
-inline constexpr int kFillers =
-    1 + 32 * (is_local(kKind) ? kMoverWarps : kKind == Grouped::kDispatch);
-
-template <Grouped kKind, bool kTransposed>
-class GroupedLoader {
  public:
-  JO_DEVICE explicit GroupedLoader(const GroupedArguments& arguments)
+  struct Memory {
+    int ready_steps[kTileSlots];  // Grows while a dispatch's tokens arrive.
+    // Of the first rows of the tile that was posted last. All loaders have read them by the time
+    // they ask for the next.
+    u32 tokens[kBlockRows];
+  };
+  using Feeder = RowFeeder<K>;
+  using Feed = Feeder::Feed;
+
+  // One warp could not keep up with dw, whose rows change in every step. There the movers, which
+  // have no transfers, copy for the loader.
+  static constexpr int kWarps = is_local(kKind) ? 1 + kMoverWarps : 1;
+  // A stage is full once TMA's bytes have come, and each lane's copies if there are any.
+  static constexpr int kFillers =
+      1 + 32 * (is_local(kKind) ? kMoverWarps : kKind == Kind::kDispatch);
+  // The steward must read a tile's tokens before it can post it.
+  static constexpr int kAskers = kClusterCtas, kClaimAhead = 16;
+
+  JO_DEVICE explicit RowLoader(const GroupedArguments& arguments)
       : arguments_(arguments), plan_(arguments.plan) {}
+
+  JO_DEVICE static int stage_count(const GroupedArguments&) { return kStages; }
+  JO_DEVICE static void prefetch(const GroupedArguments&, int) {}
+
+  JO_DEVICE static Stages stages_of(const GroupedArguments&, const auto& work, int warp) {
+    const u32 ring = ptx::matrix_position(shared().ring);
+    return {ring + warp / 4 * kRowsBytes / 2 / 16 + work.skipped_rows * (kStepBytes / 16),
+            ring + kRowsBytes / 16, kStageBytes / 16};
+  }
 
   // For the loader's warp, and in dw for the movers' too.
   JO_DEVICE void run(int warp) {
-    for (; await_tile(tiles_) != 0; tiles_.advance(kTileSlots)) {
-      tile_ = grouped_shared().tiles[tiles_.slot];
+    for (;; tiles_.advance(kTileSlots)) {
+      wait_for(shared().tile_posted[tiles_.slot], tiles_.parity);
+      if (!K::Scheduler::read(arguments_, tiles_.slot).exists()) break;
+      tile_ = memory<K>().scheduler.tiles[tiles_.slot];
       if constexpr (is_local(kKind)) {
         if (!(warp == kLoaderWarp ? load_rows() : copy_rows(warp - kFirstMoverWarp))) return;
       } else {
-        if (!(kKind == Grouped::kDispatch ? load_dispatch() : load_combine())) return;
+        if (!(kKind == Kind::kDispatch ? load_dispatch() : load_combine())) return;
       }
       __syncwarp();
       release_tile_if(ptx::lane() == 0, tiles_);
     }
-    // The other block's math warps signal these barriers, so this block must outlast them.
-#pragma unroll 1
-    for (int i = 0; i < kGroupedStages; ++i, ring_.advance(kGroupedStages)) {
-      wait_for(shared().stage_consumed[ring_.slot], ring_.parity ^ 1);
-    }
+    await_empty_ring(ring_, kStages);
   }
 
  private:
@@ -49,14 +69,14 @@ class GroupedLoader {
   // lagged could miss a whole phase.
   template <typename Fill>
   JO_DEVICE bool take_step(int step, Fill fill) {
-    Shared& block = shared();
-    if (!wait_for(block.stage_consumed[ring_.slot], ring_.parity ^ 1)) return false;
-    fill(ptx::shared_address(block.ring) + ring_.slot * kGroupedStageBytes,
-         address_of(block.stage_loaded[ring_.slot]));
+    Shared& cta = shared();
+    if (!wait_for(cta.stage_consumed[ring_.slot], ring_.parity ^ 1)) return false;
+    fill(ptx::shared_address(cta.ring) + ring_.slot * kStageBytes,
+         address_of(cta.stage_loaded[ring_.slot]));
     __syncwarp();
-    ptx::arrive_in_cluster_if(step == claim_step(tile_) && ptx::lane() == 0,
-                              ptx::in_block(address_of(block.tile_wanted), 0));
-    ring_.advance(kGroupedStages);
+    ptx::arrive_in_cluster_if(step == claim_step<K>(tile_.steps) && ptx::lane() == 0,
+                              ptx::in_cta(address_of(cta.tile_wanted), 0));
+    ring_.advance(kStages);
     return true;
   }
 
@@ -76,13 +96,14 @@ class GroupedLoader {
     const auto load = [&]<bool kToBoth>(int strip) {
       const int column =
           first + (first + strip * kStripColumns < width ? strip * kStripColumns : 0);
-      ptx::load_box_of<kToBoth>(to + strip * kStageStripBytes, &map, kTransposed ? depth : column,
-                                kTransposed ? column : depth, matrix, loaded);
+      ptx::load_box_of<kToBoth>(to + strip * kStageStripBytes, &map,
+                                K::kTransposed ? depth : column, K::kTransposed ? column : depth,
+                                matrix, loaded);
     };
     if (tile_.paired) {
 #pragma unroll
-      for (int i = 0; i < kStrips; i += kClusterBlocks) {
-        load.template operator()<true>(i + ptx::block_in_cluster());
+      for (int i = 0; i < kStrips; i += kClusterCtas) {
+        load.template operator()<true>(i + ptx::cta_in_cluster());
       }
     } else {
 #pragma unroll
@@ -93,7 +114,7 @@ class GroupedLoader {
   // By one lane.
   JO_DEVICE void load_weight(int step, u32 stage, u32 loaded, u32 other_bytes) const {
     ptx::arrive_expecting(loaded, kMaxTileStrips * kStageStripBytes + other_bytes);
-    load_strips<kMaxTileStrips>(stage + kGroupedRowsBytes, arguments_.w, tile_.column, plan_.n,
+    load_strips<kMaxTileStrips>(stage + kRowsBytes, arguments_.w, tile_.column, plan_.n,
                                 step * kStepDepth, tile_.expert, loaded);
   }
 
@@ -116,12 +137,12 @@ class GroupedLoader {
     u32 tokens[kBlockRows / 32];
 #pragma unroll
     for (int i = 0; i < kBlockRows / 32; ++i) {
-      tokens[i] = grouped_shared().tokens[32 * i + ptx::lane()];
+      tokens[i] = memory<K>().loader.tokens[32 * i + ptx::lane()];
     }
     int ready = 0;
     const auto take_steps = [&](int first) {
       if (first == ready) {
-        ready = await_step<true>(grouped_shared().ready_steps[tiles_.slot], first);
+        ready = await_step<true>(memory<K>().loader.ready_steps[tiles_.slot], first);
         if (ready == first) return false;
       }
       gathered.aim(tokens, first);
@@ -141,13 +162,13 @@ class GroupedLoader {
   }
 
   // In dw the steps go down an expert's rows. One operand is gathered, and the other dense.
-  static constexpr bool kGathersX = kKind == Grouped::kTokensByRows;
+  static constexpr bool kGathersX = kKind == Kind::kTokensByRows;
   static constexpr int kXStrips = kBlockRows / kStripColumns;
 
   template <bool kOfX>
   struct Side {
     static constexpr int kStrips = kOfX ? kXStrips : kMaxTileStrips;
-    static constexpr int kPlace = kOfX ? 0 : kGroupedRowsBytes;
+    static constexpr int kPlace = kOfX ? 0 : kRowsBytes;
 
     const void* matrix;
     int column, width;
@@ -159,11 +180,11 @@ class GroupedLoader {
 
   template <bool kOfX>
   JO_DEVICE Side<kOfX> side() const {
-    if (kOfX) return {arguments_.operands.x, tile_.x_column, plan_.k};
-    return {arguments_.operands.w, tile_.column, plan_.n};
+    if (kOfX) return {arguments_.operands.x[0], tile_.x_column, plan_.k};
+    return {arguments_.operands.w[0], tile_.column, plan_.n};
   }
 
-  // A short last step is copied on both sides: the engine would bring other rows, and zero times
+  // A short last step is copied on both sides: TMA would bring other rows, and zero times
   // their NaN is NaN.
   JO_DEVICE bool is_whole(int step) const { return tile_.count >= (step + 1) * kStepDepth; }
 
@@ -187,8 +208,8 @@ class GroupedLoader {
     static_assert(32 * kMoverWarps == kStepDepth);
     const int first_row = 32 * mover, own_row = first_row + ptx::lane();
     auto gathered = side<kGathersX>().copier(first_row);
-    u32 now = grouped_shared().tokens[own_row],
-        next = grouped_shared().tokens[kStepDepth + own_row];
+    u32 now = memory<K>().loader.tokens[own_row],
+        next = memory<K>().loader.tokens[kStepDepth + own_row];
     return each_step([&](int step) {
       gathered.aim({now});
       now = in_range(plan_, next);

@@ -11,7 +11,7 @@ namespace jax_overlap::ptx {
 using hopper::PhaseBarrier, hopper::self, hopper::shared_at;
 
 inline std::byte* shared_memory() { return self().block->shared; }
-inline int block_in_cluster() { return blockIdx.x % 2; }
+inline int cta_in_cluster() { return blockIdx.x % 2; }
 
 // elect.sync waits for the whole warp.
 inline bool elected(const Place& place = Place::current()) {
@@ -19,12 +19,12 @@ inline bool elected(const Place& place = Place::current()) {
   return lane() == 0;
 }
 
-inline u32 in_block(u32 address, int block) {
+inline u32 in_cta(u32 address, int block) {
   return address % (1 << hopper::kBlockShift) | block << hopper::kBlockShift;
 }
 
 inline u32 shared_address(const void* pointer) {
-  return in_block(static_cast<const std::byte*>(pointer) - shared_memory(), block_in_cluster());
+  return in_cta(static_cast<const std::byte*>(pointer) - shared_memory(), cta_in_cluster());
 }
 
 inline void cluster_arrive() {
@@ -44,8 +44,8 @@ void shrink_registers() {}
 inline void publish_barriers() {}
 inline void prefetch_map(const void*) {}
 inline void prefetch_bytes(const void*, u32) {}
-inline void fence_engine_shared() {}
-inline void fence_engine_global() {}
+inline void fence_tma_shared() {}
+inline void fence_tma_global() {}
 inline void commit_stores() {}
 inline void mma_begin() {}
 inline void settle(auto&) {}
@@ -87,9 +87,9 @@ inline bool wait_for_phase(u32 address, u32 parity, u32) {
 template <bool kToBoth>
 void load_to(u32 to, const void* map, u32 dimensions, hopper::Corner corner, u32 barrier) {
   for (int block : {0, 1}) {
-    if (!kToBoth && block != block_in_cluster()) continue;
-    hopper::load_box(in_block(to, block), *static_cast<const hopper::TensorMap*>(map), dimensions,
-                     corner, in_block(barrier, block));
+    if (!kToBoth && block != cta_in_cluster()) continue;
+    hopper::load_box(in_cta(to, block), *static_cast<const hopper::TensorMap*>(map), dimensions,
+                     corner, in_cta(barrier, block));
   }
 }
 

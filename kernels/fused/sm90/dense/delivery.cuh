@@ -1,15 +1,16 @@
-// How a math warp's finished sums leave its registers: through the outbox, or as packets.
+// How a consumer's finished sums leave its registers: through the outbox, or as packets.
 #pragma once
 
+#include "kernels/fused/sm90/dense/arguments.h"
 #include "kernels/fused/sm90/outbox.cuh"
 
 namespace jax_overlap::sm90 {
 
 // With `kHolds`, which takes registers to spare, a tile's last round waits for hand_over_held().
 template <DType kOut, bool kHolds>
-class Delivery {
+class DenseDelivery {
  public:
-  JO_DEVICE Delivery(const Arguments& arguments, int warp)
+  JO_DEVICE DenseDelivery(const DenseArguments& arguments, int warp)
       : arguments_(arguments), warp_(warp), outbox_(warp) {}
 
   template <int kSums>
@@ -82,7 +83,7 @@ class Delivery {
     }
   }
 
-  const Arguments& arguments_;
+  const DenseArguments& arguments_;
   const int warp_;
   Outbox<kOut> outbox_;
 };

@@ -1,4 +1,4 @@
-#include "kernels/fused/sm90/arguments.h"
+#include "kernels/fused/sm90/dense/arguments.h"
 
 #include <algorithm>
 
@@ -18,9 +18,8 @@ Corner corner_of(const Problem& problem, const Plan& plan) {
 
 }  // namespace
 
-cudaError_t make_arguments(const Problem& problem, const Job& job, Arguments& arguments) {
-  if (!can_encode()) return cudaErrorInsufficientDriver;
-  static_cast<Job&>(arguments) = job;
+DenseArguments make_arguments(const Problem& problem, const Job& job) {
+  DenseArguments arguments{{}, job};
   const Plan& plan = job.plan;
   const Operands& operands = job.operands;
   const int box_rows = arguments.box_rows = std::min(plan.total_rows, kBlockRows);
@@ -33,7 +32,7 @@ cudaError_t make_arguments(const Problem& problem, const Job& job, Arguments& ar
 
   const bool gather = problem.gathers();
   const auto depth = [&](u64 k) { return k * problem.x.bytes() / kOperandBytes; };
-  bool encoded = true;
+  bool& encoded = arguments.encoded = true;
   if (gather) {
     encoded &=
         encode(arguments.x[0], operands.gathered, plan.total_rows, depth(problem.k[0]), box_rows);
@@ -48,7 +47,7 @@ cudaError_t make_arguments(const Problem& problem, const Job& job, Arguments& ar
                                kBlockRows)
                       : encode(arguments.x[i], operands.x[i], plan.total_rows, k, box_rows);
   }
-  return encoded ? cudaSuccess : cudaErrorInvalidValue;
+  return arguments;
 }
 
 }  // namespace jax_overlap::sm90

@@ -1,15 +1,16 @@
-// How a math warp applies the scales of FP8 operands: those in blocks to each step's sums, and the
+// How a consumer applies the scales of FP8 operands: those in blocks to each step's sums, and the
 // others to the tile's. No branch here may differ between lanes.
 #pragma once
 
-#include "kernels/fused/sm90/delivery.cuh"
+#include "kernels/fused/sm90/dense/arguments.h"
+#include "kernels/fused/sm90/outbox.cuh"
 
 namespace jax_overlap::sm90 {
 
 // Where the scales of a warp's rows lie. They are there once the tile's first step has been loaded.
 class WarpRows {
  public:
-  JO_DEVICE WarpRows(const Arguments& arguments, const Tile& tile, int warp) {
+  JO_DEVICE WarpRows(const DenseArguments& arguments, const Tile& tile, int warp) {
     const Plan& plan = arguments.plan;
     const int start = plan.splits > 1 ? 0 : block_start(plan, tile.block);
     const bool own = plan.gathers() && tile.block < plan.blocks &&
@@ -36,7 +37,7 @@ struct StripScales {
   const float* scales;
   int n, column;
 
-  JO_DEVICE StripScales(const Arguments& arguments, int strip) {
+  JO_DEVICE StripScales(const DenseArguments& arguments, int strip) {
     const Plan& plan = arguments.plan;
     const StripPlace place = locate_strip(plan, strip);
     scales = arguments.operands.w_scale[place.output];
@@ -49,12 +50,20 @@ struct StripScales {
   }
 };
 
-// Scales for a whole operand, a row or a column. Each lane loads two columns of each strip.
-template <int kStrips>
-class TileScales {
+// The epilogue's step for the scales of a whole operand, a row or a column.
+template <typename K>
+class Scales {
  public:
-  JO_DEVICE TileScales(const Arguments& arguments, const Tile& tile, int warp)
-      : by_column_(arguments.plan.w_scaling == Scaling::kRow) {
+  struct Memory {
+    // Scales in blocks, of this step and the next: a consumer's rows, then its tile's strips.
+    alignas(16) float step_scales[kConsumerWarps][2][kWarpRows + kMaxTileStrips];
+  };
+  static constexpr bool kLoadsLate = true;
+
+  // Each lane loads two columns of each strip.
+  template <int kStrips>
+  JO_DEVICE void load(const DenseArguments& arguments, const Tile& tile, int warp) {
+    if (!K::kFp8) return;
     const Plan& plan = arguments.plan;
     const WarpRows rows(arguments, tile, warp);
     const int lane = ptx::lane_now();
@@ -73,12 +82,10 @@ class TileScales {
     }
   }
 
-  JO_DEVICE static bool applies(Scaling scaling) {
-    return scaling == Scaling::kTensor || scaling == Scaling::kRow;
-  }
-
-  JO_DEVICE void apply(float (&sums)[kStrips * kStripSums]) const {
-    if (by_column_) {
+  template <int kSums>
+  JO_DEVICE void apply(const Job& job, float (&sums)[kSums]) const {
+    if (!K::kFp8 || !(applies(job.plan.x_scaling) || applies(job.plan.w_scaling))) return;
+    if (job.plan.w_scaling == Scaling::kRow) {
       multiply(sums, [](float scale, int eighth) {
         return __shfl_sync(ptx::kAllLanes, scale, eighth * 4 + ptx::lane() % 4);
       });
@@ -88,10 +95,14 @@ class TileScales {
   }
 
  private:
-  template <typename Spread>
-  JO_DEVICE void multiply(float (&sums)[kStrips * kStripSums], Spread spread) const {
+  JO_DEVICE static bool applies(Scaling scaling) {
+    return scaling == Scaling::kTensor || scaling == Scaling::kRow;
+  }
+
+  template <int kSums, typename Spread>
+  JO_DEVICE void multiply(float (&sums)[kSums], Spread spread) const {
 #pragma unroll
-    for (int eighth = 0; eighth < 8 * kStrips; ++eighth) {
+    for (int eighth = 0; eighth < kSums / 4; ++eighth) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const float column = spread(columns_[eighth / 8][i], eighth % 8);
@@ -101,18 +112,18 @@ class TileScales {
     }
   }
 
-  const bool by_column_;
-  float rows_[2], columns_[kStrips][2];
+  float rows_[2], columns_[kMaxTileStrips][2];
 };
 
 // Scales in blocks, copied a step ahead into shared memory: the sums leave no registers for them.
 // The first lanes follow the warp's rows, in the pairs that a thread holds, and the next the
 // strips.
+template <typename K>
 class StepScales {
  public:
   static_assert(kScaleLead == 1);
 
-  JO_DEVICE StepScales(const Arguments& arguments, const Tile& tile, int warp) {
+  JO_DEVICE StepScales(const DenseArguments& arguments, const Tile& tile, int warp) {
     const Plan& plan = arguments.plan;
     const int lane = ptx::lane_now(), depth = first_step(plan, tile);
     const bool of_x = lane < kWarpRows;
@@ -125,9 +136,9 @@ class StepScales {
     pitch_ = !blocks || lane >= kCount ? 0 : of_x ? rows.pitch() : scale_blocks(strip.n);
     __syncwarp();
     // An operand without blocks keeps these.
-    for (auto& scales : shared().step_scales[warp]) scales[min(lane, kCount - 1)] = 1;
+    for (auto& scales : memory<K>().epilogue.step_scales[warp]) scales[min(lane, kCount - 1)] = 1;
     __syncwarp();
-    current_ = ptx::from_lane_0(ptx::shared_address(shared().step_scales[warp][0]));
+    current_ = ptx::from_lane_0(ptx::shared_address(memory<K>().epilogue.step_scales[warp][0]));
     next_ = current_ + kCount * sizeof(float);
     copy_next(true);
   }

@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_overlap._base import varying
-from jax_overlap._op.primitive import loop_over_batch
+from jax_overlap._base.batching import loop_over_batch
 
 _OVER_ROWS = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
 

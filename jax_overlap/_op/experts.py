@@ -1,4 +1,4 @@
-"""The two public ops: their arguments, and each as the other's dx."""
+"""The two ops of a mixture of experts: their arguments, and each as the other's dx."""
 
 from __future__ import annotations
 
@@ -13,11 +13,13 @@ from jax.typing import ArrayLike
 
 from jax_overlap._base import varying
 from jax_overlap._base.axes import describe_axes
+from jax_overlap._base.compat import jax_tracing
+from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import choice
-from jax_overlap._engines.grouped import GroupedProblem, Kind
-from jax_overlap._moe import matmul
-from jax_overlap._moe.routing import Routing
-from jax_overlap._op import checkpoint, explain
+from jax_overlap._engines.kinds import COMBINE, DISPATCH, ROWS_BY_TOKENS, TOKENS_BY_ROWS, Kind
+from jax_overlap._engines.problem import Problem
+from jax_overlap._engines.routing import Routing, expression, gated
+from jax_overlap._op import checkpoint, dispatch, explain, primitive
 from jax_overlap._op.arguments import as_array, as_integer, resolve_axes
 
 _Routing = tuple[jax.Array, jax.Array]
@@ -133,20 +135,37 @@ class _Form:
     def run(
         self, kind: Kind, x: jax.Array, w: jax.Array, routing: _Routing, *gates: jax.Array
     ) -> list[jax.Array]:
-        rows, experts = (each.shape[0] for each in routing)
-        transposed = self.transposed and w.ndim == 3
-        n, k = w.shape[-2 if transposed else -1], x.shape[1]
-        sizes = self.ranks, self.tokens, rows, experts, n, k
-        problem = GroupedProblem(kind, x.dtype.name, transposed, *sizes)
-        return matmul.run(problem, self.axes, self.engine, x, w, *routing, *gates)
+        operands: dict[str, Sequence[jax.Array]]
+        operands = {"x": [x], "w": [w], "rows": routing[:1], "sizes": routing[1:], "gates": gates}
+        transposed = self.transposed and not kind.local
+        problem = Problem.of(kind, self.ranks, operands, transposed=transposed, tokens=self.tokens)
+        sizes = problem.tokens, problem.rows, problem.experts, *problem.n, *problem.k
+        group = dispatch.find_group(self.axes)
+        if self.ranks == 1 or 0 in sizes:
+            chosen = choice.Choice.fallback("there is nothing to exchange")
+        else:
+            fixed = all(isinstance(size, int) for size in sizes)
+            chosen = choice.choose(self.engine, problem if fixed else dispatch.SYMBOLIC, group)
+        if chosen.on_peers:
+            assert isinstance(group, GroupInfo)
+            spec = primitive.Spec(
+                problem, self.axes, group, self.engine, note=explain.current_note()
+            )
+            operands |= {name: [*map(_as_int32, operands[name])] for name in ("rows", "sizes")}
+            return primitive.bind(spec, operands)
+        if jax_tracing.traces_for_gpu():
+            chosen.warn_if_mendable(grouped=True)
+        first, *rest = expression(problem, self.axes, operands)
+        found = explain.Explanation.of(problem, self.axes, chosen, explain.current_note())
+        return [first if kind.local else explain.mark(first, found), *rest]
 
     def weight_gradient(
         self, by_token: jax.Array, by_row: jax.Array, routing: _Routing, tokens_enter: bool
     ) -> jax.Array:
         """Of a matmul whose input is the tokens and whose result is the rows, or the reverse."""
         if tokens_enter != self.transposed:
-            return self.run("tokens_by_rows", by_token, by_row, routing)[0]
-        return self.run("rows_by_tokens", by_row, by_token, routing)[0]
+            return self.run(TOKENS_BY_ROWS, by_token, by_row, routing)[0]
+        return self.run(ROWS_BY_TOKENS, by_row, by_token, routing)[0]
 
 
 def _operands(name: str, x: Any, w: Any) -> tuple[jax.Array, jax.Array]:
@@ -177,6 +196,11 @@ def _routing(rows: Any, group_sizes: Any, experts: int) -> _Routing:
     return found["rows"], found["group_sizes"]
 
 
+def _as_int32(values: jax.Array) -> jax.Array:
+    """No int64 wraps round into range."""
+    return values if values.dtype == jnp.int32 else values.clip(-1, 2**31 - 1).astype(jnp.int32)
+
+
 def _sum_dtype(x: jax.Array) -> Any:
     return jnp.float64 if x.dtype == jnp.float64 else jnp.float32
 
@@ -190,7 +214,7 @@ def _dispatch_forward(
     form: _Form, x: jax.Array, w: jax.Array, routing: _Routing
 ) -> tuple[jax.Array, Any]:
     # Its rows are not kept, since they hold each token once for each of its experts.
-    y, gathered = form.run("dispatch", x, w, routing)
+    y, gathered = form.run(DISPATCH, x, w, routing)
     return y, (checkpoint.saveable(gathered), w, routing)
 
 
@@ -206,7 +230,7 @@ def _dispatch_backward(form: _Form, saved: Any, dy: jax.Array) -> tuple[Any, ...
 def _combine(
     form: _Form, h: jax.Array, w: jax.Array, gates: jax.Array, routing: _Routing
 ) -> jax.Array:
-    return form.run("combine", h, w, routing, gates)[0]
+    return form.run(COMBINE, h, w, routing, gates)[0]
 
 
 def _combine_forward(form: _Form, *operands: Any) -> tuple[jax.Array, Any]:
@@ -218,11 +242,11 @@ def _combine_backward(form: _Form, saved: Any, dy: jax.Array) -> tuple[Any, ...]
     checked = Routing.checked(routing[0], routing[1], form.ranks * form.tokens)
     h, gates = map(checked.without_padding, (h, gates))
     with explain.note("a derivative"):
-        ungated, gathered = form.flipped.run("dispatch", dy, w, routing)
-        gated = matmul.scale(gates, h).astype(h.dtype)
-        dw = form.weight_gradient(gathered, gated, routing, tokens_enter=False)
+        ungated, gathered = form.flipped.run(DISPATCH, dy, w, routing)
+        by_row = gated(gates, h).astype(h.dtype)
+        dw = form.weight_gradient(gathered, by_row, routing, tokens_enter=False)
     dgates = (h.astype(gates.dtype) * ungated.astype(gates.dtype)).sum(1)
-    return matmul.scale(gates, ungated).astype(h.dtype), dw, dgates, None
+    return gated(gates, ungated).astype(h.dtype), dw, dgates, None
 
 
 _dispatch.defvjp(_dispatch_forward, _dispatch_backward)

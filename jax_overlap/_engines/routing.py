@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_overlap._moe import ragged
+from jax_overlap._engines import ragged
+from jax_overlap._engines.kinds import DISPATCH, TOKENS_BY_ROWS
+from jax_overlap._engines.problem import Problem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,3 +61,25 @@ class Routing:
 
     def _spoiled(self, result: jax.Array) -> jax.Array:
         return jnp.where(self.bad, jnp.nan, result)
+
+
+def gated(gates: jax.Array, rows: jax.Array) -> jax.Array:
+    return gates[:, None] * rows.astype(gates.dtype)
+
+
+def expression(
+    problem: Problem, axes: tuple[Any, ...], operands: Mapping[str, Sequence[jax.Array]]
+) -> list[jax.Array]:
+    """A grouped call's results, before its epilogue."""
+    x, w, rows, sizes = (operands[name][0] for name in ("x", "w", "rows", "sizes"))
+    routing = Routing.checked(rows, sizes, problem.exchanged_rows)
+    if problem.kind == TOKENS_BY_ROWS:
+        return [routing.outer_products(routing.take(x), w)]
+    if problem.kind.local:
+        return [routing.outer_products(x, routing.take(w))]
+    w = w.mT if problem.transposed else w
+    if problem.kind == DISPATCH:
+        gathered = lax.all_gather(x, axes, tiled=True)
+        return [routing.multiply(routing.take(gathered), w), gathered]
+    partial = routing.add(gated(operands["gates"][0], routing.multiply(x, w)))
+    return [lax.psum_scatter(partial.astype(x.dtype), axes, tiled=True)]

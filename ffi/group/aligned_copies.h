@@ -1,19 +1,17 @@
 // Aligned memory for those arrays of a call that XLA passes at an odd offset.
 #pragma once
 
-#include "kernels/common/grouped.h"
 #include "kernels/common/launch.h"
 
 namespace jax_overlap {
 
 // One call of a group runs at a time, so all share it. It only grows, and is never freed: a CUDA
 // graph keeps its address.
-class StandIns {
+class AlignedCopies {
  public:
-  // Points `launch` at stand-ins, and lists the copies. It may be called during a capture.
+  // Points `launch` at aligned memory, and lists the copies. It may be called during a capture.
   // `seconds` bounds the wait for new memory.
-  template <typename AnyLaunch>
-  void realign(AnyLaunch& launch, int device, double seconds);
+  void realign(Launch& launch, int device, double seconds);
 
  private:
   std::byte* memory_ = nullptr;

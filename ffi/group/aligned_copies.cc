@@ -1,4 +1,4 @@
-#include "ffi/group/stand_ins.h"
+#include "ffi/group/aligned_copies.h"
 
 #include <algorithm>
 #include <stdexcept>
@@ -45,8 +45,7 @@ std::byte* allocate(u64 bytes, int device, double seconds) {
 
 }  // namespace
 
-template <typename AnyLaunch>
-void StandIns::realign(AnyLaunch& launch, int device, double seconds) {
+void AlignedCopies::realign(Launch& launch, int device, double seconds) {
   u64 needed = 0;
   const auto count = [&](const void* array, u64 bytes) { needed += room_for(array, bytes); };
   for_each_input(launch.problem, launch.operands, count);
@@ -75,8 +74,5 @@ void StandIns::realign(AnyLaunch& launch, int device, double seconds) {
     }
   });
 }
-
-template void StandIns::realign(Launch&, int, double);
-template void StandIns::realign(GroupedLaunch&, int, double);
 
 }  // namespace jax_overlap

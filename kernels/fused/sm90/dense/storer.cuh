@@ -1,13 +1,13 @@
 // Sends finished tiles from the outbox to memory, and flags a reduction's readers.
-// Waiting for stores and fencing at system scope take microseconds, so no math warp does either.
 #pragma once
 
-#include "kernels/fused/sm90/block.cuh"
+#include "kernels/fused/sm90/dense/arguments.h"
+#include "kernels/fused/sm90/outbox.cuh"
 
 namespace jax_overlap::sm90 {
 
 // One panel of a tile, from the outbox.
-JO_DEVICE void store_panel(const Arguments& arguments, int row_block, int panel, u32 from) {
+JO_DEVICE void store_panel(const DenseArguments& arguments, int row_block, int panel, u32 from) {
   const Plan& plan = arguments.plan;
   const int row = block_start(plan, row_block), strip = panel >> plan.wide;
   if (row >= plan.total_rows || strip >= plan.strips || ptx::lane() != 0) return;
@@ -42,7 +42,7 @@ JO_DEVICE void flag_partial_tile(const Plan& plan, const Tile& tile, int row) {
   ChunkShare share = row >= 0 ? share_from(plan, row) : ChunkShare{};
   // The bulk stores have completed, not only been read, before the flags that readers acquire.
   ptx::wait_stores_done();
-  ptx::fence_engine_global();
+  ptx::fence_tma_global();
   shared().exchange.link.await_remote_stores();
   __syncwarp();
   release_data();
@@ -66,33 +66,43 @@ JO_DEVICE void flag_partial_tile(const Plan& plan, const Tile& tile, int row) {
   shared().exchange.link.note_remote_stores();
 }
 
-// Tiles that may not be stored are still drained, so that the math warps run to the end.
-JO_DEVICE void store_tile(const Arguments& arguments, const Tile& tile, bool may_store,
-                          u32& parity) {
-  const Plan& plan = arguments.plan;
-  Shared& block = shared();
-  const bool reduces = !plan.gathers();
-  const int share_row = reduces && plan.deals_rows
-                            ? skip_shares(plan, tile.block, block_start(plan, tile.block),
-                                          ptx::lane() / kMaxTileStrips)
-                            : -1;
-  __syncwarp();
-  const int panels = tile.strips << plan.wide;
-  for (int first = 0; first < panels; first += kOutboxPanels, parity ^= 1) {
-    wait_for(block.outbox_filled, parity);
-    delay_tile(arguments.instruments, tile);
-    may_store = __all_sync(ptx::kAllLanes, may_store && !stalled());
-    for (int i = 0; may_store && i < min(kOutboxPanels, panels - first); ++i) {
-      store_panel(arguments, tile.block, (tile.strip << plan.wide) + first + i,
-                  ptx::shared_address(block.outbox[i]));
+class DenseStorer {
+ public:
+  JO_DEVICE explicit DenseStorer(const DenseArguments& arguments) : arguments_(arguments) {}
+
+  // Before the first tile, `tile` is none. Tiles that may not be stored are still drained, so that
+  // the consumers run to the end.
+  JO_DEVICE void store(const Tile& tile) {
+    const Plan& plan = arguments_.plan;
+    const bool reduces = !plan.gathers();
+    if (plan.pushes()) return;  // The consumers send the tiles, to inboxes that alternate.
+    if (!tile.exists()) {
+      // The workspace is free once every rank has left the last call.
+      if (reduces) may_store_ = await_peers(shared().exchange);
+      return;
     }
-    ptx::commit_stores();
-    ptx::wait_stores_read();
+    const int share_row = reduces && plan.deals_rows
+                              ? skip_shares(plan, tile.block, block_start(plan, tile.block),
+                                            ptx::lane() / kMaxTileStrips)
+                              : -1;
     __syncwarp();
-    ptx::arrive_if(ptx::lane() == 0, address_of(block.outbox_drained));
+    const int panels = tile.strips << plan.wide;
+    drain_outbox(panels, parity_, [&](int first) {
+      delay_tile(arguments_.instruments, tile);
+      may_store_ = __all_sync(ptx::kAllLanes, may_store_ && !stalled());
+      for (int i = 0; may_store_ && i < min(kOutboxPanels, panels - first); ++i) {
+        store_panel(arguments_, tile.block, (tile.strip << plan.wide) + first + i,
+                    ptx::shared_address(shared().outbox[i]));
+      }
+    });
+    if (reduces && may_store_ && tile.block < plan.blocks) flag_partial_tile(plan, tile, share_row);
+    __syncwarp();
   }
-  if (reduces && may_store && tile.block < plan.blocks) flag_partial_tile(plan, tile, share_row);
-  __syncwarp();
-}
+
+ private:
+  const DenseArguments& arguments_;
+  bool may_store_ = !warp_has_failed(shared().exchange.call);
+  u32 parity_ = 0;
+};
 
 }  // namespace jax_overlap::sm90

@@ -1,0 +1,56 @@
+"""What each kind of call implies. `Kind` in kernels/common/problem.h is its twin."""
+
+from __future__ import annotations
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    name: str
+    gathers: bool = False
+    """Its weights share one x, and each has a result. Otherwise (x, w) pairs sum to one result."""
+    scatters: bool = False
+    transpose: str | None = None
+    """The kind of the call that gives dx, or None where that matmul is local."""
+    grouped: bool = False
+
+    @property
+    def local(self) -> bool:
+        """The gradient of grouped weights, which involves no peer."""
+        return self.grouped and not self.moves_rows
+
+    @property
+    def collective(self) -> str | None:
+        if self.moves_rows:
+            return "all_gather" if self.gathers else "reduce_scatter"
+        return None if self.grouped else self.name
+
+    @property
+    def moves_rows(self) -> bool:
+        """Whether each rank holds its own rows on one side of the matmul."""
+        return self.gathers or self.scatters
+
+    def outputs(self, parts: int) -> int:
+        return parts if self.gathers else min(parts, 1)
+
+    def shards(self, ranks: int) -> int:
+        """Into how many the matmul's rows are cut."""
+        return ranks if self.moves_rows and not self.grouped else 1
+
+    def link_bytes(self, exchanged_bytes: int, ranks: int) -> int:
+        """The least that a rank receives, of the gathered x or the unreduced result."""
+        passes = 1 if self.moves_rows else 0 if self.local else 2
+        return passes * (ranks - 1) * exchanged_bytes // ranks
+
+
+ALL_GATHER = Kind("all_gather", gathers=True, transpose="reduce_scatter")
+REDUCE_SCATTER = Kind("reduce_scatter", scatters=True, transpose="all_gather")
+ALL_REDUCE = Kind("all_reduce")
+COLLECTIVES = {kind.name: kind for kind in (ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE)}
+
+DISPATCH = Kind("dispatch", gathers=True, transpose="combine", grouped=True)
+COMBINE = Kind("combine", scatters=True, transpose="dispatch", grouped=True)
+TOKENS_BY_ROWS = Kind("tokens_by_rows", grouped=True)
+ROWS_BY_TOKENS = Kind("rows_by_tokens", grouped=True)
+KINDS = COLLECTIVES | {k.name: k for k in (DISPATCH, COMBINE, TOKENS_BY_ROWS, ROWS_BY_TOKENS)}

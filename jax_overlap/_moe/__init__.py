@@ -1,1 +1,0 @@
-"""Grouped matmuls for a mixture of experts, with their dispatch and combine."""

@@ -1,0 +1,58 @@
+// The sizes of tiles and clusters, and what else a fused kernel is compiled for.
+#pragma once
+
+#include "kernels/common/problem.h"
+
+namespace jax_overlap {
+
+// A tile is a block of rows by some strips of columns. The CTAs of a cluster take one tile each.
+// Flags and the workspace count in these units, so all variants share them.
+inline constexpr int kBlockRows = 128;
+inline constexpr int kMaxTileStrips = 4;
+inline constexpr int kStepBytes = 128;  // Of each row of x, per pipeline stage.
+inline constexpr int kClusterCtas = 2;
+inline constexpr int kMoverWarps = 2;  // Per CTA.
+
+// How the tensor cores' sums become a tile's.
+enum class Arithmetic { k16Bit, kFp8, kPromotedFp8 };
+
+// One kernel serves the three collectives.
+inline constexpr Kind kDense = Kind::kAllGather;
+
+struct Variant {
+  // Of a bias, and of the partial products and outputs unless the plan is `wide`. The operands have
+  // it too, unless they are FP8.
+  DType dtype;
+  Kind kind;
+  Layout weight;
+  Arithmetic arithmetic;
+
+  // Its tiles' widths are multiples of this many strips.
+  constexpr int strip_unit() const { return is_grouped(kind) ? kMaxTileStrips : 1; }
+
+  JO_ORDERED(Variant)
+};
+
+constexpr Variant variant_for(const Problem& problem) {
+  const Arithmetic fp8 = problem.promotes ? Arithmetic::kPromotedFp8 : Arithmetic::kFp8;
+  const bool narrow = !is_fp8(problem.x.dtype);
+  const bool half = (narrow ? problem.x : problem.out).dtype == DType::kFloat16;
+  return {half ? DType::kFloat16 : DType::kBFloat16,
+          is_grouped(problem.kind) ? problem.kind : kDense, problem.w.layout,
+          narrow ? Arithmetic::k16Bit : fp8};
+}
+
+// A variant, as device code reads it.
+template <Variant kVariant>
+struct ConfigOf {
+  static constexpr Kind kKind = kVariant.kind;
+  static constexpr DType kOut = kVariant.dtype;
+  static constexpr bool kTransposed = kVariant.weight == Layout::kColumnMajor;
+  static constexpr bool kFp8 = kVariant.arithmetic != Arithmetic::k16Bit;
+  static constexpr bool kPromotes = kVariant.arithmetic == Arithmetic::kPromotedFp8;
+  static constexpr int kStripUnit = kVariant.strip_unit();
+  // Vectors that a mover's lane has in flight. A second set of sums leaves it fewer registers.
+  static constexpr int kBatch = kPromotes ? 8 : 16;
+};
+
+}  // namespace jax_overlap

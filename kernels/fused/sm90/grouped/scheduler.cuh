@@ -1,0 +1,47 @@
+// The scheduler of grouped calls, whose tiles follow the routing.
+#pragma once
+
+#include "kernels/fused/grouped/tiles.cuh"
+#include "kernels/fused/sm90/cta.cuh"
+#include "kernels/fused/sm90/grouped/arguments.h"
+
+namespace jax_overlap::sm90 {
+
+// TMA is slow to fill in rows that do not exist, so a combine's last box starts this many rows
+// before its tile, as in a dense call.
+JO_DEVICE int skipped_rows(const GroupedArguments& arguments, const grouped::Tile& tile) {
+  return max(0, tile.first + arguments.box_rows - arguments.plan.rows) & -kSwizzleRows;
+}
+
+template <typename K>
+class GroupedScheduler : public grouped::TileQueue<K::kKind> {
+ public:
+  using Tile = grouped::Tile;
+  struct Memory {
+    Tile tiles[kTileSlots];
+  };
+
+  // What a consumer's whole warp keeps of a posted tile.
+  struct Work {
+    static constexpr int strips = kMaxTileStrips;
+    int steps, skipped_rows;
+
+    JO_DEVICE bool exists() const { return steps != 0; }
+  };
+
+  using grouped::TileQueue<K::kKind>::TileQueue;
+
+  JO_DEVICE static int first_ticket(const grouped::Job& job) {
+    return ptx::take_ticket(&job.group->next_tile);
+  }
+  JO_DEVICE static int end() { return grouped::kNoTicket; }
+  JO_DEVICE static int steps_of(const grouped::Job&, const auto& tile) { return tile.steps; }
+
+  JO_DEVICE static Work read(const GroupedArguments& arguments, int slot) {
+    const Tile& tile = memory<K>().scheduler.tiles[slot];
+    return {ptx::from_lane_0(stalled() ? 0 : tile.steps),
+            K::kKind == Kind::kCombine ? ptx::from_lane_0(skipped_rows(arguments, tile)) : 0};
+  }
+};
+
+}  // namespace jax_overlap::sm90

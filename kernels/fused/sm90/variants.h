@@ -1,0 +1,44 @@
+// The one list of Hopper's kernels, for the build and for the launcher, and the sizes they share.
+#pragma once
+
+#include "kernels/fused/config.h"
+#include "kernels/fused/sm90/tensor_map.h"
+#include "kernels/fused/workspace.h"
+
+// Each list is compiled by the .cu file of its name. check_limits() admits these and no others.
+// clang-format off
+#define JO_HALF_KERNELS(KERNEL)                                                           \
+  JO_PAIR(KERNEL, fused,               kDense,              kRowMajor,    k16Bit)         \
+  JO_PAIR(KERNEL, fused_transposed,    kDense,              kColumnMajor, k16Bit)
+#define JO_FP8_KERNELS(KERNEL)                                                            \
+  JO_PAIR(KERNEL, fused_fp8,           kDense,              kColumnMajor, kFp8)           \
+  JO_PAIR(KERNEL, fused_fp8_promoted,  kDense,              kColumnMajor, kPromotedFp8)
+#define JO_EXPERTS_KERNELS(KERNEL)                                                        \
+  JO_PAIR(KERNEL, dispatch,            Kind::kDispatch,     kRowMajor,    k16Bit)         \
+  JO_PAIR(KERNEL, dispatch_transposed, Kind::kDispatch,     kColumnMajor, k16Bit)         \
+  JO_PAIR(KERNEL, combine,             Kind::kCombine,      kRowMajor,    k16Bit)         \
+  JO_PAIR(KERNEL, combine_transposed,  Kind::kCombine,      kColumnMajor, k16Bit)         \
+  JO_PAIR(KERNEL, tokens_by_rows,      Kind::kTokensByRows, kRowMajor,    k16Bit)         \
+  JO_PAIR(KERNEL, rows_by_tokens,      Kind::kRowsByTokens, kRowMajor,    k16Bit)
+
+#define JO_PAIR(KERNEL, name, kind, weight, arithmetic)                                   \
+  KERNEL(name##_bf16, (Variant{DType::kBFloat16, kind, Layout::weight, Arithmetic::arithmetic})) \
+  KERNEL(name##_f16, (Variant{DType::kFloat16, kind, Layout::weight, Arithmetic::arithmetic}))
+// clang-format on
+
+namespace jax_overlap::sm90 {
+
+inline constexpr int kStepDepth = kStepBytes / kOperandBytes;
+
+// Shared memory: a ring of stages, each one step of a tile's rows and of its strips.
+inline constexpr int kRingBytes = 192 << 10;
+inline constexpr int kSwizzleRows = 8;
+inline constexpr int kMaxStages = 16;
+inline constexpr int kStageStripBytes = kStripColumns * kStepBytes;
+
+// A CTA has twelve warps, the most with which ptxas takes a wgmma of full width. Its threads start
+// with equal shares of the SM's registers, and then trade.
+inline constexpr int kCtaThreads = 12 * 32, kLaunchRegisters = 168;
+inline constexpr int kSharedBytes = 227 << 10;
+
+}  // namespace jax_overlap::sm90
