@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +36,10 @@ class Step(abc.ABC):
     def widths(self, ns: tuple[int, ...]) -> tuple[int, ...]:
         return ns
 
+    def __str__(self) -> str:
+        """As `explain` prints it."""
+        return type(self).__name__.lower()
+
 
 @dataclasses.dataclass(frozen=True)
 class Bias(Step):
@@ -37,7 +51,28 @@ class Bias(Step):
         return [add_bias(y, bias) for y, bias in zip(ys, arrays, strict=True)]
 
 
-STEPS: tuple[type[Step], ...] = (Bias,)
+@dataclasses.dataclass(frozen=True)
+class Activation(Step):
+    activation: str
+    gated: bool = False
+    """The products' columns are two halves, and the second multiplies the activated first."""
+    absent: ClassVar = {"activation": "none", "gated": False}
+
+    def apply(self, ys: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        activate = ACTIVATIONS[self.activation]
+        if not self.gated:
+            return [activate(y) for y in ys]
+        gate, up = ys if len(ys) == 2 else jnp.split(ys[0], 2, -1)
+        return [activate(gate) * up]
+
+    def widths(self, ns: tuple[int, ...]) -> tuple[int, ...]:
+        return (sum(ns) // 2,) if self.gated else ns
+
+    def __str__(self) -> str:
+        return "gated " * self.gated + self.activation
+
+
+STEPS: tuple[type[Step], ...] = (Bias, Activation)
 """In the order in which they apply."""
 
 

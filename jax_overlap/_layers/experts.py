@@ -14,9 +14,10 @@ from jax.sharding import AbstractMesh
 
 from jax_overlap._base import varying
 from jax_overlap._base.compat import jax_collectives
+from jax_overlap._engines.epilogue import Activation
 from jax_overlap._layers import layout, mapping, nesting
 from jax_overlap._layers.options import Entries, LayerOptions, spec_of
-from jax_overlap._op.experts import all_gather_ragged_dot, ragged_dot_reduce_scatter
+from jax_overlap._op.experts import dispatch_tokens, ragged_dot_reduce_scatter
 
 Parameters = dict[str, jax.Array]
 Results = tuple[jax.Array, jax.Array]
@@ -179,8 +180,7 @@ def _run_experts(
         "engine": mixture.options.engine,
     }
     w = gate_up.reshape(here, features, 2 * hidden)
-    gate, up = jnp.split(all_gather_ragged_dot(x.astype(dtype), w, rows, sizes, **options), 2, 1)
-    h = jax.nn.silu(gate) * up
+    h = dispatch_tokens(x.astype(dtype), w, rows, sizes, Activation("silu", gated=True), **options)
     return ragged_dot_reduce_scatter(h, down, rows, sizes, tokens=len(x), gates=gates, **options)
 
 

@@ -101,10 +101,10 @@ def check(
     axis_name: Any,
     collective: str | None,
     axis: int | None,
-    contract: int,
-    precision: Any,
-    preferred_element_type: Any,
-    save_gathered: bool,
+    contract: int = 1,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+    save_gathered: bool = True,
 ) -> Call:
     if collective not in _NAMES:
         raise ValueError(f"collective={collective!r} is unknown; pass one of {_NAMES}")

@@ -14,8 +14,8 @@ from jax_overlap._base import state, varying
 from jax_overlap._base.axes import describe_axes
 from jax_overlap._base.compat import jax_tracing
 from jax_overlap._base.state import GroupInfo, Refusal
-from jax_overlap._engines import choice, scaling, xla
-from jax_overlap._engines.epilogue import Bias, add_bias
+from jax_overlap._engines import choice, epilogue, scaling, xla
+from jax_overlap._engines.epilogue import Bias, Step, add_bias
 from jax_overlap._engines.problem import Problem
 from jax_overlap._engines.registry import FALLBACK
 from jax_overlap._engines.scaling import Scaled
@@ -32,18 +32,24 @@ class Results(NamedTuple):
     """Of an FP8 call that contracts one dimension: x as it was multiplied, after any gather."""
 
 
-def run(call: Call, engine: str) -> Results:
+def run(call: Call, engine: str, steps: Sequence[Step] = ()) -> Results:
+    """`steps` follow the bias of a gather or a local matmul, whose weights have one shape."""
     if reason := _nothing_to_exchange(call):
-        return _run_on_xla(call, reason)
+        return _run_on_xla(call, reason, steps)
     group = find_group(call.axes)
     problem = _problem(call)
     chosen = choice.choose(engine, problem, group)
     if chosen.on_peers:
         assert isinstance(group, GroupInfo) and isinstance(problem, Problem)
-        return _run_on_peers(call, problem, group, engine)
+        return _run_on_peers(call, problem, group, engine, steps)
     if jax_tracing.traces_for_gpu():
         chosen.warn_if_mendable()
-    return _run_on_xla(call, chosen.reason)
+    return _run_on_xla(call, chosen.reason, steps)
+
+
+def finish(steps: Sequence[Step], ys: list[jax.Array]) -> list[jax.Array]:
+    """Applies them outside the call, whose results a checkpoint may then keep."""
+    return epilogue.finish(steps, [*map(checkpoint.saveable, ys)], {}) if steps else ys
 
 
 def _nothing_to_exchange(call: Call) -> str | None:
@@ -185,7 +191,9 @@ def _kernel_adds(call: Call, w: jax.Array, bias: jax.Array | None) -> bool:
     return varying.is_plain(bias, call.result_varying(w))
 
 
-def _run_on_peers(call: Call, problem: Problem, group: GroupInfo, engine: str) -> Results:
+def _run_on_peers(
+    call: Call, problem: Problem, group: GroupInfo, engine: str, steps: Sequence[Step]
+) -> Results:
     precision = precisions.resolve(call.precision, call.x.dtype)
     assert not isinstance(precision, Refusal)
     spec = primitive.Spec(
@@ -204,18 +212,21 @@ def _run_on_peers(call: Call, problem: Problem, group: GroupInfo, engine: str) -
     if (of_w := problem.w_scaling) != "none":
         scaled = call.scaled[1:]
         operands["w_scale"] = [scaling.kernel_scale(w, of_w, call.contract, False) for w in scaled]
+    if steps and (inside or all(bias is None for bias in call.biases)):
+        *ys, _ = primitive.bind(spec.changed(epilogue=(Bias(), *steps)), operands)
+        return Results([y.reshape(call.result_shape(call.ws[0])) for y in ys])
     results = primitive.bind(spec.changed(epilogue=(Bias(),)), operands)
     ys = [
         add_bias(y.reshape(call.result_shape(w)), None if inside else bias)
         for y, w, bias in zip(results, call.ws, call.biases, strict=False)
     ]
     if not (call.scaled and problem.kind.gathers):
-        return Results(ys, *call.scaled[:1])
+        return Results(finish(steps, ys), *call.scaled[:1])
     gathered, scale, *_ = *results[len(ws) :], None
     return Results(ys, scaling.scaled_x(gathered.reshape(*ys[0].shape[: call.free], -1), scale))
 
 
-def _run_on_xla(call: Call, reason: str) -> Results:
+def _run_on_xla(call: Call, reason: str, steps: Sequence[Step]) -> Results:
     _, w_shapes = _kernel_shapes(call)
     explanation = explain.Explanation(
         call.collective,
@@ -231,7 +242,7 @@ def _run_on_xla(call: Call, reason: str) -> Results:
         widens=_widens(call),
     )
     (first, *rest), taken = _with_scales(call) if call.scaled else (_with_lax(call), None)
-    return Results([explain.mark(first, explanation), *rest], taken)
+    return Results(finish(steps, [explain.mark(first, explanation), *rest]), taken)
 
 
 def _with_scales(call: Call) -> Results:

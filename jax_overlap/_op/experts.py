@@ -16,6 +16,7 @@ from jax_overlap._base.axes import describe_axes
 from jax_overlap._base.compat import jax_tracing
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import choice
+from jax_overlap._engines.epilogue import Step, finish
 from jax_overlap._engines.kinds import COMBINE, DISPATCH, ROWS_BY_TOKENS, TOKENS_BY_ROWS, Kind
 from jax_overlap._engines.problem import Problem
 from jax_overlap._engines.routing import Routing, expression, gated
@@ -53,6 +54,13 @@ def all_gather_ragged_dot(
     Returns:
         `[len(rows), N]`.
     """
+    return dispatch_tokens(x, w, rows, group_sizes, axis_name=axis_name, engine=engine)
+
+
+def dispatch_tokens(
+    x: Any, w: Any, rows: Any, group_sizes: Any, *steps: Step, axis_name: Any, engine: str
+) -> jax.Array:
+    """`all_gather_ragged_dot`, and then `steps`, which must keep zeros."""
     name = "all_gather_ragged_dot"
     choice.check_name(engine)
     axes = resolve_axes(axis_name, name)
@@ -64,7 +72,8 @@ def all_gather_ragged_dot(
             "same on all those devices, so its tokens would be repeated; shard them in in_specs"
         )
     with jax.named_scope(name):
-        return checkpoint.saveable(_dispatch(form, *form.alike(x, w, routing)))
+        run = _dispatch_with_epilogue if steps else _dispatch_then
+        return run(form, steps, *form.alike(x, w, routing))
 
 
 def ragged_dot_reduce_scatter(
@@ -133,12 +142,20 @@ class _Form:
         return jax.tree.map(lambda operand: varying.cast(operand, axes), operands)
 
     def run(
-        self, kind: Kind, x: jax.Array, w: jax.Array, routing: _Routing, *gates: jax.Array
+        self,
+        kind: Kind,
+        x: jax.Array,
+        w: jax.Array,
+        routing: _Routing,
+        *gates: jax.Array,
+        steps: tuple[Step, ...] = (),
     ) -> list[jax.Array]:
         operands: dict[str, Sequence[jax.Array]]
         operands = {"x": [x], "w": [w], "rows": routing[:1], "sizes": routing[1:], "gates": gates}
         transposed = self.transposed and not kind.local
-        problem = Problem.of(kind, self.ranks, operands, transposed=transposed, tokens=self.tokens)
+        problem = Problem.of(
+            kind, self.ranks, operands, transposed=transposed, tokens=self.tokens, epilogue=steps
+        )
         sizes = problem.tokens, problem.rows, problem.experts, *problem.n, *problem.k
         group = dispatch.find_group(self.axes)
         if self.ranks == 1 or 0 in sizes:
@@ -157,7 +174,8 @@ class _Form:
             chosen.warn_if_mendable(grouped=True)
         first, *rest = expression(problem, self.axes, operands)
         found = explain.Explanation.of(problem, self.axes, chosen, explain.current_note())
-        return [first if kind.local else explain.mark(first, found), *rest]
+        first = first if kind.local else explain.mark(first, found)
+        return [*finish(steps, [first], operands), *rest]
 
     def weight_gradient(
         self, by_token: jax.Array, by_row: jax.Array, routing: _Routing, tokens_enter: bool
@@ -224,6 +242,22 @@ def _dispatch_backward(form: _Form, saved: Any, dy: jax.Array) -> tuple[Any, ...
     with explain.note("a derivative"):
         dx = _combine(form.flipped, *form.alike(dy, w, gates, routing))
         return dx, form.weight_gradient(gathered, dy, routing, tokens_enter=True), None
+
+
+def _dispatch_then(form: _Form, steps: tuple[Step, ...], *operands: Any) -> jax.Array:
+    return finish(steps, [checkpoint.saveable(_dispatch(form, *operands))], {})[0]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _dispatch_with_epilogue(form: _Form, steps: tuple[Step, ...], *operands: Any) -> jax.Array:
+    return form.run(DISPATCH, *operands, steps=steps)[0]
+
+
+@_dispatch_with_epilogue.defjvp
+def _with_steps_apart(form: _Form, steps: tuple[Step, ...], primals: Any, tangents: Any) -> Any:
+    """Their derivatives need the products."""
+    *arrays, routing = primals
+    return jax.jvp(lambda *v: _dispatch_then(form, steps, *v, routing), arrays, [*tangents[:2]])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

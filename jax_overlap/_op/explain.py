@@ -59,6 +59,8 @@ class Explanation:
     """In a compiled program: the name of its matmul in JAX, which a profile shows too."""
     gain_us: float = 0.0
     """In a compiled program: an estimate of what the step gains each time that it runs."""
+    epilogue: tuple[str, ...] = ()
+    """The steps after the matmul that the engine's own kernels apply."""
 
     @classmethod
     def of(cls, problem: Problem, axes: tuple[str, ...], chosen: Choice, note: str) -> Explanation:
@@ -76,6 +78,7 @@ class Explanation:
             widens=problem.widens,
             experts=problem.experts,
             tokens=problem.ranks * problem.tokens,
+            epilogue=tuple(map(str, registry.ENGINES[chosen.engine].share_of(problem).epilogue)),
         )
 
     @property
@@ -99,12 +102,13 @@ class Explanation:
     def __str__(self) -> str:
         form = ", hidden dimension" * self.hidden + f", {self.dtype}" + " to float32" * self.widens
         form += f", {self.experts} experts on {self.tokens} tokens," * bool(self.experts)
+        steps = f" with {' and '.join(self.epilogue)}" * bool(self.epilogue)
         moved = f", {self.bytes:,} bytes" + f" x {self.repeats}" * (self.repeats > 1)
         moved = f"{moved} in {self.source}" * bool(self.source)
         return (
             f"{self.collective or 'local matmul'} over {describe_axes(self.axes)} "
             f"(size {self.ranks}){form} m={self.m} n={'+'.join(map(str, self.n)) or 0} "
-            f"k={self.k}{moved}: {self.engine} ({self.reason})"
+            f"k={self.k}{steps}{moved}: {self.engine} ({self.reason})"
         )
 
 

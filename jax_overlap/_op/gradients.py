@@ -27,7 +27,8 @@ from jax.interpreters import ad
 from jax_overlap._base import varying
 from jax_overlap._base.compat import jax_tracing
 from jax_overlap._base.limits import MOST_PARTS
-from jax_overlap._engines import xla
+from jax_overlap._engines import epilogue, xla
+from jax_overlap._engines.epilogue import Bias
 from jax_overlap._engines.kinds import ALL_GATHER, KINDS, REDUCE_SCATTER
 from jax_overlap._engines.problem import Format
 from jax_overlap._engines.registry import ON_PEERS
@@ -64,10 +65,20 @@ def _plain_jvp(
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
+def _in_two_steps(spec: Spec, *flat: jax.Array) -> list[jax.Array]:
+    """A call that only adds the bias. The other steps follow, since their derivatives need that."""
+    operands = spec.problem.named(flat)
+    *ys, gathered = bind(spec.changed(epilogue=(Bias(),), drops_gathered=False), operands)
+    steps = [step for step in spec.problem.epilogue if step != Bias()]
+    return [*epilogue.finish(steps, [*map(checkpoint.saveable, ys)], operands), gathered]
+
+
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, spec: Spec) -> Any:
     problem = spec.problem
     if is_fp8(problem.x.dtype) or problem.kind.grouped:
         return _plain_jvp(functools.partial(on_xla, spec=spec), primals, tangents)
+    if any(step != Bias() for step in problem.epilogue):
+        return _plain_jvp(functools.partial(_in_two_steps, spec), primals, tangents)
     operands, changes = problem.named(primals), problem.named(tangents)
     xs, ws, dxs, dws = operands["x"], operands["w"], changes["x"], changes["w"]
     spec = spec.changed(drops_gathered=False)

@@ -3,6 +3,7 @@
 
 #include "kernels/common/elements.cuh"
 #include "kernels/common/epilogue.h"
+#include "kernels/common/ptx.cuh"
 
 namespace jax_overlap {
 
@@ -31,6 +32,43 @@ struct ColumnTerms {
     }
   }
 };
+
+inline constexpr float kLog2E = 1.4426950409f;
+
+// Abramowitz and Stegun's 26.2.17, which is off by less than 1e-7. erff() would spill.
+JO_DEVICE float normal_cdf(float x) {
+  const float t = ptx::reciprocal(1 + 0.2316419f * fabsf(x));
+  const float series =
+      t * (0.31938153f +
+           t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+  const float tail = 0.3989422804f * series * ptx::power_of_2(-0.5f * kLog2E * x * x);
+  return x < 0 ? tail : 1 - tail;
+}
+
+// Calls apply(function), once. The branch is the same on every lane.
+template <typename Apply>
+JO_DEVICE void with_activation(Activation activation, Apply apply) {
+  // x times the logistic function of y. Its error is relative, unlike that of tanh.approx.
+  constexpr auto weighted = [](float x, float y) {
+    return x * ptx::reciprocal(1 + ptx::power_of_2(-kLog2E * y));
+  };
+  constexpr auto relu = [](float x) { return x < 0 ? 0 : x; };  // It keeps NaN.
+  switch (activation) {
+    case Activation::kNone:
+      return;
+    case Activation::kSilu:
+      return apply([=](float x) { return weighted(x, x); });
+    case Activation::kGelu:  // 2 sqrt(2 / pi), and 0.044715 times that.
+      return apply(
+          [=](float x) { return weighted(x, x * (1.5957691216f + 0.0713548163f * x * x)); });
+    case Activation::kGeluExact:
+      return apply([](float x) { return x * normal_cdf(x); });
+    case Activation::kRelu:
+      return apply(relu);
+    case Activation::kRelu2:
+      return apply([=](float x) { return relu(x) * relu(x); });
+  }
+}
 
 // A vector of a reduction's output. It adds in order, so the bits depend on neither timing nor the
 // rank that adds.

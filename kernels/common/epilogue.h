@@ -6,10 +6,24 @@
 
 namespace jax_overlap {
 
-// The steps that a call has. They apply in this order.
-#define JO_EPILOGUE_FIELDS(FIELD) FIELD(bool, biased)
+enum class Activation : int { kNone, kSilu, kGelu, kGeluExact, kRelu, kRelu2 };
+
+constexpr std::array<std::string_view, 6> names_of(Activation) {
+  return {"none", "silu", "gelu", "gelu_exact", "relu", "relu2"};
+}
+
+// The steps that a call has. They apply in this order. With `gated`, the products' columns are two
+// halves, and the one output is the activated first half times the second.
+#define JO_EPILOGUE_FIELDS(FIELD) \
+  FIELD(bool, biased)             \
+  FIELD(Activation, activation)   \
+  FIELD(bool, gated)
 
 struct Epilogue {
+#ifndef __CUDACC__
+  // Whether it has no step but a bias, which every dense kernel can add.
+  constexpr bool is_plain() const { return *this == Epilogue{.biased = biased}; }
+#endif
   JO_FIELDS(Epilogue, JO_EPILOGUE_FIELDS)
 };
 

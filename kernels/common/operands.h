@@ -32,8 +32,8 @@ constexpr void for_each_input(const Problem& problem, auto& operands, Visit visi
     visit(operands.w[i], u64(problem.weight_rows(i)) * problem.n_of(i) * problem.w.bytes());
   }
   for_each_operand(problem.epilogue, problem.out.dtype, [&](auto member, u64 bytes) {
-    for (int i = 0; i < problem.outputs(); ++i) {
-      visit(operands.epilogue[i].*member, problem.output_columns(i) * bytes);
+    for (int i = 0; i < problem.products(); ++i) {
+      visit(operands.epilogue[i].*member, problem.product_columns(i) * bytes);
     }
   });
 }

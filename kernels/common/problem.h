@@ -81,9 +81,10 @@ struct Problem {
   JO_HOST_DEVICE constexpr bool all_reduces() const { return is(Kind::kAllReduce); }
   JO_HOST_DEVICE constexpr bool transposed() const { return w.layout == Layout::kColumnMajor; }
 
-  // A gather's parts share their input, and a reduction's their output.
+  // A gather's parts share their input, and a reduction's their product.
   JO_HOST_DEVICE constexpr int inputs() const { return gathers() ? 1 : parts; }
-  JO_HOST_DEVICE constexpr int outputs() const { return gathers() ? parts : 1; }
+  JO_HOST_DEVICE constexpr int products() const { return gathers() ? parts : 1; }
+  JO_HOST_DEVICE constexpr int outputs() const { return epilogue.gated ? 1 : products(); }
   JO_HOST_DEVICE constexpr std::int64_t k_of(int part) const { return k[gathers() ? 0 : part]; }
   JO_HOST_DEVICE constexpr std::int64_t n_of(int part) const { return n[gathers() ? part : 0]; }
 
@@ -108,12 +109,15 @@ struct Problem {
   }
   JO_HOST_DEVICE constexpr std::int64_t all_tokens() const { return ranks * tokens; }
 
-  // The columns of an x that it is given, and of an output that it returns.
+  // The columns of an x that it is given, of its share of a product, and of an output.
   JO_HOST_DEVICE constexpr std::int64_t input_columns(int input) const {
     return k[input] / (hidden && gathers() ? ranks : 1);
   }
+  JO_HOST_DEVICE constexpr std::int64_t product_columns(int product) const {
+    return n[product] / (hidden && scatters() ? ranks : 1);
+  }
   JO_HOST_DEVICE constexpr std::int64_t output_columns(int output) const {
-    return n[output] / (hidden && scatters() ? ranks : 1);
+    return epilogue.gated ? (n[0] + n[1]) / 2 : product_columns(output);
   }
 
   // Narrower operands give partial products and results in float32.

@@ -29,6 +29,17 @@ JO_DEVICE T worked_out_now(T value) {
   return (T)__shfl_sync(kAllLanes, bits, lane());
 }
 
+// These two are off by about 2^-22, and flush subnormal numbers to zero.
+JO_DEVICE float power_of_2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+JO_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // How L2 treats what an access touches: data that is read `once` makes way first.
 JO_DEVICE u64 cache_policy(bool once) {
   u64 first, normal;

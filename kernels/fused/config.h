@@ -16,6 +16,9 @@ inline constexpr int kMoverWarps = 2;  // Per CTA.
 // How the tensor cores' sums become a tile's.
 enum class Arithmetic { k16Bit, kFp8, kPromotedFp8 };
 
+// Which steps of an epilogue it can apply: a bias alone, also the others, or those and the gate.
+enum class Finish { kPlain, kActivated, kGated };
+
 // One kernel serves the three collectives.
 inline constexpr Kind kDense = Kind::kAllGather;
 
@@ -26,21 +29,27 @@ struct Variant {
   Kind kind;
   Layout weight;
   Arithmetic arithmetic;
+  Finish finish;
 
-  // Its tiles' widths are multiples of this many strips.
-  constexpr int strip_unit() const { return is_grouped(kind) ? kMaxTileStrips : 1; }
+  // Its tiles' widths are multiples of this many strips. A gate's strips come in pairs.
+  constexpr int strip_unit() const {
+    return is_grouped(kind) ? kMaxTileStrips : finish == Finish::kGated ? 2 : 1;
+  }
 
   JO_ORDERED(Variant)
 };
 
+#ifndef __CUDACC__
 constexpr Variant variant_for(const Problem& problem) {
+  const Finish ungated = problem.epilogue.is_plain() ? Finish::kPlain : Finish::kActivated;
   const Arithmetic fp8 = problem.promotes ? Arithmetic::kPromotedFp8 : Arithmetic::kFp8;
   const bool narrow = !is_fp8(problem.x.dtype);
   const bool half = (narrow ? problem.x : problem.out).dtype == DType::kFloat16;
   return {half ? DType::kFloat16 : DType::kBFloat16,
           is_grouped(problem.kind) ? problem.kind : kDense, problem.w.layout,
-          narrow ? Arithmetic::k16Bit : fp8};
+          narrow ? Arithmetic::k16Bit : fp8, problem.epilogue.gated ? Finish::kGated : ungated};
 }
+#endif
 
 // A variant, as device code reads it.
 template <Variant kVariant>
@@ -50,6 +59,8 @@ struct ConfigOf {
   static constexpr bool kTransposed = kVariant.weight == Layout::kColumnMajor;
   static constexpr bool kFp8 = kVariant.arithmetic != Arithmetic::k16Bit;
   static constexpr bool kPromotes = kVariant.arithmetic == Arithmetic::kPromotedFp8;
+  static constexpr bool kActivates = kVariant.finish != Finish::kPlain;  // Then it only gathers.
+  static constexpr bool kGated = kVariant.finish == Finish::kGated;
   static constexpr int kStripUnit = kVariant.strip_unit();
   // Vectors that a mover's lane has in flight. A second set of sums leaves it fewer registers.
   static constexpr int kBatch = kPromotes ? 8 : 16;

@@ -25,8 +25,24 @@ bool has_enough_counters(const grouped::Plan& plan) {
           (int64_t{plan.chunks} * plan.slices <= kFlagsPerPeer && plan.counters() <= kRowCounters));
 }
 
+// Python applies the steps that this refuses after the call, so no user sees its reasons.
+std::string check_epilogue(const Problem& problem) {
+  if (problem.epilogue.is_plain()) return {};
+  const bool gated = problem.epilogue.gated;
+  if (!(problem.gathers() || (problem.is(Kind::kDispatch) && gated)) || problem.x.bytes() != 2 ||
+      problem.widens() || problem.transposed()) {
+    return "the fused kernel has no such epilogue for this form";
+  }
+  const bool halves = problem.parts == 1
+                          ? problem.n[0] % (2 * vector_elements(problem.x.dtype)) == 0
+                          : problem.parts == 2 && problem.n[0] == problem.n[1];
+  return !gated || (halves && problem.epilogue.activation != Activation::kNone)
+             ? ""
+             : "the fused kernel gates two halves of whole vectors";
+}
+
 std::string check_grouped(const Problem& problem) {
-  if (problem.x.bytes() != 2 || problem.widens() || problem.epilogue != Epilogue{}) {
+  if (problem.x.bytes() != 2 || problem.widens() || problem.epilogue.biased) {
     return "the grouped kernel takes and returns bfloat16 or float16 alone; cast the operands";
   }
   if (has_enough_counters(grouped::outline(problem))) return {};
@@ -58,6 +74,7 @@ std::string check_limits(const Problem& problem) {
   const std::string engine = "the fused kernel";
   std::string reason = check_sizes(problem, engine);
   if (reason.empty()) reason = check_formats(problem, engine, {DType::kBFloat16, DType::kFloat16});
+  if (reason.empty()) reason = check_epilogue(problem);
   if (reason.empty() && is_grouped(problem.kind)) return check_grouped(problem);
   if (reason.empty() && !has_enough_flags(problem)) {
     reason = "the fused kernel has too few flags for " + std::to_string(problem.gemm_rows()) +
@@ -76,6 +93,7 @@ int64_t own_strips(const Problem& problem) { return strips_of(problem.output_col
 
 int64_t all_strips(const Problem& problem) {
   if (problem.scatters() && problem.hidden) return own_strips(problem) * problem.ranks;
+  if (problem.epilogue.gated) return 2 * own_strips(problem);
   int64_t strips = 0;
   for (int64_t columns : problem.n) strips += strips_of(columns);
   return strips;

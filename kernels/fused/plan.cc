@@ -38,11 +38,13 @@ void measure_rows(const Problem& problem, Plan& plan) {
 }
 
 void measure_columns(const Problem& problem, Plan& plan) {
-  plan.outputs = problem.outputs();
+  plan.products = problem.products();
+  plan.up_column = int(problem.n[problem.products() - 1] - problem.output_columns(0));
+  plan.strip_unit = variant_for(problem).strip_unit();
   plan.depth_parts = problem.inputs();
   plan.strips = int(all_strips(problem));
-  for (int i = 0, strips = 0; i < plan.outputs; ++i) {
-    plan.columns[i] = int(problem.output_columns(i));
+  for (int i = 0, strips = 0; i < plan.products; ++i) {
+    plan.columns[i] = int(problem.product_columns(i));
     plan.strip_end[i] = strips += ceil_div(plan.columns[i], kStripColumns);
   }
   for (int i = 0; i < plan.depth_parts; ++i) {

@@ -113,9 +113,10 @@ struct Plan {
   bool striped;  // Successive blocks belong to successive owners.
   Divisor by_peers;
 
-  // Columns and depth. An all-gather's parts lie side by side in strips; a reduction's follow one
-  // another along K.
-  int outputs;
+  // Columns and depth. An all-gather's parts lie side by side in strips, or alternate if it is
+  // gated. A reduction's follow one another along K.
+  int products;
+  int up_column;  // Gated: where the second half starts in the last product.
   int columns[kMaxParts];
   int strip_end[kMaxParts];
   int strips;
@@ -138,6 +139,7 @@ struct Plan {
   // Tiles. A pair is two blocks that share the weight's tile, or, with `side_by_side`, two tiles
   // of one block that share its rows.
   bool side_by_side;
+  int strip_unit;  // Of all widths.
   int tile_strips;
   int tail_strips;   // The width after the first `wide_columns` of the last band, which fills the
   int wide_columns;  // last wave of tiles evenly.

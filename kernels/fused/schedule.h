@@ -161,7 +161,8 @@ JO_HOST_DEVICE Tile tile_at(const Plan& plan, int rank, int ticket, int half) {
     strips = plan.tail_strips;
   }
   const int left = plan.strips - strip;
-  strips = lesser(strips, plan.side_by_side ? ceil_div(left, kClusterCtas) : left);
+  const int share = (ceil_div(left, kClusterCtas) + plan.strip_unit - 1) & -plan.strip_unit;
+  strips = lesser(strips, plan.side_by_side ? share : left);
   int block = place.row;
   if (plan.side_by_side) {
     strip += half * strips;
@@ -179,8 +180,9 @@ JO_HOST_DEVICE int first_step(const Plan& plan, const Tile& tile) {
 }
 
 struct StripPlace {
-  int output;
-  int column;  // Of the weight. In a gather, past its last for a strip that does not exist.
+  int product;
+  int column;  // Of the weight. In an ungated gather, past its last for a strip that does not
+               // exist.
 };
 
 JO_HOST_DEVICE StripPlace locate_strip(const Plan& plan, int strip) {
@@ -188,14 +190,18 @@ JO_HOST_DEVICE StripPlace locate_strip(const Plan& plan, int strip) {
     const int owner = plan.by_ranks.remainder(strip);
     return {0, owner * plan.columns[0] + plan.by_ranks.quotient(strip) * kStripColumns};
   }
-  int output = 0, first = 0;
+  if (plan.epilogue.gated) {
+    return {strip % 2 * (plan.products - 1),
+            strip / 2 * kStripColumns + strip % 2 * plan.up_column};
+  }
+  int product = 0, first = 0;
   for (int i = 0; i + 1 < kMaxParts; ++i) {
-    if (i + 1 < plan.outputs && strip >= plan.strip_end[i]) {
-      output = i + 1;
+    if (i + 1 < plan.products && strip >= plan.strip_end[i]) {
+      product = i + 1;
       first = plan.strip_end[i];
     }
   }
-  return {output, (strip - first) * kStripColumns};
+  return {product, (strip - first) * kStripColumns};
 }
 
 // The workspace's panel for one of `rank`'s output.

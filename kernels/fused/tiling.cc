@@ -147,16 +147,21 @@ class TileChoice {
     for (bool side_by_side : {false, true}) {
       if (pairing != 0 && side_by_side != (pairing > 0)) continue;
       trial.side_by_side = side_by_side;
-      for (trial.tile_strips = kMaxTileStrips; trial.tile_strips > 0; --trial.tile_strips) {
-        if (allowed(tuning_.tile_strips, trial.tile_strips)) try_bands(trial);
+      for (int strips = kMaxTileStrips; strips > 0; strips -= trial.strip_unit) {
+        trial.tile_strips = strips;
+        if (allowed(trial, tuning_.tile_strips, strips)) try_bands(trial);
       }
     }
     return best_;
   }
 
  private:
-  static bool allowed(int forced, int strips) {
-    return forced <= 0 || std::min(forced, kMaxTileStrips) == strips;
+  static int nearest_width(const Plan& plan, int strips, int most) {
+    return ceil_div(std::clamp(strips, 1, most), plan.strip_unit) * plan.strip_unit;
+  }
+
+  static bool allowed(const Plan& plan, int forced, int strips) {
+    return forced <= 0 || nearest_width(plan, forced, kMaxTileStrips) == strips;
   }
 
   void try_bands(Plan trial) {
@@ -173,7 +178,7 @@ class TileChoice {
   void try_tails(Plan& trial) {
     const Sweep& sweep = trial.tile_sweep;
     if (tuning_.tail_columns > 0) {
-      return consider(trial, std::clamp(tuning_.tail_strips, 1, trial.tile_strips),
+      return consider(trial, nearest_width(trial, tuning_.tail_strips, trial.tile_strips),
                       std::min(tuning_.tail_columns, sweep.columns));
     }
     consider(trial, trial.tile_strips, 0);
@@ -181,8 +186,8 @@ class TileChoice {
     // Without a wide tile, the ring would have fewer stages than it could.
     const bool one_band = sweep.last == sweep.rows();
     const int most = std::min(sweep.columns - one_band, ceil_div(3 * target_.clusters, sweep.last));
-    for (int tail = trial.tile_strips - 1; tail > 0; --tail) {
-      if (!allowed(tuning_.tail_strips, tail)) continue;
+    for (int tail = trial.tile_strips - trial.strip_unit; tail > 0; tail -= trial.strip_unit) {
+      if (!allowed(trial, tuning_.tail_strips, tail)) continue;
       for (int replaced = 1; replaced <= most; ++replaced) consider(trial, tail, replaced);
     }
   }

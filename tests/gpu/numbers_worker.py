@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 import cuda_double
 import jax_overlap
-from gpu import numbers_experts, numbers_forms, numbers_fp8  # noqa: F401 (register their cases)
+from gpu import numbers_experts, numbers_forms, numbers_fp8, numbers_mlp  # noqa: F401 (more cases)
 from gpu.numbers_cases import CASES, cases_for
 from gpu.numbers_rig import Rig
 from op_support import XLA_FLAGS

@@ -5,7 +5,7 @@ Select with `-k`, as in `-k "2-ranks and (options or accuracy)"`: only those cas
 
 import pytest
 
-from gpu import numbers_experts, numbers_forms, numbers_fp8  # noqa: F401 (register their cases)
+from gpu import numbers_experts, numbers_forms, numbers_fp8, numbers_mlp  # noqa: F401 (more cases)
 from gpu.numbers_cases import cases_for
 from numbers_report import run_worker
 

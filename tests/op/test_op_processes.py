@@ -52,3 +52,15 @@ def test_the_grouped_kernels_pass_their_number_cases_on_the_emulated_card(ranks,
     print(report.summary())
     for case in cases:
         report.check(case)
+
+
+@pytest.mark.skipif(bool(extension.missing()), reason="this is a build without CUDA")
+@pytest.mark.timeout(900)
+def test_the_activation_passes_its_number_cases_on_the_emulated_card():
+    cases = [f"fused-{name}" for name in ("mlp_exact", "activation_forms", "activation_accuracy")]
+    cases.append("pipelined-mlp_exact")
+    env = {"CUDA_DOUBLE": cuda_double.build(), "NUMBERS_TIMEOUT_S": 120}
+    report = run_worker(2, cases, gpu=False, timeout_s=600, env=env)
+    print(report.summary())
+    for case in cases:
+        report.check(case)

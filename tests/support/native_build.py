@@ -14,13 +14,14 @@ ROOT = Path(__file__).parents[2]
 _HOPPER = Path(__file__).with_name("hopper")
 _LEVELS = {
     **dict.fromkeys(("cublas.cc", "kernels.cc", "steps.cc", "machine.cc"), "-O2"),
-    **dict.fromkeys(("dense_kernels.cc", "grouped_kernels.cc", "kernel_check.cc"), "-O1"),
+    **dict.fromkeys(("dense_kernels.cc", "grouped_kernels.cc", "activated_kernels.cc"), "-O1"),
+    "kernel_check.cc": "-O1",
     **dict.fromkeys(("units.cc", "cases.cc"), "-O3"),
 }
 
 
 def emulated_kernels():
-    """The planners, the launchers and the grouped kernels, on the emulated card."""
+    """The planners, the launchers and all but the plain dense kernels, on the emulated card."""
     sources = [*ROOT.glob("kernels/common/*.cc"), *ROOT.glob("kernels/fused/**/*.cc")]
     return sources + [path for path in _HOPPER.glob("*.cc") if path.name != "dense_kernels.cc"]
 

@@ -62,6 +62,7 @@ std::pair<std::int64_t, std::int64_t> Piece::columns_of(std::int64_t n, bool fp8
 std::string check_pipelined_limits(const Problem& problem) {
   const std::string engine = "the pipelined engine";
   if (is_grouped(problem.kind)) return "only the fused engine has a grouped matmul";
+  if (!problem.epilogue.is_plain()) return engine + " has no epilogue but a bias";
   std::string reason = check_sizes(problem, engine);
   if (reason.empty())
     reason = check_formats(problem, engine, {DType::kBFloat16, DType::kFloat16, DType::kFloat32});

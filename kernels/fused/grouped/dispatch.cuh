@@ -96,7 +96,7 @@ class DispatchMover : Mover {
   }
 
   JO_DEVICE bool clear_padding(int chunk) const {
-    const u64 pitch = plan_.n * kElementBytes, first = census_.rows + chunk * kChunk;
+    const u64 pitch = plan_.out_columns * kElementBytes, first = census_.rows + chunk * kChunk;
     const u64 end = lesser<u64>(first + kChunk, plan_.rows) * pitch;
     for (u64 byte = first * pitch + ptx::lane() * kVectorBytes; byte < end; byte += kSliceBytes) {
       ptx::store_result(static_cast<std::byte*>(job_.operands.out[0]) + byte, {});

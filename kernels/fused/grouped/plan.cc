@@ -25,13 +25,15 @@ int count_pullers(const Plan& plan, const Target& target) {
 
 Plan outline(const Problem& problem) {
   Plan plan{.kind = problem.kind,
+            .epilogue = problem.epilogue,
             .ranks = problem.ranks,
             .tokens = Divisor::of(int(problem.tokens)),
             .all_tokens = int(problem.all_tokens()),
             .rows = int(problem.rows),
             .experts = int(problem.experts),
             .n = int(problem.n[0]),
-            .k = int(problem.k[0])};
+            .k = int(problem.k[0]),
+            .out_columns = int(problem.output_columns(0))};
   const auto bytes = [](u64 rows, u64 columns) { return rows * columns * kElementBytes; };
   plan.signature = hash_call(problem, {});
   plan.columns = plan.band_columns = ceil_div(plan.n, kTileColumns);

@@ -28,10 +28,13 @@ enum Counter { kIndexClaimed = 0, kIndexDone = 32, kListed = 64, kTilesDone = 96
 // [slice, owner, chunk] follows, whose bits say which tokens have one.
 struct Plan {
   Kind kind;
+  Epilogue epilogue;
   int ranks;
   u64 signature;
   Divisor tokens;  // Of each rank.
   int all_tokens, rows, experts, n, k;
+  int out_columns;  // Half of `n` if it is gated. A tile's strips then alternate between the
+                    // halves.
 
   // Tiles. A sweep takes one band of tile columns through all experts.
   int columns;

@@ -25,7 +25,7 @@ JO_DEVICE void run_mover(const Job& job, Exchange& exchange, bool stages, bool t
   const auto serve = [&](auto move) {
     while (turn.start(transfer) && move()) turn.finish();
   };
-  if (job.plan.gathers()) {
+  if (Config::kActivates || job.plan.gathers()) {
     serve([&] { return pull_rows<Config>(turn, transfer); });
   } else if (job.plan.pushes()) {
     serve([&] { return CellPiece<Config>(turn, transfer).run(); });

@@ -48,7 +48,7 @@ class Consumer {
     read_next();
     if constexpr (!K::kPromotes) loop_.finish(sums, last_slot);
     epilogue.apply(arguments_, sums);
-    delivery_.deliver(sums, tile);
+    delivery_.deliver(reinterpret_cast<float (&)[kStrips * kStripSums >> K::kGated]>(sums), tile);
   }
 
   template <int kSums>

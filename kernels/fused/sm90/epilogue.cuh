@@ -42,8 +42,8 @@ class Bias {
     for (int i = 0; i < kStrips; ++i) {
       const StripPlace place = locate_strip(job.plan, tile.strip + i);
       const int column = place.column + 2 * ptx::lane();
-      terms_[i] = column < job.plan.columns[place.output]
-                      ? Terms::load(job.operands.epilogue[place.output], column)
+      terms_[i] = column < job.plan.columns[place.product]
+                      ? Terms::load(job.operands.epilogue[place.product], column)
                       : Terms{};
     }
   }
@@ -67,6 +67,30 @@ class Bias {
   }
 
   Terms terms_[kMaxTileStrips] = {};
+};
+
+// If it is gated, the tile's strips alternate between the halves, so a thread holds both factors.
+// Their products become the tile's leading strips.
+template <typename K>
+struct Activate {
+  struct Memory {};
+  static constexpr bool kLoadsLate = false;
+
+  template <int kStrips>
+  JO_DEVICE void load(const auto&, const auto&, int) {}
+
+  template <int kSums>
+  JO_DEVICE void apply(const K::Arguments& arguments, float (&sums)[kSums]) const {
+    if constexpr (K::kActivates) {
+      with_activation(arguments.plan.epilogue.activation, [&](auto activate) {
+#pragma unroll
+        for (int i = 0; i < kSums >> K::kGated; ++i) {
+          const int gate = i + K::kGated * (i / kStripSums * kStripSums);
+          sums[i] = activate(sums[gate]) * (K::kGated ? sums[gate + K::kGated * kStripSums] : 1);
+        }
+      });
+    }
+  }
 };
 
 }  // namespace jax_overlap::sm90

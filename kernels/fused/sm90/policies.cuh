@@ -15,7 +15,7 @@ struct Policies : ConfigOf<kVariant> {
   using Arguments = DenseArguments;
   using Scheduler = DenseScheduler<Policies>;
   using Loader = TmaLoader<Policies>;
-  using Epilogue = EpilogueOf<Policies, Scales, Bias>;
+  using Epilogue = EpilogueOf<Policies, Scales, Bias, Activate>;
   using Exchange = DenseExchange<Policies>;
 };
 
@@ -25,7 +25,7 @@ struct Policies<kVariant> : ConfigOf<kVariant> {
   using Arguments = GroupedArguments;
   using Scheduler = GroupedScheduler<Policies>;
   using Loader = RowLoader<Policies>;
-  using Epilogue = EpilogueOf<Policies>;
+  using Epilogue = EpilogueOf<Policies, Activate>;
   using Exchange = GroupedExchange<Policies>;
 };
 

@@ -7,23 +7,29 @@
 
 // Each list is compiled by the .cu file of its name. check_limits() admits these and no others.
 // clang-format off
-#define JO_HALF_KERNELS(KERNEL)                                                           \
-  JO_PAIR(KERNEL, fused,               kDense,              kRowMajor,    k16Bit)         \
-  JO_PAIR(KERNEL, fused_transposed,    kDense,              kColumnMajor, k16Bit)
-#define JO_FP8_KERNELS(KERNEL)                                                            \
-  JO_PAIR(KERNEL, fused_fp8,           kDense,              kColumnMajor, kFp8)           \
-  JO_PAIR(KERNEL, fused_fp8_promoted,  kDense,              kColumnMajor, kPromotedFp8)
-#define JO_EXPERTS_KERNELS(KERNEL)                                                        \
-  JO_PAIR(KERNEL, dispatch,            Kind::kDispatch,     kRowMajor,    k16Bit)         \
-  JO_PAIR(KERNEL, dispatch_transposed, Kind::kDispatch,     kColumnMajor, k16Bit)         \
-  JO_PAIR(KERNEL, combine,             Kind::kCombine,      kRowMajor,    k16Bit)         \
-  JO_PAIR(KERNEL, combine_transposed,  Kind::kCombine,      kColumnMajor, k16Bit)         \
-  JO_PAIR(KERNEL, tokens_by_rows,      Kind::kTokensByRows, kRowMajor,    k16Bit)         \
-  JO_PAIR(KERNEL, rows_by_tokens,      Kind::kRowsByTokens, kRowMajor,    k16Bit)
+#define JO_HALF_KERNELS(KERNEL)                                                                  \
+  JO_PAIR(KERNEL, fused,               kDense,              kRowMajor,    k16Bit, kPlain)        \
+  JO_PAIR(KERNEL, fused_transposed,    kDense,              kColumnMajor, k16Bit, kPlain)
+#define JO_ACTIVATED_KERNELS(KERNEL)                                                             \
+  JO_PAIR(KERNEL, fused_activated,     kDense,              kRowMajor,    k16Bit, kActivated)    \
+  JO_PAIR(KERNEL, fused_gated,         kDense,              kRowMajor,    k16Bit, kGated)        \
+  JO_PAIR(KERNEL, dispatch_gated,      Kind::kDispatch,     kRowMajor,    k16Bit, kGated)
+#define JO_FP8_KERNELS(KERNEL)                                                                   \
+  JO_PAIR(KERNEL, fused_fp8,           kDense,              kColumnMajor, kFp8, kPlain)          \
+  JO_PAIR(KERNEL, fused_fp8_promoted,  kDense,              kColumnMajor, kPromotedFp8, kPlain)
+#define JO_EXPERTS_KERNELS(KERNEL)                                                               \
+  JO_PAIR(KERNEL, dispatch,            Kind::kDispatch,     kRowMajor,    k16Bit, kPlain)        \
+  JO_PAIR(KERNEL, dispatch_transposed, Kind::kDispatch,     kColumnMajor, k16Bit, kPlain)        \
+  JO_PAIR(KERNEL, combine,             Kind::kCombine,      kRowMajor,    k16Bit, kPlain)        \
+  JO_PAIR(KERNEL, combine_transposed,  Kind::kCombine,      kColumnMajor, k16Bit, kPlain)        \
+  JO_PAIR(KERNEL, tokens_by_rows,      Kind::kTokensByRows, kRowMajor,    k16Bit, kPlain)        \
+  JO_PAIR(KERNEL, rows_by_tokens,      Kind::kRowsByTokens, kRowMajor,    k16Bit, kPlain)
 
-#define JO_PAIR(KERNEL, name, kind, weight, arithmetic)                                   \
-  KERNEL(name##_bf16, (Variant{DType::kBFloat16, kind, Layout::weight, Arithmetic::arithmetic})) \
-  KERNEL(name##_f16, (Variant{DType::kFloat16, kind, Layout::weight, Arithmetic::arithmetic}))
+#define JO_PAIR(KERNEL, name, ...)                          \
+  KERNEL(name##_bf16, (JO_VARIANT(kBFloat16, __VA_ARGS__))) \
+  KERNEL(name##_f16, (JO_VARIANT(kFloat16, __VA_ARGS__)))
+#define JO_VARIANT(dtype, kind, weight, arithmetic, finish) \
+  Variant{DType::dtype, kind, Layout::weight, Arithmetic::arithmetic, Finish::finish}
 // clang-format on
 
 namespace jax_overlap::sm90 {

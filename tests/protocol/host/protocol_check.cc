@@ -61,7 +61,7 @@ bool is_right(const Launch& launch, int call, int rank) {
   const int segment = plan.segment.value, words = output_words(plan);
   const bool scatters = plan.kind == Kind::kReduceScatter;
   bool right = true;
-  for (int local = 0; local < plan.output_rows; ++local) {
+  for (int local = 0; local < (scatters ? plan.owned_rows : plan.total_rows); ++local) {
     const bool dealt = scatters && !plan.hidden;
     const int row =
         dealt ? (local / segment * plan.ranks + rank) * segment + local % segment : local;

@@ -96,7 +96,19 @@ void check_rows(const Problem& problem, const Plan& plan) {
   }
 }
 
+// Each pair of strips has the same columns of the two halves.
+void check_gated_columns(const Problem& problem, const Plan& plan) {
+  const int half = int(problem.output_columns(0));
+  EXPECT(plan.strips == 2 * ceil_div(half, kStripColumns));
+  for (int strip = 0; strip < plan.strips; strip += 2) {
+    const StripPlace gate = locate_strip(plan, strip), up = locate_strip(plan, strip + 1);
+    EXPECT(gate.product == 0 && gate.column == strip / 2 * kStripColumns);
+    EXPECT(up.product == problem.parts - 1 && up.column == gate.column + (up.product == 0) * half);
+  }
+}
+
 void check_columns(const Problem& problem, const Plan& plan) {
+  if (problem.epilogue.gated) return check_gated_columns(problem, plan);
   const bool gather = problem.kind == Kind::kAllGather;
   int strip = 0, steps = 0;
   const int owners = problem.hidden && !gather ? problem.ranks : 1;
@@ -107,14 +119,14 @@ void check_columns(const Problem& problem, const Plan& plan) {
         const int own_panel = column / kStripColumns << plan.wide;
         EXPECT(gather || partial_panel(plan, owner, own_panel) == strip << plan.wide);
         const StripPlace place = locate_strip(plan, strip++);
-        EXPECT(place.output == output && place.column == owner * columns + column);
+        EXPECT(place.product == output && place.column == owner * columns + column);
       }
     }
   }
   EXPECT(strip == plan.strips);
   for (; gather && strip < plan.strips + kClusterCtas * kMaxTileStrips; ++strip) {
     const StripPlace place = locate_strip(plan, strip);
-    EXPECT(place.output < plan.outputs && place.column >= problem.n[place.output]);
+    EXPECT(place.product < plan.products && place.column >= problem.n[place.product]);
   }
   for (int part = 0; part < (gather ? 1 : problem.parts); ++part) {
     EXPECT(plan.part_steps[part] * plan.splits ==
@@ -132,7 +144,8 @@ void check_tiles(const Plan& plan, int rank) {
     // An empty tile would end the queue, and a wider one would overrun its stage of the ring.
     EXPECT(first.strips >= 1 && first.strips <= plan.tile_strips);
     EXPECT(first.block < plan.blocks && first.strip < plan.strips);
-    // Each block loads half of what the two share.
+    EXPECT(!plan.epilogue.gated || (first.strips | first.strip | second.strip) % 2 == 0);
+    // Each CTA loads half of what the two share.
     EXPECT(first.strips == second.strips);
     EXPECT(plan.side_by_side ? first.block == second.block : first.strip == second.strip);
   }
@@ -410,7 +423,11 @@ void check(const Case& c) {
 Case random_case(Dice& dice, Kind collective) {
   const int ranks = dice.between(2, kMaxRanks);
   const int most_rows = dice.one_of({600, 4000, 16000}), most_width = dice.one_of({512, 4096});
-  const Problem problem = dice.problem(collective, ranks, most_rows, most_width);
+  Problem problem = dice.problem(collective, ranks, most_rows, most_width);
+  if (problem.gathers() && !problem.widens() && problem.parts <= 2 && dice.between(0, 2) == 0) {
+    problem.epilogue = {.activation = Activation::kSilu, .gated = true};
+    problem.n[problem.parts - 1] = problem.n[0] * (problem.parts == 1 ? 2 : 1);
+  }
   const Tuning tuning = dice.tuning();
   return {problem, tuning, dice.one_of({1, 2, 8, 16, 57, 66, dice.between(1, 72)})};
 }

@@ -1,5 +1,6 @@
 // The double's fused kernel. It takes the real steps of kernels/protocol/protocol.h on one
-// thread, around a plain matmul. The grouped kernels are the real ones, on the emulated card.
+// thread, around a plain matmul. The grouped kernels and those with an activation are the real
+// ones, on the emulated card.
 #include <cstring>
 #include <thread>
 
@@ -171,12 +172,14 @@ cudaError_t launch_fused(const Launch& call, const AnyPlan& plan, Group* group, 
       std::hash<std::thread::id>()(std::this_thread::get_id()));
   const auto emulate = [=] {
     constexpr int kClusters = 1;
-    if (sm90::kEmulatedKernel.launch(call, plan, group, kClusters, nullptr) != cudaSuccess) {
+    const AnyPlan own = plan_for(problem, call.tuning, {&sm90::kCosts, kClusters});
+    if (sm90::kEmulatedKernel.launch(call, own, group, kClusters, nullptr) != cudaSuccess) {
       hopper::fail("the launch failed");
     }
   };
   return enqueue("a launch", stream, [=] {
-    if (is_grouped(problem.kind)) return hopper::run(group->sequence, {emulate});
+    if (is_grouped(problem.kind) || !problem.epilogue.is_plain())
+      return hopper::run(group->sequence, {emulate});
     FusedCall(problem, call.operands).run(make_job(call, std::get<Plan>(plan), group));
   });
 }

@@ -36,7 +36,7 @@ CUresult encode(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t dimension
 }  // namespace
 
 namespace device_code {
-DeviceCode half({}), fp8({}), experts({});
+DeviceCode half({}), activated({}), fp8({}), experts({});
 }
 
 void* find_in_driver(const char*) {

@@ -43,9 +43,11 @@ DenseArguments make_arguments(const Problem& problem, const Job& job) {
     const u64 n = problem.n_of(i), k = depth(problem.k_of(i));
     encoded &= problem.transposed() ? encode(arguments.w[i], operands.w[i], n, k, kStripColumns)
                                     : encode(arguments.w[i], operands.w[i], k, n, kStepDepth);
-    encoded &= gather ? encode(arguments.out[i], operands.out[i], plan.total_rows, n << plan.wide,
-                               kBlockRows)
-                      : encode(arguments.x[i], operands.x[i], plan.total_rows, k, box_rows);
+    if (!gather) encoded &= encode(arguments.x[i], operands.x[i], plan.total_rows, k, box_rows);
+  }
+  for (int i = 0; gather && i < problem.outputs(); ++i) {
+    const u64 columns = problem.output_columns(i) << plan.wide;
+    encoded &= encode(arguments.out[i], operands.out[i], plan.total_rows, columns, kBlockRows);
   }
   return arguments;
 }

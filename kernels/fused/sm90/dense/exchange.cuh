@@ -10,11 +10,12 @@ namespace jax_overlap::sm90 {
 template <typename K>
 struct DenseExchange {
   struct Memory {};
-  using Delivery = DenseDelivery<K::kOut, !K::kPromotes>;
-  using Storer = DenseStorer;
+  using Delivery = cuda::std::conditional_t<K::kActivates, ThroughOutbox<K::kOut>,
+                                            DenseDelivery<K::kOut, !K::kPromotes>>;
+  using Storer = DenseStorer<K>;
   static constexpr int kExtraRegisters = 0;
 
-  JO_DEVICE static bool pushes(const Job& job) { return job.plan.pushes(); }
+  JO_DEVICE static bool pushes(const Job& job) { return !K::kActivates && job.plan.pushes(); }
   JO_DEVICE static void enter(const Job& job) { read_group(job, shared().exchange); }
 
   // `order` is the CTA's among those of the call, by when they started.

@@ -74,7 +74,7 @@ struct TmaFeeder {
     // A strip that does not exist repeats the first, which is faster to load than zeros.
     const int strip = tile.strip + (plan.side_by_side ? lane : half + lane * kClusterCtas);
     const StripPlace place = locate_strip(plan, strip < plan.strips ? strip : 0);
-    if (lane < kMaxTileStrips) sources.strips[lane] = {arguments.w + place.output, place.column};
+    if (lane < kMaxTileStrips) sources.strips[lane] = {arguments.w + place.product, place.column};
     if (lane == 0) {
       sources.x = arguments.x + own;
       const int row = block_start(plan, tile.block);

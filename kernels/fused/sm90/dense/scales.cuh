@@ -40,8 +40,8 @@ struct StripScales {
   JO_DEVICE StripScales(const DenseArguments& arguments, int strip) {
     const Plan& plan = arguments.plan;
     const StripPlace place = locate_strip(plan, strip);
-    scales = arguments.operands.w_scale[place.output];
-    n = plan.columns[place.output] * (plan.hidden && !plan.gathers() ? plan.ranks : 1);
+    scales = arguments.operands.w_scale[place.product];
+    n = plan.columns[place.product] * (plan.hidden && !plan.gathers() ? plan.ranks : 1);
     column = place.column;
   }
 

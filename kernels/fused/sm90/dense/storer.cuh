@@ -7,15 +7,16 @@
 namespace jax_overlap::sm90 {
 
 // One panel of a tile, from the outbox.
+template <bool kGated>
 JO_DEVICE void store_panel(const DenseArguments& arguments, int row_block, int panel, u32 from) {
   const Plan& plan = arguments.plan;
-  const int row = block_start(plan, row_block), strip = panel >> plan.wide;
+  const int row = block_start(plan, row_block), strip = panel >> plan.wide << kGated;
   if (row >= plan.total_rows || strip >= plan.strips || ptx::lane() != 0) return;
   if (plan.gathers()) {
     // The map's elements have 16 bits.
     const StripPlace place = locate_strip(plan, strip);
     const int column = (place.column << plan.wide) + (panel & int{plan.wide}) * kStripColumns;
-    ptx::store_box(&arguments.out[place.output], column, row, from);
+    ptx::store_box(&arguments.out[place.product], column, row, from);
   } else {
     const Call& call = shared().exchange.call;
     ptx::store_bytes(call.workspace[call.rank] + panel_row_offset(plan.total_rows, panel, row),
@@ -66,6 +67,7 @@ JO_DEVICE void flag_partial_tile(const Plan& plan, const Tile& tile, int row) {
   shared().exchange.link.note_remote_stores();
 }
 
+template <typename K>
 class DenseStorer {
  public:
   JO_DEVICE explicit DenseStorer(const DenseArguments& arguments) : arguments_(arguments) {}
@@ -74,7 +76,7 @@ class DenseStorer {
   // the consumers run to the end.
   JO_DEVICE void store(const Tile& tile) {
     const Plan& plan = arguments_.plan;
-    const bool reduces = !plan.gathers();
+    const bool reduces = !K::kActivates && !plan.gathers();
     if (plan.pushes()) return;  // The consumers send the tiles, to inboxes that alternate.
     if (!tile.exists()) {
       // The workspace is free once every rank has left the last call.
@@ -86,13 +88,14 @@ class DenseStorer {
                                             ptx::lane() / kMaxTileStrips)
                               : -1;
     __syncwarp();
-    const int panels = tile.strips << plan.wide;
+    const int panels = tile.strips << plan.wide >> K::kGated;
     drain_outbox(panels, parity_, [&](int first) {
       delay_tile(arguments_.instruments, tile);
       may_store_ = __all_sync(ptx::kAllLanes, may_store_ && !stalled());
       for (int i = 0; may_store_ && i < min(kOutboxPanels, panels - first); ++i) {
-        store_panel(arguments_, tile.block, (tile.strip << plan.wide) + first + i,
-                    ptx::shared_address(shared().outbox[i]));
+        store_panel<K::kGated>(arguments_, tile.block,
+                               (tile.strip << plan.wide >> K::kGated) + first + i,
+                               ptx::shared_address(shared().outbox[i]));
       }
     });
     if (reduces && may_store_ && tile.block < plan.blocks) flag_partial_tile(plan, tile, share_row);

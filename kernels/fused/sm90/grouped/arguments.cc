@@ -10,8 +10,8 @@ GroupedArguments make_arguments(const Problem& problem, const grouped::Job& job)
   const bool local = is_local(problem.kind), flipped = problem.transposed();
   const bool combines = problem.is(Kind::kCombine);
   const void* out = combines ? job.operands.scratch + job.plan.products_at : job.operands.out[0];
-  bool& encoded = arguments.encoded =
-      encode_windows(arguments.out, out, local ? problem.output_rows() : rows, n, kBlockRows);
+  bool& encoded = arguments.encoded = encode_windows(
+      arguments.out, out, local ? problem.output_rows() : rows, job.plan.out_columns, kBlockRows);
   if (combines || problem.is(Kind::kRowsByTokens)) {
     encoded &=
         encode(arguments.x, job.operands.x[0], rows, k, local ? kStepDepth : arguments.box_rows, 1);

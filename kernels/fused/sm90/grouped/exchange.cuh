@@ -48,11 +48,12 @@ struct GroupedExchange {
 
     JO_DEVICE void store(const grouped::Tile& tile) {
       if (!tile.exists()) return;
-      drain_outbox(kMaxTileStrips, parity, [&](int first) {
+      drain_outbox(kMaxTileStrips >> K::kGated, parity, [&](int first) {
 #pragma unroll
         for (int panel = 0; panel < kOutboxPanels; ++panel) {
-          const int column = tile.column + (first + panel) * kStripColumns;
-          if (ptx::lane() != 0 || tile.out_rows == 0 || column >= arguments.plan.n) continue;
+          const int column = (tile.column >> K::kGated) + (first + panel) * kStripColumns;
+          if (ptx::lane() != 0 || tile.out_rows == 0 || column >= arguments.plan.out_columns)
+            continue;
           ptx::store_box_of(
               &arguments.out, column, kBlockRows - tile.out_rows, tile.out_row + tile.out_rows,
               ptx::shared_address(shared().outbox[panel]), ptx::cache_policy(!kCombines));

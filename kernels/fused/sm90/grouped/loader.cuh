@@ -94,8 +94,9 @@ class RowLoader {
   JO_DEVICE void load_strips(u32 to, const TensorMap& map, int first, int width, int depth,
                              int matrix, u32 loaded) const {
     const auto load = [&]<bool kToBoth>(int strip) {
-      const int column =
-          first + (first + strip * kStripColumns < width ? strip * kStripColumns : 0);
+      const int start = first >> K::kGated, half = width >> K::kGated;
+      const int offset = (strip >> K::kGated) * kStripColumns;
+      const int column = start + (start + offset < half ? offset : 0) + (strip & K::kGated) * half;
       ptx::load_box_of<kToBoth>(to + strip * kStageStripBytes, &map,
                                 K::kTransposed ? depth : column, K::kTransposed ? column : depth,
                                 matrix, loaded);

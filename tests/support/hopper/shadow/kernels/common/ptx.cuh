@@ -10,6 +10,8 @@ inline constexpr u32 kAllLanes = 0xffffffff;
 
 inline int lane() { return threadIdx.x % 32; }
 inline int lane_now() { return lane(); }
+inline float power_of_2(float x) { return std::exp2(x); }
+inline float reciprocal(float x) { return 1 / x; }
 
 template <typename T>
 T from_lane_0(T value, const Place& place = Place::current()) {
