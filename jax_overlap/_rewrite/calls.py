@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +24,8 @@ REACH = 14
 a little more than a transformer layer's forward and backward pass."""
 _DOUBT = 0.05
 """The share of a call's time by which its estimate is often wrong."""
+_MOST_GROWTH = 0.1
+"""Of the program's temporary memory."""
 _XLAS_OWN = {"is_spmd_generated"}
 
 
@@ -33,10 +35,15 @@ class Stakes:
 
     exposed_ns: float
     """Their cost if they stay."""
-    unfused_ns: float
+    footprint_bytes: int
+    """The least temporary memory that the program takes."""
+    unfused_ns: float = 0.0
     """The passes that XLA would have fused into its matmuls."""
-    moved_results: int
+    moved_results: int = 0
     """The results' elements that must be transposed."""
+
+
+StakesOf = Callable[[Iterable[Node]], Stakes]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +96,9 @@ class Call:
         copied = xs if arithmetic.fp8 else [*xs, *ws]  # XLA transposes an FP8 weight too.
         copied_bytes = _moved(copied) * problem.x.bytes + stakes.moved_results * problem.out.bytes
         gain_ns = _gain_ns(group, problem, chosen, stakes, copied_bytes)
+        added = fusions.unfused_bytes(products, rates) + _held_bytes(problem, xs[0].node)
+        if must_gain(group) and added > _MOST_GROWTH * stakes.footprint_bytes:
+            raise Unfit(f"a call of ours would add {added:,} bytes, over a tenth, to its memory")
         dots = [product.dot for product in products]
         return cls(group, problem, chosen, [*xs, *ws], dots, gain_ns)
 
@@ -158,6 +168,19 @@ def _gain_ns(
     if gain < _DOUBT * ours and must_gain(group) and not chosen.measured:
         raise Unfit(f"a call of ours would gain only {gain / 1e3:.0f} us, which is within error")
     return gain
+
+
+def _held_bytes(problem: Problem, x: Node) -> int:
+    """XLA frees a shard before its matmul starts, and lets a reader overwrite that matmul's result.
+
+    A gather of ours holds its shard to the end, and XLA overwrites no part of its tuple.
+    """
+    if not problem.kind.gathers:
+        return 0
+    spent = x.opcode != "parameter" and {user.opcode for _, user, _ in x.uses()} == {"all-gather"}
+    result = problem.m * max(problem.n) * problem.out.bytes
+    gathered = problem.exchanged_bytes
+    return max(gathered // problem.ranks * spent, result - gathered * problem.drops_gathered)
 
 
 def _moved(matrices: Sequence[Matrix]) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from jax_overlap._base.axes import Groups
 from jax_overlap._base.state import GroupInfo
@@ -17,7 +17,9 @@ _FEWEST_WEIGHTS = 3
 """A layer of tensor parallelism may start with two gathers: of its input, and of its gradient."""
 
 
-def rewrite(graph: Graph, group: GroupInfo, is_sum: Callable[[int], bool], ban: str) -> None:
+def rewrite(
+    graph: Graph, group: GroupInfo, is_sum: Callable[[int], bool], ban: str, footprint: int
+) -> None:
     """`is_sum` judges a computation by its id; `ban` is a reason for all."""
     ours = ranks.groups_of(group)
     every = [node for node in graph.nodes if node.opcode in ranks.OPCODES]
@@ -31,7 +33,7 @@ def rewrite(graph: Graph, group: GroupInfo, is_sum: Callable[[int], bool], ban: 
     left = {node: why for node in found if (why := ban or _objection(node, ours, is_sum))}
     open_ = [node for node in found if node not in left]
     if open_:
-        left |= _replace(graph, open_, group)
+        left |= _replace(graph, open_, group, footprint)
     for node, reason in left.items():
         report.note_reason(node, reason)
 
@@ -43,7 +45,7 @@ def _gathers_only_weights(collectives: list[Node]) -> bool:
     return len(matrices) >= _FEWEST_WEIGHTS and not any(source.level for source in matrices)
 
 
-def _replace(graph: Graph, open_: list[Node], group: GroupInfo) -> dict[Node, str]:
+def _replace(graph: Graph, open_: list[Node], group: GroupInfo, footprint: int) -> dict[Node, str]:
     """Returns those that are left, each with the reason."""
     open_ = open_ + exchanges.rewrite(graph, open_, group)
 
@@ -54,8 +56,12 @@ def _replace(graph: Graph, open_: list[Node], group: GroupInfo) -> dict[Node, st
     sums = reductions.sums_in(graph, live("all-reduce", "reduce-scatter"), group)
     merged = reductions.as_merged(sums) | gathers.as_merged(live("all-gather"))
     cover = Cover(graph, cost.rates_of(group), merged)
-    left |= reductions.rewrite(graph, sums, group, cover)
-    return left | gathers.rewrite(graph, live("all-gather"), group, cover)
+
+    def stakes_of(collectives: Iterable[Node]) -> calls.Stakes:
+        return calls.Stakes(sum(map(cover.cost_ns, collectives)), footprint)
+
+    left |= reductions.rewrite(graph, sums, group, stakes_of)
+    return left | gathers.rewrite(graph, live("all-gather"), group, stakes_of)
 
 
 def _objection(collective: Node, ours: Groups, is_sum: Callable[[int], bool]) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from jax_overlap._engines import cost
 from jax_overlap._hlo.graph import ELEMENTWISE, Node
 from jax_overlap._rewrite import durations
+from jax_overlap._rewrite.products import Product
 
 _VIEWS = ("reshape", "transpose")
 _PROLOGUE = {*ELEMENTWISE, *_VIEWS, "concatenate", "slice", "broadcast", "pad"}
@@ -41,6 +42,12 @@ def may_stay_narrow(dot: Node, weight: Node, rates: cost.Rates) -> bool:
     stored = max(_sources(weight.origin()[0]), key=lambda source: source.shape.size_bytes)
     narrower = stored.shape.itemsize < weight.shape.itemsize
     return narrower and prologue_ns(dot, [weight], rates, _BEST_EFFICIENCY) > 0
+
+
+def unfused_bytes(products: Sequence[Product], rates: cost.Rates) -> int:
+    """Of the weights that XLA may compute within its matmuls, and our call needs written out."""
+    fused = (p for p in products if prologue_ns(p.dot, [p.w.node], rates, _BEST_EFFICIENCY))
+    return sum(p.w.node.shape.size_bytes for p in fused)
 
 
 def _sources(made: Node) -> Collection[Node]:

@@ -17,8 +17,7 @@ from jax_overlap._hlo.graph import Graph, Lineage, Node
 from jax_overlap._hlo.instruction import NOTES, Shape
 from jax_overlap._hlo.views import View
 from jax_overlap._rewrite import fusions, merged
-from jax_overlap._rewrite.calls import REACH, Call, Stakes
-from jax_overlap._rewrite.cover import Cover
+from jax_overlap._rewrite.calls import REACH, Call, Stakes, StakesOf
 from jax_overlap._rewrite.products import (
     Matrix,
     Product,
@@ -62,7 +61,7 @@ class _Reader:
 
 
 def rewrite(
-    graph: Graph, gathers: Sequence[Node], group: GroupInfo, cover: Cover
+    graph: Graph, gathers: Sequence[Node], group: GroupInfo, stakes_of: StakesOf
 ) -> dict[Node, str]:
     """Returns the gathers that are left, each with the reason."""
     left: dict[Node, str] = {}
@@ -73,7 +72,7 @@ def rewrite(
             with graph.attempt():
                 merged.split_after(graph, alike)
                 lineage.include(graph.added_since(known))
-                _replace(graph, alike, group, lineage, sum(map(cover.cost_ns, alike)))
+                _replace(graph, alike, group, lineage, stakes_of(alike))
             lineage.include(graph.added_since(known))
         except Unfit as why:
             left |= dict.fromkeys(_share(graph, alike), str(why))
@@ -124,7 +123,7 @@ def _carriers(gather: Node) -> list[tuple[Node, View]]:
 
 
 def _replace(
-    graph: Graph, gathers: Sequence[Node], group: GroupInfo, lineage: Lineage, exposed_ns: float
+    graph: Graph, gathers: Sequence[Node], group: GroupInfo, lineage: Lineage, stakes: Stakes
 ) -> None:
     # An earlier replacement may have given them another operand.
     (source, *others) = {gather.operands[0].origin()[0] for gather in gathers}
@@ -147,7 +146,7 @@ def _replace(
             "all_gather",
             [Matrix(source, first.shard)],
             products,
-            Stakes(exposed_ns, unfused, moved),
+            dataclasses.replace(stakes, unfused_ns=unfused, moved_results=moved),
             hidden=first.hidden,
             result=first.dtype,
             drops_gathered=read_by == {product.dot for product in products},

@@ -21,7 +21,7 @@ from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import identity, passes
 from jax_overlap._engines.choice import FallbackWarning
 from jax_overlap._hlo.module import Module
-from jax_overlap._rewrite import collectives, deferred, ranks
+from jax_overlap._rewrite import collectives, deferred, footprint, ranks
 
 MARK = "jax_overlap_rewrite"
 _OWN_STREAMS = b"_xla_stream_annotation"
@@ -105,10 +105,12 @@ def run(serialized: bytes) -> bytes | None:
         inputs = {operand for operand in root.operands if operand.opcode == "parameter"}
         return root.opcode == "add" and len(inputs) == 2
 
-    for holder in sorted(holders):
-        graph = module.graph(holder, names)
+    graphs = {holder: module.graph(holder, names) for holder in sorted(holders)}
+    inner = [graph for holder, graph in graphs.items() if holder != module.entry]
+    least = footprint.least_bytes(graphs.get(module.entry) or module.graph(module.entry), inner)
+    for graph in graphs.values():
         for group in groups:
-            collectives.rewrite(graph, group, is_sum, ban)
+            collectives.rewrite(graph, group, is_sum, ban, least)
         graph.store()
     identity.number_calls(module)
     return module.serialize()

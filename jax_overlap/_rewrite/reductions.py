@@ -16,8 +16,7 @@ from jax_overlap._hlo.graph import Graph, Node
 from jax_overlap._hlo.instruction import NOTES, Shape
 from jax_overlap._hlo.views import View
 from jax_overlap._rewrite import fusions, merged, ranks
-from jax_overlap._rewrite.calls import REACH, Call, Stakes
-from jax_overlap._rewrite.cover import Cover
+from jax_overlap._rewrite.calls import REACH, Call, Stakes, StakesOf
 from jax_overlap._rewrite.products import (
     Arithmetic,
     Matrix,
@@ -101,13 +100,13 @@ def as_merged(sums: Sequence[Sequence[Reduction]]) -> dict[Node, Transfer | None
 
 
 def rewrite(
-    graph: Graph, sums: Sequence[Sequence[Reduction]], group: GroupInfo, cover: Cover
+    graph: Graph, sums: Sequence[Sequence[Reduction]], group: GroupInfo, stakes_of: StakesOf
 ) -> dict[Node, str]:
     """Returns the reductions that are left, each with the reason. All of a sum go, or none."""
     left: dict[Node, str] = {}
     for added in sums:
         try:
-            _replace(graph, added, group, cover)
+            _replace(graph, added, group, stakes_of)
         except Unfit as why:
             left |= {reduction.collective: str(why) for reduction in added}
     return left
@@ -187,7 +186,9 @@ def _addends(total: Node, view: View, casts: bool) -> Iterator[tuple[Node, View]
             pending += ((operand, inner) for operand in reversed(node.operands))
 
 
-def _replace(graph: Graph, reductions: Sequence[Reduction], group: GroupInfo, cover: Cover) -> None:
+def _replace(
+    graph: Graph, reductions: Sequence[Reduction], group: GroupInfo, stakes_of: StakesOf
+) -> None:
     first, total = reductions[0], _total(reductions[0].result, {})
     addends = list(_addends(total, View.of(total.dims), casts=False))
     ours = {reduction.result: reduction for reduction in reductions}
@@ -198,8 +199,8 @@ def _replace(graph: Graph, reductions: Sequence[Reduction], group: GroupInfo, co
         raise Unfit("a loop adds it up, so XLA reduces once, after the loop")
 
     addable = [t for node, view in addends if node in ours for t in _terms(ours[node], view, group)]
-    exposed = sum(cover.cost_ns(reduction.collective) for reduction in reductions)
-    terms, call = first_fit(_choices(addable), lambda terms: _call(first, terms, group, exposed))
+    stakes = stakes_of(reduction.collective for reduction in reductions)
+    terms, call = first_fit(_choices(addable), lambda terms: _call(first, terms, group, stakes))
     to_sum = terms[0].form.to_sum
     (result,) = call.emit(graph, first.collective)
     if len(reductions) == 1:  # The other addends keep their order.
@@ -224,20 +225,19 @@ def _copies(terms: Sequence[_Term]) -> int:
     return sum(view.size for view in views if view.moves_data)
 
 
-def _call(
-    reduction: Reduction, terms: Sequence[_Term], group: GroupInfo, exposed_ns: float
-) -> Call:
+def _call(reduction: Reduction, terms: Sequence[_Term], group: GroupInfo, stakes: Stakes) -> Call:
     levels, form = [term.product.dot.level for term in terms], terms[0].form
     if max(levels) - min(levels) > REACH:
         raise Unfit("it sums matmuls that are far apart, whose operands would all have to be kept")
     rates, dots = cost.rates_of(group), [term.product.dot for term in terms]
     unfused = sum(fusions.prologue_ns(dot, dot.operands, rates) for dot in dots)
+    moved = form.to_sum.size * form.to_sum.moves_data
     return Call.of(
         group,
         reduction.name,
         [term.x for term in terms],
         [term.product for term in terms],
-        Stakes(exposed_ns, unfused, form.to_sum.size * form.to_sum.moves_data),
+        dataclasses.replace(stakes, unfused_ns=unfused, moved_results=moved),
         hidden=form.hidden,
         result=reduction.collective.dtype,
     )

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_overlap
 from jax_overlap._hlo.module import Module
-from jax_overlap._rewrite import deferred
+from jax_overlap._rewrite import calls, deferred
 from preview_support import abstract, preview_mesh
 from rewrite_support import QUICK, needs_rewrite, rewritten
 
@@ -80,7 +80,9 @@ def test_weight_gathers_that_xla_hides_stay_with_it(mesh):
     assert all("gathers only weights" in left.reason for left in report.left)
 
 
-def test_an_epilogue_that_cublas_would_run_counts_against_the_call(mesh):
+def test_an_epilogue_that_cublas_would_run_counts_against_the_call(mesh, monkeypatch):
+    monkeypatch.setattr(calls, "_MOST_GROWTH", float("inf"))
+
     def report(activation, mlp_size):
         def up(x, w, b):
             return place(mesh, activation(place(mesh, x) @ w + b), None, "tp")
@@ -91,6 +93,28 @@ def test_an_epilogue_that_cublas_would_run_counts_against_the_call(mesh):
     assert len(report(jax.nn.silu, 65536)) == 1
     (left,) = report(jax.nn.relu, 65536).left
     assert "the work that XLA fuses into it" in left.reason
+
+
+@pytest.mark.parametrize(("ranks", "dtype", "kept"), [(4, "bfloat16", 1), (8, "float32", 0)])
+def test_a_call_that_would_add_a_tenth_to_the_memory_stays_with_xla(ranks, dtype, kept):
+    """On 4 ranks a gather holds on to a large shard. Weights in float32 would need a copy."""
+    mesh = preview_mesh(tp=ranks)
+
+    def layers(x, ws):
+        for up, down in ws:
+            x += mlp(mesh, place(mesh, jnp.tanh(x), "tp"), up.astype(x.dtype), down.astype(x.dtype))
+        return x
+
+    shapes = ((3072, 8192), None, "tp"), ((8192, 3072), "tp")
+    ws = [[abstract(mesh, *each, dtype=dtype) for each in shapes]] * 2
+    arguments = abstract(mesh, (4096, 3072), "tp"), ws
+    stock = jax.jit(layers).lower(*arguments).compile()
+    with jax_overlap.initialize(mesh, "tp", rewrite=True):
+        ours = jax.jit(layers).lower(*arguments).compile()
+    report = jax_overlap.explain(ours)
+    assert len(report) == 2 * kept and any("over a tenth" in left.reason for left in report.left)
+    before, after = (program.memory_analysis().temp_size_in_bytes for program in (stock, ours))
+    assert after <= 1.1 * before
 
 
 @pytest.mark.parametrize("donated", [(), (1,)])
