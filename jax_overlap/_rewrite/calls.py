@@ -17,6 +17,7 @@ from jax_overlap._engines.problem import Problem
 from jax_overlap._hlo.graph import Graph, Node
 from jax_overlap._hlo.instruction import Shape, ffi_call, with_attributes
 from jax_overlap._rewrite import fusions, report
+from jax_overlap._rewrite.footprint import Footprint
 from jax_overlap._rewrite.products import Matrix, Product, Unfit
 
 REACH = 14
@@ -24,8 +25,6 @@ REACH = 14
 a little more than a transformer layer's forward and backward pass."""
 _DOUBT = 0.05
 """The share of a call's time by which its estimate is often wrong."""
-_MOST_GROWTH = 0.1
-"""Of the program's temporary memory."""
 _XLAS_OWN = {"is_spmd_generated"}
 
 
@@ -35,8 +34,7 @@ class Stakes:
 
     exposed_ns: float
     """Their cost if they stay."""
-    footprint_bytes: int
-    """The least temporary memory that the program takes."""
+    footprint: Footprint
     unfused_ns: float = 0.0
     """The passes that XLA would have fused into its matmuls."""
     moved_results: int = 0
@@ -97,7 +95,7 @@ class Call:
         copied_bytes = _moved(copied) * problem.x.bytes + stakes.moved_results * problem.out.bytes
         gain_ns = _gain_ns(group, problem, chosen, stakes, copied_bytes)
         added = fusions.unfused_bytes(products, rates) + _held_bytes(problem, xs[0].node)
-        if must_gain(group) and added > _MOST_GROWTH * stakes.footprint_bytes:
+        if must_gain(group) and not stakes.footprint.allows(added, products[0].dot.level):
             raise Unfit(f"a call of ours would add {added:,} bytes, over a tenth, to its memory")
         dots = [product.dot for product in products]
         return cls(group, problem, chosen, [*xs, *ws], dots, gain_ns)

@@ -10,6 +10,7 @@ from jax_overlap._engines import cost, registry
 from jax_overlap._hlo.graph import Graph, Node
 from jax_overlap._rewrite import calls, exchanges, gathers, ranks, reductions, report
 from jax_overlap._rewrite.cover import Cover
+from jax_overlap._rewrite.footprint import Footprint
 
 _NO_ENGINE = "no engine makes such an exchange"
 _FETCHED_AHEAD = "this axis gathers only weights, which XLA fetches behind other matmuls"
@@ -18,7 +19,7 @@ _FEWEST_WEIGHTS = 3
 
 
 def rewrite(
-    graph: Graph, group: GroupInfo, is_sum: Callable[[int], bool], ban: str, footprint: int
+    graph: Graph, group: GroupInfo, is_sum: Callable[[int], bool], ban: str, footprint: Footprint
 ) -> None:
     """`is_sum` judges a computation by its id; `ban` is a reason for all."""
     ours = ranks.groups_of(group)
@@ -45,7 +46,9 @@ def _gathers_only_weights(collectives: list[Node]) -> bool:
     return len(matrices) >= _FEWEST_WEIGHTS and not any(source.level for source in matrices)
 
 
-def _replace(graph: Graph, open_: list[Node], group: GroupInfo, footprint: int) -> dict[Node, str]:
+def _replace(
+    graph: Graph, open_: list[Node], group: GroupInfo, footprint: Footprint
+) -> dict[Node, str]:
     """Returns those that are left, each with the reason."""
     open_ = open_ + exchanges.rewrite(graph, open_, group)
 

@@ -106,11 +106,11 @@ def run(serialized: bytes) -> bytes | None:
         return root.opcode == "add" and len(inputs) == 2
 
     graphs = {holder: module.graph(holder, names) for holder in sorted(holders)}
-    inner = [graph for holder, graph in graphs.items() if holder != module.entry]
-    least = footprint.least_bytes(graphs.get(module.entry) or module.graph(module.entry), inner)
+    entry = graphs.get(module.entry) or module.graph(module.entry)
+    footprints = footprint.of(entry, graphs.values())
     for graph in graphs.values():
         for group in groups:
-            collectives.rewrite(graph, group, is_sum, ban, least)
+            collectives.rewrite(graph, group, is_sum, ban, footprints[graph])
         graph.store()
     identity.number_calls(module)
     return module.serialize()

@@ -13,7 +13,7 @@ import jax_overlap
 from jax_overlap._measure import kernels, operands
 from jax_overlap._measure.noise import noise
 from jax_overlap._measure.stopwatch import Stopwatch
-from jax_overlap._rewrite import calls, echoes
+from jax_overlap._rewrite import echoes, footprint
 
 devices = jax_overlap.rehearsal_devices(8)
 found = {}
@@ -81,7 +81,7 @@ with jax_overlap.initialize(mesh, "tp", rewrite=True, timeout_s=5) as group:
     found["report"] = repr(jax_overlap.explain(program := compiled(mesh, arrays)))
     found["kernels"] = kernels.microseconds_by_kernel(functools.partial(program, *arrays))
 
-calls._MOST_GROWTH = float("inf")  # Between two ranks, the gather would take too much memory.
+footprint._MOST_GROWTH = float("inf")  # Between two ranks, the gather would take too much memory.
 mesh = mesh_of(2)
 arrays = arguments(mesh)
 jax_overlap.rehearsal_devices(2, link_gb_s=10)

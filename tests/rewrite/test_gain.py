@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_overlap
 from jax_overlap._hlo.module import Module
-from jax_overlap._rewrite import calls, deferred
+from jax_overlap._rewrite import deferred, footprint
 from preview_support import abstract, preview_mesh
 from rewrite_support import QUICK, needs_rewrite, rewritten
 
@@ -81,7 +81,7 @@ def test_weight_gathers_that_xla_hides_stay_with_it(mesh):
 
 
 def test_an_epilogue_that_cublas_would_run_counts_against_the_call(mesh, monkeypatch):
-    monkeypatch.setattr(calls, "_MOST_GROWTH", float("inf"))
+    monkeypatch.setattr(footprint, "_MOST_GROWTH", float("inf"))
 
     def report(activation, mlp_size):
         def up(x, w, b):
@@ -95,7 +95,7 @@ def test_an_epilogue_that_cublas_would_run_counts_against_the_call(mesh, monkeyp
     assert "the work that XLA fuses into it" in left.reason
 
 
-@pytest.mark.parametrize(("ranks", "dtype", "kept"), [(4, "bfloat16", 1), (8, "float32", 0)])
+@pytest.mark.parametrize(("ranks", "dtype", "kept"), [(4, "bfloat16", 3), (8, "float32", 0)])
 def test_a_call_that_would_add_a_tenth_to_the_memory_stays_with_xla(ranks, dtype, kept):
     """On 4 ranks a gather holds on to a large shard. Weights in float32 would need a copy."""
     mesh = preview_mesh(tp=ranks)
@@ -112,7 +112,7 @@ def test_a_call_that_would_add_a_tenth_to_the_memory_stays_with_xla(ranks, dtype
     with jax_overlap.initialize(mesh, "tp", rewrite=True):
         ours = jax.jit(layers).lower(*arguments).compile()
     report = jax_overlap.explain(ours)
-    assert len(report) == 2 * kept and any("over a tenth" in left.reason for left in report.left)
+    assert len(report) == kept and any("over a tenth" in left.reason for left in report.left)
     before, after = (program.memory_analysis().temp_size_in_bytes for program in (stock, ours))
     assert after <= 1.1 * before
 
