@@ -58,7 +58,7 @@ def mlp_exact(rig):
     """Gated or not, with biases, in both dtypes, by tokens and by features."""
     forms = [(44, 72, 136, True, True, BF16, 0), (130, 24, 200, False, True, F16, 0)]
     forms += [(20, 16, 72, True, False, F16, 1)]
-    forms += [(1024, 1032, 2056, True, True, BF16, 0)] * (not rig.on_cpu and rig.ranks < 8)
+    forms += [(1000, 1032, 2056, True, True, BF16, 0)] * (not rig.on_cpu and rig.ranks < 8)
     for rows, k, f, gated, biased, dtype, axis in forms:
         rows, k, f = (size * rig.ranks for size in (rows, k, f))
         x = rig.sparse((rows, k), 6 / k)
