@@ -1,4 +1,4 @@
-# docs/testing.md describes these targets and their variables.
+# docs/internals/testing.md describes these targets and their variables.
 
 # The GPU tests install nothing, so they take the environment that is there.
 GPU_PYTHON := $(or $(PYTHON),python3)
@@ -68,7 +68,7 @@ lint: $(INSTALLED)
 # The model's tests deal with a missing Spin. PyPI has another program of that name.
 spin:
 	@test -x $(SPIN) || spin -V 2>/dev/null | grep -q '^Spin Version' || \
-		sh scripts/fetch_spin.sh $(SPIN) || echo "Spin could not be fetched; see docs/testing.md" >&2
+		sh scripts/fetch_spin.sh $(SPIN) || echo "Spin could not be fetched; see docs/internals/testing.md" >&2
 
 pins:
 	$(PYTHON) scripts/pins.py $(ALL_EXTRAS)

@@ -1,5 +1,5 @@
 // The memory through which the ranks of one group meet. The host allocates and fills it; the
-// kernels read it. docs/protocol.md has the protocol.
+// kernels read it. docs/internals/protocol.md has the protocol.
 #pragma once
 
 #include "kernels/common/limits.h"

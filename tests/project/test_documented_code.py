@@ -13,9 +13,10 @@ from rewrite_support import needs_rewrite
 pytestmark = pytest.mark.every_jax
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = ["api.md", "fp8.md", "layers.md", "converting.md", "experts.md"]
-PAGES += [pytest.param("preview.md", marks=needs_preview)]
-PAGES += [pytest.param(page, marks=needs_rewrite) for page in ("../README.md", "rewrite.md")]
+PAGES = ["reference/api.md", "guide/fp8.md", "guide/layers.md", "guide/converting.md"]
+PAGES += ["guide/experts.md"]
+PAGES += [pytest.param("guide/preview.md", marks=needs_preview)]
+PAGES += [pytest.param(page, marks=needs_rewrite) for page in ("../README.md", "guide/rewrite.md")]
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -1,4 +1,4 @@
-"""Keeps docs/troubleshooting.md in step with the messages of set-up, calls and the doctor."""
+"""Keeps docs/reference/troubleshooting.md in step with the messages of set-up, calls and the doctor."""
 
 import ast
 import re
@@ -37,7 +37,7 @@ def strings(*patterns):
 
 def documented():
     """The phrases in the first column of the page's tables of messages."""
-    page = (_ROOT / "docs/troubleshooting.md").read_text()
+    page = (_ROOT / "docs/reference/troubleshooting.md").read_text()
     rows = re.findall(r"^\| (`.*?) \| .+ \| .+ \|$", page, re.MULTILINE)
     return [phrase for row in rows for phrase in re.findall("`(.+?)`", row)]
 

@@ -1,4 +1,4 @@
-"""The figures of `bench --model`. docs/bench.md defines the fields."""
+"""The figures of `bench --model`. docs/reference/bench.md defines the fields."""
 
 from __future__ import annotations
 
