@@ -32,7 +32,7 @@ EXTRAS := test
 LEFT_OUT := --ignore tests/layers --ignore tests/examples --ignore tests/gpu/test_examples.py \
 	--ignore tests/gpu/test_rewrite.py \
 	$(foreach page,layers converting experts, \
-		--deselect 'tests/project/test_documented_code.py::test_the_code_of_a_page_runs[$(page).md]')
+		--deselect 'tests/project/test_documented_code.py::test_the_code_of_a_page_runs[guide/$(page).md]')
 else
 EXTRAS := $(ALL_EXTRAS)
 LEFT_OUT :=

@@ -72,8 +72,10 @@ def dispatch_tokens(
             "same on all those devices, so its tokens would be repeated; shard them in in_specs"
         )
     with jax.named_scope(name):
-        run = _dispatch_with_epilogue if steps else _dispatch_then
-        return run(form, steps, *form.alike(x, w, routing))
+        operands = form.alike(x, w, routing)
+        if steps:
+            return _dispatch_then(form, steps, *operands)
+        return checkpoint.saveable(_dispatch(form, *operands))
 
 
 def ragged_dot_reduce_scatter(
@@ -244,20 +246,22 @@ def _dispatch_backward(form: _Form, saved: Any, dy: jax.Array) -> tuple[Any, ...
         return dx, form.weight_gradient(gathered, dy, routing, tokens_enter=True), None
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _dispatch_then(form: _Form, steps: tuple[Step, ...], *operands: Any) -> jax.Array:
-    return finish(steps, [checkpoint.saveable(_dispatch(form, *operands))], {})[0]
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _dispatch_with_epilogue(form: _Form, steps: tuple[Step, ...], *operands: Any) -> jax.Array:
     return form.run(DISPATCH, *operands, steps=steps)[0]
 
 
-@_dispatch_with_epilogue.defjvp
-def _with_steps_apart(form: _Form, steps: tuple[Step, ...], primals: Any, tangents: Any) -> Any:
-    """Their derivatives need the products."""
-    *arrays, routing = primals
-    return jax.jvp(lambda *v: _dispatch_then(form, steps, *v, routing), arrays, [*tangents[:2]])
+def _dispatch_then_forward(form: _Form, steps: tuple[Step, ...], *operands: Any) -> Any:
+    # The steps run apart, since their derivatives need the product.
+    y, saved = _dispatch_forward(form, *operands)
+    y = checkpoint.saveable(y)
+    return finish(steps, [y], {})[0], (y, saved)
+
+
+def _dispatch_then_backward(form: _Form, steps: tuple[Step, ...], kept: Any, dh: jax.Array) -> Any:
+    y, saved = kept
+    (dy,) = jax.vjp(lambda y: finish(steps, [y], {})[0], y)[1](dh)
+    return _dispatch_backward(form, saved, dy)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -284,4 +288,5 @@ def _combine_backward(form: _Form, saved: Any, dy: jax.Array) -> tuple[Any, ...]
 
 
 _dispatch.defvjp(_dispatch_forward, _dispatch_backward)
+_dispatch_then.defvjp(_dispatch_then_forward, _dispatch_then_backward)
 _combine.defvjp(_combine_forward, _combine_backward)
