@@ -36,9 +36,9 @@ def strings(*patterns):
 
 
 def documented():
-    """The phrases in the first column of the page's tables of messages."""
+    """The phrases before the colon in each entry of the page's lists of messages."""
     page = (_ROOT / "docs/reference/troubleshooting.md").read_text()
-    rows = re.findall(r"^\| (`.*?) \| .+ \| .+ \|$", page, re.MULTILINE)
+    rows = re.findall(r"^- (`.+?`): .+$", page, re.MULTILINE)
     return [phrase for row in rows for phrase in re.findall("`(.+?)`", row)]
 
 
