@@ -16,7 +16,9 @@ PINS = ROOT / "pins.txt"
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 BUILD_REQUIREMENTS = [*PYPROJECT["build-system"]["requires"], "cmake", "ninja"]
 
-_HEADER = "# What the make targets install. Written by `make pins`; see docs/internals/testing.md.\n"
+_HEADER = (
+    "# What the make targets install. Written by `make pins`; see docs/internals/testing.md.\n"
+)
 # Versions of JAX. All but the first have a line at the top of the file.
 CHOICES = ("pinned", "previous", "newest")
 # These must have JAX's own version, so they follow its pin and have none.

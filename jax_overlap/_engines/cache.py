@@ -1,4 +1,4 @@
-"""The file of tuned choices. docs/reference/tuning.md gives its format, which later releases must read."""
+"""The file of tuned choices. docs/reference/tuning.md has its format. Later releases read it."""
 
 from __future__ import annotations
 

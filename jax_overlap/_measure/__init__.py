@@ -1,1 +1,1 @@
-"""The shapes, rigs and stopwatch that `bench` and `tune` share. docs/reference/bench.md has the method."""
+"""The shapes, rigs and stopwatch that `bench` and `tune` share. See docs/reference/bench.md."""

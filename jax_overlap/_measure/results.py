@@ -61,7 +61,7 @@ class Timing:
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One shape, link and variant. docs/reference/bench.md defines the fields. A failed row has no times."""
+    """One shape, link and variant; see docs/reference/bench.md. A failed row has no times."""
 
     name: str
     engine: str

@@ -1,5 +1,6 @@
 // The steps by which ranks enter a call, hand over data, fail and leave. Each function is one
-// thread's step, and runs on the device or on host threads. docs/internals/protocol.md argues the order.
+// thread's step, and runs on the device or on host threads. docs/internals/protocol.md argues the
+// order.
 #pragma once
 
 // Or CUDA 12.9 has each access test for a thread's local memory, where none of ours lies.

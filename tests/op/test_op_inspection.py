@@ -1,4 +1,4 @@
-"""What export, cost analysis and `explain` show of our calls, as docs/reference/api.md describes it."""
+"""What export, cost analysis and `explain` show of our calls. See docs/reference/api.md."""
 
 import jax
 import numpy as np

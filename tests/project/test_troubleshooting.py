@@ -1,4 +1,4 @@
-"""Keeps docs/reference/troubleshooting.md in step with the messages of set-up, calls and the doctor."""
+"""Keeps the troubleshooting page in step with the messages of set-up, calls and the doctor."""
 
 import ast
 import re
