@@ -167,10 +167,8 @@ class PeerEngine(Engine):
         extension.register_handlers()
         passes.register()
         group, problem = call.group, call.problem
-        custom, results = (
-            self.describe(group, problem, call.tuning, call.one_stream),
-            problem.results(),
-        )
+        custom = self.describe(group, problem, call.tuning, call.one_stream)
+        results = problem.results()
         types = [*results, *custom.scratch]
         if call.traced:
             events = self.trace_shape(group, problem, custom.attributes["tuning"])

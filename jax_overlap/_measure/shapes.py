@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 from collections.abc import Sequence
-from typing import Any
 
 from jax_overlap._base.state import CallShape
 from jax_overlap._engines.kinds import COLLECTIVES, KINDS
@@ -90,11 +89,10 @@ class Shape:
         if not (partner := self.problem().kind.transpose):
             return None
         partner = {kind: name for name, kind in _KINDS.items()}.get(partner, partner)
-        dx = dataclasses.replace(self, collective=partner, n=self.k, k=self.n)
-        form: dict[str, Any] = (
-            {"dtype": E5M2, "parts": ()} if self.fp8 else {}
-        )  # As `quantize=` has it.
-        return dataclasses.replace(dx, name=f"{self.name} (dx)", **form)
+        name = f"{self.name} (dx)"
+        dx = dataclasses.replace(self, name=name, collective=partner, n=self.k, k=self.n)
+        # As `quantize=` has it.
+        return dataclasses.replace(dx, dtype=E5M2, parts=()) if self.fp8 else dx
 
     def problem(self, transposed: bool = False, hidden: bool = False) -> Problem:
         kind = KINDS[_KINDS.get(self.collective, self.collective)]

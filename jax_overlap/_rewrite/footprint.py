@@ -20,11 +20,12 @@ class Footprint:
 
     live: collections.Counter[int]
     """Its bytes while the matmuls of each level run."""
+    peak_bytes: int
     program_bytes: int
 
     def allows(self, added_bytes: int, level: int) -> bool:
         """Only half of the room below the peak counts, since unseen values may lie there."""
-        room = (_peak(self.live) - self.live[level]) / 2
+        room = (self.peak_bytes - self.live[level]) / 2
         return added_bytes <= room + _MOST_GROWTH * self.program_bytes
 
 
@@ -34,13 +35,10 @@ def of(entry: Graph, graphs: Iterable[Graph]) -> dict[Graph, Footprint]:
     loops = (node for node in entry.nodes if node.opcode == "while")
     carried = (operand for loop in loops for operand in loop.operands[0].operands)
     stacks = sum(o.shape.size_bytes for o in carried if o.opcode in ("broadcast", "custom-call"))
-    outer, *inner = map(_peak, live.values())
+    peaks = {graph: max(own.values(), default=0) for graph, own in live.items()}
+    outer, *inner = peaks.values()
     total = outer + stacks + max(inner, default=0)
-    return {graph: Footprint(own, total) for graph, own in live.items()}
-
-
-def _peak(live: collections.Counter[int]) -> int:
-    return max(live.values(), default=0)
+    return {graph: Footprint(own, peaks[graph], total) for graph, own in live.items()}
 
 
 def _live_bytes(graph: Graph) -> collections.Counter[int]:
