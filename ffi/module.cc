@@ -90,7 +90,8 @@ void bind_engines(nb::module_& module) {
       .def_ro("workspace_bytes", &Needs::workspace_bytes)
       .def_ro("scratch_bytes", &Needs::scratch_bytes)
       .def_ro("one_hop", &Needs::one_hop)
-      .def_ro("pushes", &Needs::pushes);
+      .def_ro("pushes", &Needs::pushes)
+      .def_ro("lines", &Needs::lines);
   nb::class_<Engine>(module, "Engine")
       .def("refusal",
            [](const Engine& self, const nb::dict& problem) {
@@ -126,10 +127,17 @@ double tiles_ns(const nb::dict& problem, int architecture, int clusters) {
   return tiles_cycles(plan, target) / target.costs->cycles_per_ns;
 }
 
+double serving_ns(const nb::dict& problem, int architecture, int clusters, double memory_rate) {
+  const Target target = target_of(architecture, clusters);
+  return call_ns(serving::make_plan(served_problem(kFusedEngine, problem), {}, target), target,
+                 memory_rate);
+}
+
 void bind_engine_details(nb::module_& module) {
   module.def("fused_clusters", fused_clusters, WithoutGil());
   module.def("trace_events", count_trace_events);
   module.def("tiles_ns", tiles_ns);
+  module.def("serving_ns", serving_ns);
   module.def("quantizer_scratch_bytes", [](const nb::dict& fields) -> std::optional<u64> {
     const auto form = read_fields<Quantization>(Fields{fields});
     return check_quantization(form).empty() ? std::optional(quantizer_scratch_bytes(form))

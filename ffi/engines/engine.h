@@ -46,6 +46,7 @@ struct Needs {
   u64 scratch_bytes;  // XLA allocates it, as a result that nothing reads.
   bool one_hop;       // An all-reduce in which every rank sums every row.
   bool pushes;        // An all-reduce that sends packets to the peers' inboxes.
+  bool lines;         // The serving kernel takes it, and sends lines there.
 };
 
 struct Engine {

@@ -47,6 +47,9 @@ Needs needs(const Problem& problem, const Tuning& tuning) {
     const grouped::Plan plan = grouped::outline(problem);
     return {plan.workspace_bytes, plan.scratch_bytes};
   }
+  if (serving::takes(problem, tuning)) {
+    return {workspace_needed(problem), 0, serving::takes_one_hop(problem, tuning), true, true};
+  }
   const Route route = route_of(problem, tuning);
   return {workspace_needed(problem), 0, route == Route::kOneHop, route != Route::kPulled};
 }

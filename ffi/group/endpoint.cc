@@ -19,6 +19,7 @@ namespace {
 // How long a device may take over work that waits for no peer.
 constexpr double kIdleWorkSeconds = 5;
 constexpr double kLongestTimeout = 1e9;
+constexpr u64 kCounterBytes = kRowCounters * sizeof(u32);
 
 EndpointOptions completed(EndpointOptions options) {
   const auto require = [](bool holds, const std::string& what) {
@@ -77,9 +78,8 @@ Endpoint::Endpoint(EndpointOptions options)
     // The probe keeps one word at the start of the workspace.
     const u64 bytes = std::max<u64>(options_.workspace_bytes, sizeof(u64));
     memory_ = options_.transport->allocate(options_.device, bytes, patience());
-    row_counters_ = allocate_on(options_.device, kRowCounters * sizeof(u32), "counters");
-    SideChannel(options_.device, patience())
-        .fill(row_counters_.get(), 0, kRowCounters * sizeof(u32));
+    private_memory_ = allocate_on(options_.device, kCounterBytes + kSpillBytes, "counters");
+    SideChannel(options_.device, patience()).fill(private_memory_.get(), 0, kCounterBytes);
   } catch (...) {
     registry::release(options_.device, options_.key);
     throw;
@@ -90,7 +90,7 @@ Endpoint::Endpoint(EndpointOptions options)
 
 Endpoint::~Endpoint() {
   // Memory that a kernel or another process may still use stays until the process ends.
-  if (!detach()) new auto(std::tuple(memory_, row_counters_, peers_));
+  if (!detach()) new auto(std::tuple(memory_, private_memory_, peers_));
   // Only close() knows that CUDA is still there.
   for (auto& [engine, launcher] : launchers_) static_cast<void>(launcher.release());
   if (exported_ && memory_) new auto(memory_);
@@ -178,7 +178,8 @@ void Endpoint::activate() {
     group.mailbox[rank] = peers_[rank].mailbox;
     group.workspace[rank] = peers_[rank].workspace;
   }
-  group.rows_done = static_cast<u32*>(row_counters_.get());
+  group.rows_done = static_cast<u32*>(private_memory_.get());
+  group.spill = bytes_at(private_memory_.get()) + kCounterBytes;
   group.link_ns_per_byte = options_.link_ns_per_byte;
   group.link_latency_ns = options_.link_latency_ns;
   group.rehearses = options_.rehearses;
@@ -263,7 +264,7 @@ bool Endpoint::close() {
     launchers_.clear();
   }
   memory_.reset();
-  row_counters_.reset();
+  private_memory_.reset();
   return true;
 }
 

@@ -164,7 +164,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 
   mutable std::mutex mutex_;  // Guards the next four.
   std::shared_ptr<PeerMemory> memory_;
-  std::shared_ptr<void> row_counters_;
+  std::shared_ptr<void> private_memory_;
   std::array<Window, kMaxRanks> peers_;
   bool exported_ = false;
 

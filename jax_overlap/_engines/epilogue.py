@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_overlap._base import varying
 
@@ -30,6 +31,10 @@ class Step(abc.ABC):
     """Those attributes in a call without it."""
     operand: ClassVar[str] = ""
     """The name of the arrays that it reads."""
+    prefix: ClassVar[str] = ""
+    """Of its attributes' names."""
+    follows_sum: ClassVar[bool] = False
+    """It is for a reduction's result, and only the serving kernel has it."""
 
     @abc.abstractmethod
     def apply(self, ys: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -114,7 +119,106 @@ class Derivative(Step):
         return f"the derivative of {Activation(self.derivative, self.gating != 'none')}"
 
 
-STEPS: tuple[type[Step], ...] = (Bias, Activation, Derivative)
+@dataclasses.dataclass(frozen=True)
+class Residual(Step):
+    adds_residual: bool = True
+    absent: ClassVar = {"adds_residual": False}
+    operand: ClassVar = "residual"
+    follows_sum: ClassVar = True
+
+    def apply(self, ys: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        return [ys[0] + arrays[0]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm(Step):
+    """An RMSNorm, whose result is a second output."""
+
+    scale: str
+    """It is "narrow" in the result's dtype, and "wide" in float32."""
+    offset: bool
+    """It multiplies by 1 + the scale."""
+    epsilon: int
+    """The bits of a float32."""
+    absent: ClassVar = {"scale": "none", "offset": False, "epsilon": 0}
+    operand: ClassVar = "norm_scale"
+    prefix: ClassVar = "norm_"
+    follows_sum: ClassVar = True
+
+    @classmethod
+    def of(cls, scale_dtype: Any, epsilon: float, offset: bool = False) -> Norm:
+        scale = "wide" if jnp.dtype(scale_dtype) == jnp.float32 else "narrow"
+        return cls(scale, offset, int(np.float32(epsilon).view(np.int32)))
+
+    def normed(self, y: jax.Array, scale: jax.Array) -> jax.Array:
+        epsilon = float(np.int32(self.epsilon).view(np.float32))
+        return rms_norm(y, 1 + scale.astype(jnp.float32) if self.offset else scale, epsilon)
+
+    def apply(self, ys: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        return [ys[0], self.normed(ys[0], arrays[0])]
+
+    def widths(self, ns: tuple[int, ...]) -> tuple[int, ...]:
+        return ns * 2
+
+
+@dataclasses.dataclass(frozen=True)
+class EarlyNorm(Norm):
+    """One that replaces the sum, before the residual."""
+
+    operand: ClassVar = "early_norm_scale"
+    prefix: ClassVar = "early_norm_"
+
+    def apply(self, ys: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        return [self.normed(ys[0], arrays[0])]
+
+    def widths(self, ns: tuple[int, ...]) -> tuple[int, ...]:
+        return ns
+
+    def __str__(self) -> str:
+        return "norm"
+
+
+@dataclasses.dataclass(frozen=True)
+class Sequel(Step):
+    """The matmuls that read an all-reduce's normed result. Their outputs follow it."""
+
+    n: tuple[int, ...]
+    transposed: bool = False
+    activation: str = "none"
+    gated: bool = False
+    folds: bool = False
+    """Nothing else reads the normed result, so an engine may leave something else there."""
+    absent: ClassVar = {
+        "n": (0,),
+        "transposed": False,
+        "activation": "none",
+        "gated": False,
+        "folds": False,
+    }
+    operand: ClassVar = "sequel"
+    prefix: ClassVar = "sequel_"
+    follows_sum: ClassVar = True
+
+    @property
+    def steps(self) -> list[Activation]:
+        return [Activation(self.activation, self.gated)] * (self.activation != "none")
+
+    def apply(self, ys: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        products = [ys[-1] @ (w.T if self.transposed else w) for w in arrays]
+        return [*ys, *finish(self.steps, products, {})]
+
+    def widths(self, ns: tuple[int, ...]) -> tuple[int, ...]:
+        return ns + ((sum(self.n) // 2,) if self.gated else self.n)
+
+    def arrays(self, products: int) -> int:
+        return len(self.n)
+
+    def __str__(self) -> str:
+        sizes = "+".join(map(str, self.n))
+        return " with ".join([f"the next matmul (n={sizes})", *map(str, self.steps)])
+
+
+STEPS: tuple[type[Step], ...] = (Bias, Activation, Derivative, EarlyNorm, Residual, Norm, Sequel)
 """In the order in which they apply."""
 
 
@@ -123,6 +227,14 @@ def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
         return y
     with jax.numpy_rank_promotion("allow"):
         return y + bias
+
+
+def rms_norm(y: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:
+    """Over the last dimensions, as many as `scale` has, in float32 or wider."""
+    wide = y.astype(jnp.promote_types(y.dtype, jnp.float32))
+    squares = jnp.mean(jnp.square(wide), tuple(range(-scale.ndim, 0)), keepdims=True)
+    with jax.numpy_rank_promotion("allow"):
+        return (wide * jax.lax.rsqrt(squares + epsilon) * scale.astype(wide.dtype)).astype(y.dtype)
 
 
 def finish(
@@ -134,10 +246,18 @@ def finish(
 
 
 def attributes(steps: Sequence[Step]) -> dict[str, Any]:
-    fields = [*(kind.absent for kind in STEPS), *map(vars, steps)]
-    return {f"epilogue_{name}": value for each in fields for name, value in each.items()}
+    fields = {kind: kind.absent for kind in STEPS} | {type(step): vars(step) for step in steps}
+    return {
+        f"epilogue_{kind.prefix}{name}": np.array(v, np.int64) if isinstance(v, tuple) else v
+        for kind, own in fields.items()
+        for name, v in own.items()
+    }
 
 
 def from_attributes(found: Mapping[str, Any]) -> tuple[Step, ...]:
-    fields = {kind: {name: found[f"epilogue_{name}"] for name in kind.absent} for kind in STEPS}
+    def read(name: str) -> Any:
+        value = found[f"epilogue_{name}"]
+        return tuple(map(int, value)) if np.ndim(value) else value
+
+    fields = {kind: {name: read(kind.prefix + name) for name in kind.absent} for kind in STEPS}
     return tuple(kind(**own) for kind, own in fields.items() if own != kind.absent)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from jax_overlap._base import extension, limits
 from jax_overlap._base.state import GroupInfo, Link
 from jax_overlap._engines import cost, graphs
 from jax_overlap._engines.interface import LARGEST_KNOB, Tuning
-from jax_overlap._engines.peer import HOPS, PeerEngine
+from jax_overlap._engines.peer import HOPS, PeerEngine, completed, knobs_for
 from jax_overlap._engines.problem import Problem
 
 # A quarter, half and all of an H100's.
@@ -36,6 +38,13 @@ class Fused(PeerEngine):
         "spare_clusters",
         "hops",
         "splits",
+        "lines",
+        "blocks",
+        "prefetch",
+        "sequel_strips",
+        "sequel_pairing",
+        "sequel_splits",
+        "sequel_blocks",
     )
 
     def card_refusal(self, architecture: int, clusters: int) -> str:
@@ -43,9 +52,23 @@ class Fused(PeerEngine):
             return ""
         return "the fused kernel runs only on Hopper GPUs (sm_90)"
 
+    def sends_lines(self, problem: Problem, group: GroupInfo, tuning: Tuning) -> bool:
+        """Whether the serving kernel takes the call."""
+        return bool(self.needs(_to_the_sum(self.share_of(problem)), knobs_for(group, tuning)).lines)
+
+    def share_in(self, problem: Problem, group: GroupInfo, tuning: Tuning) -> Problem:
+        own = self.share_of(problem)
+        return own if self.sends_lines(own, group, tuning) else _to_the_sum(own)
+
     def nanoseconds(self, problem: Problem, group: GroupInfo) -> int:
+        card = group.architecture, group.clusters
+        if not self.card_refusal(*card) and self.sends_lines(problem, group, {}):
+            rates = cost.rates_of(group)
+            ns = extension.load().serving_ns(problem.attributes(), *card, rates.memory_bytes)
+            return round(max(ns, cost.transfer_ns(problem, group)))
         matmul = max(cost.matmul_ns(problem, group, ours=True), self._tiles_ns(problem, group))
-        transfer, pushes = cost.transfer_ns(problem, group), self.needs(problem).pushes
+        transfer = cost.transfer_ns(problem, group)
+        pushes = self.needs(_to_the_sum(problem), {"lines": -1}).pushes
         if pushes:
             transfer = max(transfer, _split_packet_bytes(problem) / cost.rates_of(group).link_bytes)
         return cost.overlapped_ns(matmul, transfer, pushes)
@@ -58,6 +81,8 @@ class Fused(PeerEngine):
 
     def futility(self, problem: Problem, group: GroupInfo) -> str:
         """A small result has few tiles, and a tile's steps along K follow one another."""
+        if self.sends_lines(problem, group, {}):
+            return ""  # That kernel splits K.
         ours, theirs = self._tiles_ns(problem, group), cost.in_turn_ns(problem, group)
         # XLA applies FP8's scales in a further pass, and under blocks multiplies in 16 bits.
         if ours <= theirs * (2 if problem.kind.local else 1):
@@ -79,6 +104,9 @@ class Fused(PeerEngine):
             found += [{"group_rows": 4}, {"group_rows": 16}]
         else:
             found += [{"tile_strips": strips} for strips in (1, 2, 4)]
+        if self.needs(problem, {"lines": 1}).lines:
+            pushed = self.needs(problem, completed({}, link)).lines
+            found += [{"lines": -1 if pushed else 1}]
         if not problem.kind.moves_rows and problem.exchanged_bytes <= limits.ONE_HOP_BYTES:
             found += [*HOPS, {"hop_bytes": LARGEST_KNOB, "hops": 2}, {"splits": 1}]
         return found
@@ -90,6 +118,11 @@ class Fused(PeerEngine):
         card = group.architecture, group.clusters
         events = extension.load().trace_events(problem.attributes(), tuning, *card)
         return events, 2 * limits.TRACE_FIELDS
+
+
+def _to_the_sum(problem: Problem) -> Problem:
+    steps = tuple(step for step in problem.epilogue if not step.follows_sum)
+    return dataclasses.replace(problem, epilogue=steps)
 
 
 def _split_packet_bytes(problem: Problem) -> int:

@@ -70,9 +70,13 @@ class Engine(abc.ABC):
         """With those leading steps of its epilogue that the engine applies itself."""
         return dataclasses.replace(problem, epilogue=())
 
+    def share_in(self, problem: Problem, group: GroupInfo, tuning: Tuning) -> Problem:
+        """The same, on this group and with these knobs."""
+        return self.share_of(problem)
+
     def launch(self, call: Launch) -> list[jax.Array]:
         """Traces the call, and returns `call.problem.results()`."""
-        own = self.share_of(call.problem)
+        own = self.share_in(call.problem, call.group, call.tuning)
         results, outputs = self.run(dataclasses.replace(call, problem=own)), len(own.widths)
         rest = call.problem.epilogue[len(own.epilogue) :]
         return epilogue.finish(rest, results[:outputs], call.operands) + results[outputs:]

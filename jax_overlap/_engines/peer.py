@@ -26,9 +26,14 @@ HOPS: list[Tuning] = [{"hop_bytes": -1}, {"hop_bytes": LARGEST_KNOB}]
 
 def completed(tuning: Tuning, link: Link) -> dict[str, int]:
     """The engines' own choice suits NVLink. PCIe moves about a sixteenth as much during a hop."""
-    defaults = {"hop_bytes": 128 << 10} if link in ("pcie", "host") else {}
+    defaults = {"hop_bytes": 128 << 10, "lines": -1} if link in ("pcie", "host") else {}
     defaults |= {"relay": 1} if link == "host" else {}
     return {knob: value for knob, value in (defaults | dict(tuning)).items() if value}
+
+
+def knobs_for(group: GroupInfo, tuning: Tuning) -> dict[str, int]:
+    """Nothing is pushed over a link that failed the proof of packets."""
+    return completed(tuning, group.link) | ({} if group.packets else {"hop_bytes": -1, "lines": -1})
 
 
 class CustomCall(NamedTuple):
@@ -79,7 +84,7 @@ class PeerEngine(Engine):
         return problem
 
     def needs(self, problem: Problem, tuning: Tuning | None = None) -> Any:
-        """Its `workspace_bytes` and `scratch_bytes`, and an all-reduce's `one_hop` and `pushes`."""
+        """Its `workspace_bytes`, `scratch_bytes` and route: `one_hop`, `pushes` and `lines`."""
         return extension.load().ENGINES[self.name].needs(problem.attributes(), dict(tuning or {}))
 
     def nanoseconds(self, problem: Problem, group: GroupInfo) -> int:
@@ -152,7 +157,7 @@ class PeerEngine(Engine):
     def describe(
         self, group: GroupInfo, problem: Problem, tuning: Tuning, one_stream: bool = True
     ) -> CustomCall:
-        knobs = completed(tuning, group.link) | ({} if group.packets else {"hop_bytes": -1})
+        knobs = knobs_for(group, tuning)
         own = {"group": group.key, "tuning": knobs, "identity": 0, "traced": False}
         scratch, ns = self.needs(problem, knobs).scratch_bytes, self.nanoseconds(problem, group)
         return CustomCall(

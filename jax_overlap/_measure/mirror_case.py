@@ -150,7 +150,7 @@ class MirrorCase(OnMirror):
         knobs = completed(dict(variant.tuning), self._mirror.info(self.shape.ranks).link)
         needs = engine.needs(variant.problem(self.shape), knobs)
         return reference.Form(
-            engine.name == PACED_ENGINE, needs.one_hop, needs.pushes, variant.hidden
+            engine.name == PACED_ENGINE, needs.one_hop, needs.pushes, variant.hidden, needs.lines
         )
 
     def _traces(self, variant: Variant) -> bool:

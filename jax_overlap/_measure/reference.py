@@ -53,11 +53,13 @@ class Form(NamedTuple):
     pushes: bool
     """An all-reduce that sends packets to the peers' inboxes, which on the mirror are its own."""
     hidden: bool = False
+    lines: bool = False
+    """Any collective that sends lines there."""
 
     def bytes_moved(self, shape: Shape) -> int:
-        """Half of a packet is its mark."""
+        """Half of a packet is its mark, and a line has a word beside its 32."""
         data = (shape.ranks - 1) * shape.payload_bytes if self.one_hop else shape.link_bytes
-        return data * (2 if self.pushes else 1)
+        return data * 33 // 32 if self.lines else data * (2 if self.pushes else 1)
 
 
 class Mismatch(NamedTuple):
@@ -146,12 +148,14 @@ def check(
         """This rank's rows or columns, and the others'."""
         return jnp.split(matrix, [-(-matrix.shape[axis] // shape.ranks)], axis)
 
+    if shape.collective == "all_gather" and form.lines:
+        # This rank's rows come back as every peer's.
+        product, whole_x = (jnp.tile(split(v)[0], (shape.ranks, 1)) for v in (product, whole_x))
     if shape.collective == "all_gather":
-        shard, _ = split(whole_x)
-        found = {
-            "result": compare(y, product, 1.0),
-            "staged shard": compare(workspace.reshape(shard.shape), shard, None),
-        }
+        found = {"result": compare(y, product, 1.0)}
+        if not form.lines:
+            shard, _ = split(whole_x)
+            found["staged shard"] = compare(workspace.reshape(shard.shape), shard, None)
         if len(results) > outputs:
             found["gathered x"] = compare(results[outputs][0], whole_x, None)
         return found
@@ -163,7 +167,7 @@ def check(
         # Every owner's rows come back to this rank, and so does their sum.
         padded = jnp.pad(product, ((0, -shape.m % shape.ranks), (0, 0)))
         total = jnp.tile(padded.reshape(shape.ranks, -1, shape.n).sum(0), (shape.ranks, 1))
-        return {"result": compare(y, total[: shape.m], shape.ranks)}
+        return {"result": compare(y, total[: len(y)], shape.ranks)}
 
     owners = shape.ranks if form.hidden else 1
     read = functools.partial(_unstrip if form.fused else _dense, shape, owners)

@@ -39,8 +39,8 @@ class Stakes:
     exposed_ns: float
     """Their cost if they stay."""
     footprint: Footprint
-    hosting_ns: Callable[[Problem, int], float]
-    """What a call at some level would gain by a guest: work that XLA could hide them behind."""
+    later_gains: tuple[Callable[[Problem, int], float], ...]
+    """What a call at some level would gain once it is placed, by a guest or by a sequel."""
     unfused_ns: float = 0.0
     """The passes that XLA would have fused into its matmuls."""
     moved_results: int = 0
@@ -183,7 +183,7 @@ def _gain_ns(
 ) -> float:
     """Raises `Unfit` with the first cost that outweighs what the call hides.
 
-    A guest's gain counts in the decision and not in the result, since the guest adds it later.
+    Later gains count in the decision and not in the result, since their rules add them.
     """
     rates = cost.rates_of(group)
     ours = registry.ON_PEERS[chosen.engine].nanoseconds(problem, group)
@@ -192,8 +192,9 @@ def _gain_ns(
     if chosen.measured:
         longer = min(longer, exchange - 1)
     copying = cost.kernel_ns(0, 2 * copied_bytes, rates) if copied_bytes else 0
-    hosting = stakes.hosting_ns(problem, level) if chosen.engine == registry.FUSED.name else 0
-    gain, hidden = stakes.exposed_ns + hosting, "XLA can hide it behind other matmuls"
+    fused = chosen.engine == registry.FUSED.name
+    later = max(gain_ns(problem, level) for gain_ns in stakes.later_gains) if fused else 0
+    gain, hidden = stakes.exposed_ns + later, "XLA can hide it behind other matmuls"
     allowed = -DOUBT * ours * stakes.completes
     for price, reason in (
         (longer, hidden if longer < exchange else "its matmul is too small to hide it"),
@@ -208,7 +209,7 @@ def _gain_ns(
             raise Unfit(f"{reason}, so a call of ours would cost {-gain / 1e3:.0f} us more")
     if gain < DOUBT * ours and must_gain(group) and not (chosen.measured or stakes.completes):
         raise Unfit(f"a call of ours would gain only {gain / 1e3:.0f} us, which is within error")
-    return gain - hosting
+    return gain - later
 
 
 def _held_bytes(problem: Problem, x: Node) -> int:

@@ -12,6 +12,7 @@ from jax_overlap._hlo.graph import Graph, Node
 from jax_overlap._rewrite import calls, exchanges, gathers, guests, ranks, reductions, report
 from jax_overlap._rewrite.cover import Cover
 from jax_overlap._rewrite.footprint import Footprint
+from jax_overlap._rewrite.sequels import Finder
 
 _NO_ENGINE = "no engine makes such an exchange"
 _FETCHED_AHEAD = "this axis gathers only weights, which XLA fetches behind other matmuls"
@@ -37,7 +38,7 @@ def rewrite(
         ban = ban or _FETCHED_AHEAD
     left = {node: why for node in found if (why := ban or objection(node, ours, is_sum))}
     open_ = [node for node in found if node not in left]
-    passed, exposed_ns = _replace(graph, open_, group, footprint) if open_ else ({}, 0.0)
+    passed, exposed_ns = _replace(graph, open_, group, is_sum, footprint) if open_ else ({}, 0.0)
     for node, reason in (left | passed).items():
         report.note_reason(node, reason)
     return exposed_ns
@@ -51,7 +52,11 @@ def _gathers_only_weights(collectives: list[Node]) -> bool:
 
 
 def _replace(
-    graph: Graph, open_: list[Node], group: GroupInfo, footprint: Footprint
+    graph: Graph,
+    open_: list[Node],
+    group: GroupInfo,
+    is_sum: Callable[[int], bool],
+    footprint: Footprint,
 ) -> tuple[dict[Node, str], float]:
     """Returns those that are left, each with the reason, and what all would have cost."""
     open_ = open_ + exchanges.rewrite(graph, open_, group)
@@ -68,13 +73,14 @@ def _replace(
         nodes = list(collectives)
         side_work = [dot for node in nodes for dot in cover.side_work(node)]
         hosting = functools.partial(guests.foreseen_gain_ns, side_work, group)
-        return calls.Stakes(sum(map(cover.cost_ns, nodes)), footprint, hosting)
+        return calls.Stakes(sum(map(cover.cost_ns, nodes)), footprint, (hosting,))
 
-    passed = reductions.rewrite(graph, sums, group, stakes_of)
+    sequels = Finder(graph, group, is_sum)
+    passed = reductions.rewrite(sums, sequels, stakes_of)
     left |= gathers.rewrite(graph, live("all-gather"), group, stakes_of)
     # A gather may since have taken over the activation before them, which changes their stakes.
     again = [added for added in sums if added[0].collective in passed]
-    left |= reductions.rewrite(graph, again, group, stakes_of)
+    left |= reductions.rewrite(again, sequels, stakes_of)
     return left, sum(map(cover.cost_ns, open_))
 
 

@@ -35,6 +35,7 @@ from jax_overlap._rewrite import (
     placed,
     ranks,
     restoring,
+    sequels,
     tokens,
 )
 
@@ -171,7 +172,7 @@ def _rewrite(
             own_ns = collectives.rewrite(graph, group, is_sum, ban, footprints[graph])
             exposed_ns += own_ns * (graph is entry)
         if not (ban or graph.is_ordered):
-            _improve(graph, groups, footprints[graph])
+            _improve(graph, groups, is_sum, footprints[graph])
         placed.credit(graph, spared_ns * (graph is entry))
         graph.store()
     ours = [node.attributes for node in entry.nodes if GAIN in node.attributes]
@@ -179,8 +180,15 @@ def _rewrite(
     return _Estimate(exposed_ns - gain_ns, calls_ns)
 
 
-def _improve(graph: Graph, groups: Sequence[GroupInfo], memory: footprint.Footprint) -> None:
+def _improve(
+    graph: Graph,
+    groups: Sequence[GroupInfo],
+    is_sum: Callable[[int], bool],
+    memory: footprint.Footprint,
+) -> None:
     """Our calls, whether the pass or the program placed them."""
+    for call in placed.Placed.all_in(graph, groups):
+        sequels.Finder(graph, call.group, is_sum).extend(call)
     restoring.rewrite(graph, list(placed.Placed.all_in(graph, groups)))
     for call in placed.Placed.all_in(graph, groups):
         in_place.rewrite(graph, call)

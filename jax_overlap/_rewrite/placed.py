@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jax_overlap._base.compat import jax_lowering
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import choice
-from jax_overlap._engines.epilogue import Bias
+from jax_overlap._engines.epilogue import Activation, Derivative, Sequel
 from jax_overlap._engines.peer import GAIN, CustomCall
 from jax_overlap._engines.problem import Problem
 from jax_overlap._engines.registry import FUSED
@@ -73,7 +73,10 @@ def follows_epilogue(array: Node) -> bool:
     if not (made := maker_of(array)):
         return False
     steps = Problem.from_attributes(report.attributes_in(made[0].config.decode())).epilogue
-    return any(step != Bias() for step in steps)
+    return any(
+        isinstance(step, Activation | Derivative) or (isinstance(step, Sequel) and step.steps)
+        for step in steps
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,8 +89,12 @@ class Placed:
 
     @classmethod
     def all_in(cls, graph: Graph, groups: Sequence[GroupInfo]) -> Iterator[Placed]:
+        return cls.among(graph.nodes, groups)
+
+    @classmethod
+    def among(cls, nodes: Iterable[Node], groups: Sequence[GroupInfo]) -> Iterator[Placed]:
         by_key = {group.key: group for group in groups}
-        for node in [node for node in graph.nodes if node.target in FUSED.targets]:
+        for node in [node for node in nodes if node.target in FUSED.targets]:
             stated = report.attributes_in(node.config.decode())
             problem, group = Problem.from_attributes(stated), by_key.get(stated["group"])
             if group and not (problem.kind.grouped or stated["traced"] or node.directive):
@@ -126,6 +133,21 @@ class Placed:
 
         `inserted` is the place of a result that the old call lacks, unless that is the last.
         """
+        new, results = self.successor(graph, problem, operands, shapes, gain_ns)
+        same = [result for place, result in enumerate(results) if place != inserted]
+        pairs = ((node, result) for i, result in enumerate(same) for node in self.results(i))
+        graph.replace({node: result for node, result in pairs if node.shape == result.shape})
+        return new, results
+
+    def successor(
+        self,
+        graph: Graph,
+        problem: Problem,
+        operands: Mapping[str, Sequence[Node]],
+        shapes: Sequence[Shape],
+        gain_ns: float,
+    ) -> tuple[Placed, list[Node]]:
+        """A new call and its results. The old one goes once nothing reads it."""
         old = self.node
         knobs = dict(choice.choose(FUSED.name, problem, self.group).knobs)
         custom = FUSED.describe(self.group, problem, knobs)._replace(target=old.target)
@@ -133,9 +155,6 @@ class Placed:
         gain_ns += int(old.attributes.get(GAIN, 0))
         call, results = add(graph, custom, flat, shapes, old.attributes, gain_ns, old)
         old.spent = True
-        same = [result for place, result in enumerate(results) if place != inserted]
-        pairs = ((node, new) for i, new in enumerate(same) for node in self.results(i))
-        graph.replace({node: new for node, new in pairs if node.shape == new.shape})
         return Placed(call, self.group, problem), results
 
 

@@ -27,6 +27,7 @@ from jax_overlap._rewrite.products import (
     fitting,
     is_rounding,
 )
+from jax_overlap._rewrite.sequels import Finder
 from jax_overlap._rewrite.transfers import Transfer
 
 
@@ -100,13 +101,13 @@ def as_merged(sums: Sequence[Sequence[Reduction]]) -> dict[Node, Transfer | None
 
 
 def rewrite(
-    graph: Graph, sums: Sequence[Sequence[Reduction]], group: GroupInfo, stakes_of: StakesOf
+    sums: Sequence[Sequence[Reduction]], sequels: Finder, stakes_of: StakesOf
 ) -> dict[Node, str]:
     """Returns the reductions that are left, each with the reason. All of a sum go, or none."""
     left: dict[Node, str] = {}
     for added in sums:
         try:
-            _replace(graph, added, group, stakes_of)
+            _replace(added, sequels, stakes_of)
         except Unfit as why:
             left |= {reduction.collective: str(why) for reduction in added}
     return left
@@ -186,9 +187,8 @@ def _addends(total: Node, view: View, casts: bool) -> Iterator[tuple[Node, View]
             pending += ((operand, inner) for operand in reversed(node.operands))
 
 
-def _replace(
-    graph: Graph, reductions: Sequence[Reduction], group: GroupInfo, stakes_of: StakesOf
-) -> None:
+def _replace(reductions: Sequence[Reduction], sequels: Finder, stakes_of: StakesOf) -> None:
+    graph, group = sequels.graph, sequels.group
     first, total = reductions[0], _total(reductions[0].result, {})
     addends = list(_addends(total, View.of(total.dims), casts=False))
     ours = {reduction.result: reduction for reduction in reductions}
@@ -200,13 +200,20 @@ def _replace(
 
     addable = [t for node, view in addends if node in ours for t in _terms(ours[node], view, group)]
     stakes = stakes_of(reduction.collective for reduction in reductions)
+    if len(reductions) == 1:
+        foreseen = functools.partial(sequels.foreseen_gain_ns, first.result)
+        stakes = dataclasses.replace(stakes, later_gains=(*stakes.later_gains, foreseen))
     terms, call = first_fit(_choices(addable), lambda terms: _call(first, terms, group, stakes))
     to_sum = terms[0].form.to_sum
     (result,) = call.emit(graph, first.collective)
     if len(reductions) == 1:  # The other addends keep their order.
         ((_, onward),) = (addend for addend in addends if addend[0] in ours)
         own = onward.inverse(first.result.dims)
-        graph.replace({first.result: graph.view(graph.view(result, to_sum), own)})
+        graph.replace({first.result: graph.view(summed := graph.view(result, to_sum), own)})
+        graph.drop([summed])
+        # Now, since the next reduction's stakes depend on who applies the activation before it.
+        for new in placed.Placed.among(result.operands, [group]):
+            sequels.extend(new)
         return
     parts = [graph.view(node, view) for node, view in [(result, to_sum), *rest]]
     graph.replace({total: functools.reduce(lambda a, b: graph.add("add", a.shape, [a, b]), parts)})

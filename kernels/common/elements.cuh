@@ -28,6 +28,11 @@ struct Word<DType::kBFloat16> {
     sums[0] += __uint_as_float(word << 16);
     sums[1] += __uint_as_float(word & 0xffff0000);
   }
+  JO_DEVICE static u32 sum(u32 a, u32 b) {
+    const __nv_bfloat162 pair =
+        __hadd2(reinterpret_cast<__nv_bfloat162&>(a), reinterpret_cast<__nv_bfloat162&>(b));
+    return reinterpret_cast<const u32&>(pair);
+  }
 };
 
 template <>
@@ -45,6 +50,10 @@ struct Word<DType::kFloat16> {
     const float2 values = __half22float2(reinterpret_cast<const __half2&>(word));
     sums[0] += values.x;
     sums[1] += values.y;
+  }
+  JO_DEVICE static u32 sum(u32 a, u32 b) {
+    const __half2 pair = __hadd2(reinterpret_cast<__half2&>(a), reinterpret_cast<__half2&>(b));
+    return reinterpret_cast<const u32&>(pair);
   }
 };
 

@@ -10,6 +10,8 @@ struct Operands {
   const void* x[kMaxParts];
   const void* w[kMaxParts];
   EpilogueOperands epilogue[kMaxParts];
+  const void *early_norm_scale, *residual, *norm_scale;
+  const void* sequel[kMaxSequels];
   const void* preactivation[2];  // Stacks that the call adds to are also among its outputs.
   const void* guest[2];
   const float* x_scale;
@@ -20,6 +22,8 @@ struct Operands {
   const int* position;  // The caller's row-major index in the mesh.
 
   void* out[kMaxParts];
+  void* normed;
+  void* sequel_out[kMaxSequels];
   void* gathered;
   void* guest_out;
   float* gathered_scale;
@@ -42,6 +46,16 @@ constexpr void for_each_input(const Problem& problem, auto& operands, Visit visi
       visit(operands.epilogue[i].*member, problem.product_columns(i) * bytes);
     }
   });
+  const Epilogue& steps = problem.epilogue;
+  const u64 row_bytes = problem.n[0] * problem.out.bytes();
+  if (steps.early_norm.exists()) {
+    visit(operands.early_norm_scale, problem.n[0] * steps.early_norm.scale_bytes());
+  }
+  if (steps.adds_residual) visit(operands.residual, problem.output_rows() * row_bytes);
+  if (steps.norm.exists()) visit(operands.norm_scale, problem.n[0] * steps.norm.scale_bytes());
+  for (int i = 0; i < steps.sequel.parts(); ++i) {
+    visit(operands.sequel[i], steps.sequel.n[i] * row_bytes);
+  }
   const bool reads = problem.epilogue.derives() || problem.slots > 0;
   for (int i = 0; i < reads * problem.preactivations(); ++i) {
     visit(operands.preactivation[i], problem.preactivation_bytes());
@@ -58,6 +72,11 @@ constexpr void for_each_result(const Problem& problem, auto& operands, Visit vis
   for (int i = 0; i < problem.outputs(); ++i) {
     const u64 bytes = rows * problem.output_columns(i) * problem.out.bytes();
     visit(operands.out[i], problem.epilogue.keeps && i > 0 ? problem.preactivation_bytes() : bytes);
+  }
+  const u64 column_bytes = rows * problem.out.bytes();
+  if (problem.epilogue.norm.exists()) visit(operands.normed, problem.n[0] * column_bytes);
+  for (int i = 0; i < problem.epilogue.sequel.outputs(); ++i) {
+    visit(operands.sequel_out[i], problem.epilogue.sequel.output_columns(i) * column_bytes);
   }
   if (gathered != 0) visit(operands.gathered, gathered * problem.k[0] * problem.x.bytes());
   if (const Guest& guest = problem.guest; guest.exists()) {

@@ -9,7 +9,6 @@
 namespace jax_overlap {
 
 inline constexpr int kMaxRanks = 8;
-inline constexpr int kMaxParts = 4;
 
 enum class Kind : int {
   kAllGather,
@@ -42,9 +41,6 @@ struct Guest {
   JO_HOST_DEVICE constexpr bool exists() const { return depth != 0; }
   JO_FIELDS(Guest, JO_GUEST_FIELDS)
 };
-
-// One size for each part. Unused entries are zero.
-using PartSizes = std::array<std::int64_t, kMaxParts>;
 
 // The struct, its decoding, its hash and the plan cache's key all come from this list.
 #define JO_PROBLEM_FIELDS(FIELD)                                                                   \

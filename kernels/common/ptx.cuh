@@ -85,6 +85,22 @@ JO_DEVICE void store_vector(std::byte* address, uint4 value) {
                "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
+JO_DEVICE void store_vector_if(bool condition, std::byte* address, uint4 value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+          address),
+      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(u32(condition)));
+}
+
+// It gives zeros where the condition fails.
+JO_DEVICE uint4 load_vector_if(bool condition, const std::byte* address) {
+  uint4 value{};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+               : "l"(address), "r"(u32(condition)));
+  return value;
+}
+
 // For what this call does not read again.
 JO_DEVICE void store_result(std::byte* address, uint4 value) {
   asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(address),

@@ -18,8 +18,9 @@ enum class Arithmetic { k16Bit, kFp8, kPromotedFp8 };
 
 // Which steps of an epilogue it can apply: a bias alone, also the activation, or those and the
 // gate. `kDeferred` takes any activation or its derivative, once the sums have been rounded.
-// `kHosting` applies none, and also multiplies a guest.
-enum class Finish { kPlain, kActivated, kGated, kDeferred, kHosting };
+// `kHosting` applies none, and also multiplies a guest. `kServing` is the serving kernel, which
+// has one variant for each dtype.
+enum class Finish { kPlain, kActivated, kGated, kDeferred, kHosting, kServing };
 
 // One kernel serves the three collectives and the local matmul.
 inline constexpr Kind kDense = Kind::kAllGather;

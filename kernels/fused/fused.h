@@ -6,18 +6,21 @@
 #include <variant>
 
 #include "kernels/fused/grouped/plan.h"
+#include "kernels/fused/serving/plan.h"
 
 namespace jax_overlap {
 
-using AnyPlan = std::variant<Plan, grouped::Plan>;
+using AnyPlan = std::variant<Plan, grouped::Plan, serving::Plan>;
 
 // `problem` must have passed check_limits(), and `target` has at least one cluster.
 inline AnyPlan plan_for(const Problem& problem, const Tuning& tuning, const Target& target) {
   if (is_grouped(problem.kind)) return grouped::make_plan(problem, tuning, target);
+  if (serving::takes(problem, tuning)) return serving::make_plan(problem, tuning, target);
   return make_plan(problem, tuning, target);
 }
 
 inline u64 trace_events(const AnyPlan& plan) {
+  if (const auto* small = std::get_if<serving::Plan>(&plan)) return serving::trace_events(*small);
   const Plan* dense = std::get_if<Plan>(&plan);
   return dense != nullptr ? trace_events(*dense) : 1;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/fused/grouped/plan.h"
+#include "kernels/fused/serving/plan.h"
 
 namespace jax_overlap {
 namespace {
@@ -32,6 +33,7 @@ std::string check_epilogue(const Problem& problem) {
   const Epilogue& epilogue = problem.epilogue;
   const std::string unknown = "the fused kernel has no such epilogue for this form";
   if (problem.slots > 0 && problem.preactivations() == 0) return unknown;
+  if (epilogue.follows_sum()) return serving::can_take(problem) ? "" : unknown;
   if (epilogue.is_plain()) return epilogue.biased && problem.is(Kind::kMatmul) ? unknown : "";
   const bool gated = epilogue.gated, deferred = finish_for(problem) == Finish::kDeferred;
   if (!(problem.gathers() || (problem.is(Kind::kDispatch) && gated && !deferred)) ||

@@ -16,19 +16,18 @@ struct SimulatedLink {
   u32 latency_ns;  // Of a round trip. The local access that stands for it takes its own time too.
   volatile u64 stores_landed_ns;
 
-  // By one thread, for a warp that moves `bytes` in `batches` of which each awaits the last. Each
-  // is booked on the rank's one clock, no sooner than a round trip from now.
+  // By one thread, for a warp that moves `bytes` in `batches` of which each awaits the last.
   JO_DEVICE void cross(Group& group, int bytes, int batches) const {
-    constexpr u64 kTicksPerNs = 256, kLongestNs = 100000000;
-    const auto busy_until = within_rank(group.link_busy_until);
-    const u32 ticks = u32(ceilf(bytes * ns_per_byte * kTicksPerNs / batches));
 #pragma unroll 1
-    for (; batches > 0; --batches) {
-      const u64 now = clock_ns();
-      busy_until.fetch_max((now + latency_ns) * kTicksPerNs, kRelaxed);
-      const u64 end = busy_until.fetch_add(ticks, kRelaxed) + ticks;
-      pause_until(now + lesser((end - now * kTicksPerNs) / kTicksPerNs, kLongestNs));
-    }
+    for (int i = 0; i < batches; ++i) carry(group, float(bytes) / batches, clock_ns());
+  }
+
+  // The time, for the tail of a line. Its reader books it on the link.
+  JO_DEVICE u32 stamp() const { return latency_ns != 0 ? u32(clock_ns() / kStampNs) : 0; }
+
+  // By one thread, for lines of which the last was sent `stamps` ago.
+  JO_DEVICE void land(Group& group, int bytes, u32 stamps) const {
+    carry(group, bytes, clock_ns() - stamps * kStampNs);
   }
 
   // After flags have been posted to peers.
@@ -39,6 +38,19 @@ struct SimulatedLink {
   // Before a fence at system scope, which waits until the peers have acknowledged those.
   JO_DEVICE void await_remote_stores() {
     if (latency_ns != 0) pause_until(stores_landed_ns);
+  }
+
+ private:
+  static constexpr u32 kStampNs = 128;
+
+  // Books them on the rank's one clock, no sooner than a round trip after `start_ns`.
+  JO_DEVICE void carry(Group& group, float bytes, u64 start_ns) const {
+    constexpr u64 kTicksPerNs = 256, kLongestNs = 100000000;
+    const auto busy_until = within_rank(group.link_busy_until);
+    const u32 ticks = u32(ceilf(bytes * ns_per_byte * kTicksPerNs));
+    busy_until.fetch_max((start_ns + latency_ns) * kTicksPerNs, kRelaxed);
+    const u64 end = busy_until.fetch_add(ticks, kRelaxed) + ticks;
+    pause_until(start_ns + lesser((end - start_ns * kTicksPerNs) / kTicksPerNs, kLongestNs));
   }
 };
 

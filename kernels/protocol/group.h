@@ -8,7 +8,8 @@ namespace jax_overlap {
 
 inline constexpr int kFlagsPerPeer = 1 << 17;
 inline constexpr int kRowCounters = 1 << 18;
-inline constexpr int kInboxBytes = 4 << 20;
+inline constexpr int kInboxBytes = 32 << 20;
+inline constexpr int kSpillBytes = 16 << 20;
 
 // What peers write into a rank's memory. It starts zeroed. Arrays of kMaxRanks are indexed by the
 // writer's distance, (writer - owner) mod ranks.
@@ -17,7 +18,7 @@ struct alignas(1024) Mailbox {
   alignas(128) u64 probe[kMaxRanks];         // Set-up's proof of the link.
   alignas(128) u64 signature[2][kMaxRanks];  // By the call's parity.
   alignas(128) u64 flag[kMaxRanks][kFlagsPerPeer];
-  // By the call's parity. Packets, which their reader clears: between calls, all is zero.
+  // By the call's parity. Packets and lines, which their reader clears: between calls, all is zero.
   alignas(1024) std::byte inbox[2][kInboxBytes];
 };
 
@@ -68,7 +69,8 @@ struct Group {
   u64* report;                      // Host-visible: the first Fault, packed.
   Mailbox* mailbox[kMaxRanks];      // By rank, this one's included.
   std::byte* workspace[kMaxRanks];  // By rank, 1024-byte aligned. Its content needs no clearing.
-  u32* rows_done;  // kRowCounters, in this rank's own memory. They are zero between calls.
+  u32* rows_done;    // kRowCounters, in this rank's own memory. They are zero between calls.
+  std::byte* spill;  // kSpillBytes of the same, for the sums of a tile whose K is split.
 
   // The mirror rig's simulated link. Zero everywhere else.
   float link_ns_per_byte;

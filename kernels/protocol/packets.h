@@ -57,6 +57,26 @@ JO_HOST_DEVICE void load_cell_if(bool condition, Cell* cell, Cell& seen) {
 #endif
 }
 
+JO_HOST_DEVICE void store_word_if(bool condition, u32* word, u32 value) {
+#ifdef __CUDA_ARCH__
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.relaxed.sys.global.u32 [%0], %1; }" ::"l"(word),
+      "r"(value), "r"(u32(condition)));
+#else
+  if (condition) across_ranks(*word).store(value, kRelaxed);
+#endif
+}
+
+JO_HOST_DEVICE void load_word_if(bool condition, u32* word, u32& seen) {
+#ifdef __CUDA_ARCH__
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.relaxed.sys.global.u32 %0, [%1]; }"
+               : "+r"(seen)
+               : "l"(word), "r"(u32(condition)));
+#else
+  if (condition) seen = across_ranks(*word).load(kRelaxed);
+#endif
+}
+
 JO_HOST_DEVICE void post_cell_if(bool condition, Cell* cell, u32 mark, u32 first, u32 second) {
   store_cell_if(condition, cell, u64{mark} << 32 | first, u64{mark} << 32 | second);
 }

@@ -5,10 +5,11 @@
 #include "kernels/fused/sm90/costs.h"
 #include "kernels/fused/sm90/dense/arguments.h"
 #include "kernels/fused/sm90/grouped/arguments.h"
+#include "kernels/fused/sm90/serving/arguments.h"
 #include "kernels/launch/device_code.h"
 
 namespace jax_overlap::device_code {
-extern DeviceCode half, activated, deferred, hosting, fp8, experts;
+extern DeviceCode half, activated, deferred, hosting, serving_calls, fp8, experts;
 }
 
 namespace jax_overlap::sm90 {
@@ -23,6 +24,7 @@ struct Listed {
 #define JO_IN_ACTIVATED(name, variant) {variant, {device_code::activated, #name, kSharedBytes}},
 #define JO_IN_DEFERRED(name, variant) {variant, {device_code::deferred, #name, kSharedBytes}},
 #define JO_IN_HOSTING(name, variant) {variant, {device_code::hosting, #name, kSharedBytes}},
+#define JO_IN_SERVING(name, variant) {variant, {device_code::serving_calls, #name, kSharedBytes}},
 #define JO_IN_FP8(name, variant) {variant, {device_code::fp8, #name, kSharedBytes}},
 #define JO_IN_EXPERTS(name, variant) {variant, {device_code::experts, #name, kSharedBytes}},
 // clang-format off
@@ -31,6 +33,7 @@ constinit Listed kernels[] = {
     JO_ACTIVATED_KERNELS(JO_IN_ACTIVATED)
     JO_DEFERRED_KERNELS(JO_IN_DEFERRED)
     JO_HOSTING_KERNELS(JO_IN_HOSTING)
+    JO_SERVING_KERNELS(JO_IN_SERVING)
     JO_FP8_KERNELS(JO_IN_FP8)
     JO_EXPERTS_KERNELS(JO_IN_EXPERTS)};
 // clang-format on
@@ -49,7 +52,11 @@ cudaError_t load(int* clusters) {
 
 cudaError_t launch(const Launch& call, const AnyPlan& any, Group* group, int clusters,
                    cudaStream_t stream) {
-  Listed* listed = std::ranges::find(kernels, variant_for(call.problem), &Listed::variant);
+  Variant variant = variant_for(call.problem);
+  if (std::holds_alternative<serving::Plan>(any)) {
+    variant = {variant.dtype, kDense, Layout::kRowMajor, Arithmetic::k16Bit, Finish::kServing};
+  }
+  Listed* listed = std::ranges::find(kernels, variant, &Listed::variant);
   if (listed == std::end(kernels)) return cudaErrorInvalidDeviceFunction;
   if (!can_encode()) return cudaErrorInsufficientDriver;
   const auto run = [&](const auto& plan) {

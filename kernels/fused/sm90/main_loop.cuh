@@ -12,6 +12,9 @@ class MainLoop {
  public:
   Cursor ring;
 
+  JO_DEVICE explicit MainLoop(const u64* consumed = shared().stage_consumed)
+      : consumed_(first_consumed_barrier(*consumed)) {}
+
   // Starts one step's multiplications, from `first_strip` on. In a guest, K runs down both.
   template <DType kX, DType kW, bool kGuest = false, int kSums>
   JO_DEVICE void start_step(float (&sums)[kSums], const Stages& stages, int first_strip,
@@ -57,13 +60,13 @@ class MainLoop {
  private:
   // A lane for each CTA signals its barriers. The shuffle keeps ptxas from working this out anew
   // in every step.
-  JO_DEVICE static u32 first_consumed_barrier() {
+  JO_DEVICE static u32 first_consumed_barrier(const u64& first) {
     const int lane = ptx::lane();
-    const u32 barrier = ptx::in_cta(address_of(shared().stage_consumed[0]), lane % kClusterCtas);
+    const u32 barrier = ptx::in_cta(address_of(first), lane % kClusterCtas);
     return __shfl_sync(ptx::kAllLanes, lane < kClusterCtas ? barrier : 0, lane);
   }
 
-  const u32 consumed_ = first_consumed_barrier();
+  const u32 consumed_;
 };
 
 }  // namespace jax_overlap::sm90

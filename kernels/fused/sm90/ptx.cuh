@@ -126,6 +126,12 @@ JO_DEVICE void prefetch_bytes(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
+JO_DEVICE void prefetch_box(const void* map, int inner, int outer) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(inner),
+               "r"(outer)
+               : "memory");
+}
+
 // With kToBoth, to the same offset, and the same barrier, in both CTAs of the cluster.
 template <bool kToBoth>
 JO_DEVICE void load_box(u32 to, const void* map, int inner, int outer, u32 barrier, u64 policy) {

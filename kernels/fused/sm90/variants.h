@@ -19,6 +19,8 @@
   JO_PAIR(KERNEL, deferred_transposed, kDense,              kColumnMajor, k16Bit, kDeferred)
 #define JO_HOSTING_KERNELS(KERNEL)                                                               \
   JO_PAIR(KERNEL, hosting_transposed,  kDense,              kColumnMajor, k16Bit, kHosting)
+#define JO_SERVING_KERNELS(KERNEL)                                                               \
+  JO_PAIR(KERNEL, fused_serving,       kDense,              kRowMajor,    k16Bit, kServing)
 #define JO_FP8_KERNELS(KERNEL)                                                                   \
   JO_PAIR(KERNEL, fused_fp8,           kDense,              kColumnMajor, kFp8, kPlain)          \
   JO_PAIR(KERNEL, fused_fp8_promoted,  kDense,              kColumnMajor, kPromotedFp8, kPlain)

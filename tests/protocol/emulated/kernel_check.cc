@@ -2,6 +2,7 @@
 //
 //   kernel_check dense RANKS CALLS SEED
 //   kernel_check mixed RANKS CALLS SEED
+//   kernel_check serving RANKS CALLS SEED
 //   kernel_check order 2 CALLS SEED
 //   kernel_check fault NAME
 //
@@ -19,7 +20,7 @@
 #include <numeric>
 
 #include "kernels/fused/fused.h"
-#include "tests/gpu/native/cases.h"
+#include "tests/gpu/native/serving_cases.h"
 #include "tests/support/hopper/machine.h"
 
 namespace jax_overlap {
@@ -29,7 +30,7 @@ using namespace cases;
 
 constexpr u64 kWorkspaceBytes = 4 << 20, kSecond = 1000000000;
 constexpr u64 kFirstSequence = (u64{1} << 32) - 3;
-constexpr int kScale = 560;
+constexpr int kScale = 560, kServingScale = 288, kUsedSlotWords = 1 << 16;
 
 void require(bool holds, const std::string& otherwise) {
   if (!holds) hopper::fail(otherwise.c_str());
@@ -90,7 +91,8 @@ DenseCase draw_dense(Dice& dice, int ranks) {
   drawn.tuning = {.hop_bytes = -dice.one_in(2),
                   .tile_strips = dice.between(0, 4),
                   .pairing = dice.between(-1, 1),
-                  .spare_clusters = dice.between(0, 2)};
+                  .spare_clusters = dice.between(0, 2),
+                  .lines = -1};
   Values gathered, total(p.gemm_rows() * p.n[0]);
   for (int rank = 0; rank < ranks; ++rank) {
     const Values& x = drawn.x.emplace_back(dice.integers(p.input_rows() * p.k[0]));
@@ -117,6 +119,7 @@ class World {
       own.timeout_ns = 100 * kSecond;
       own.report = &reports_[rank];
       own.rows_done = reinterpret_cast<u32*>(arena_.zeros(kRowCounters * sizeof(u32)));
+      own.spill = arena_.zeros(kSpillBytes);
       own.sequence = kFirstSequence;
       auto* mailbox = reinterpret_cast<Mailbox*>(arena_.zeros(sizeof(Mailbox)));
       auto* workspace = static_cast<std::byte*>(arena_(kWorkspaceBytes));
@@ -148,6 +151,27 @@ class World {
     const std::string wrong =
         first_difference(read(p.x.dtype, operands.out[0], expected.size()), expected, p.n[0]);
     require(wrong.empty(), "wrong result: dense " + std::string(name_of(p.kind)) + " " + wrong);
+  }
+
+  std::vector<Bytes> run(const ServingCase& drawn, int rank) {
+    require(check_limits(drawn.problem).empty(), check_limits(drawn.problem));
+    Arena arena;
+    ServingArrays arrays = drawn.place(rank, std::ref(arena), std::ref(arena));
+    arrays.operands.position = &kPosition;
+    hopper::set_crowded(hopper::one_in(4));
+    launch({drawn.problem, arrays.operands, drawn.tuning}, 2, rank);
+    std::vector<Bytes> results;
+    for (auto [array, bytes] : arrays.results) {
+      results.emplace_back(static_cast<std::byte*>(array), static_cast<std::byte*>(array) + bytes);
+    }
+    return results;
+  }
+
+  void check(const ServingCase& drawn, int rank) {
+    for (int index = 0; const Bytes& result : run(drawn, rank)) {
+      const std::string wrong = drawn.complaint(rank, index++, result);
+      require(wrong.empty(), "wrong result: " + wrong);
+    }
   }
 
   struct Outcome {
@@ -191,6 +215,14 @@ class World {
              own.next_transfer) == 0 &&
                 std::count(own.rows_done, own.rows_done + kRowCounters, 0u) == kRowCounters,
             "a call left its counters behind");
+    const auto* inboxes = reinterpret_cast<const u64*>(own.mailbox[rank]->inbox);
+    for (int slot = 0; slot < 2 * std::ssize(groups_); ++slot) {
+      const int ranks = groups_.size();
+      const u64* start =
+          inboxes + (slot / ranks * kInboxBytes + slot % ranks * inbox_slot_bytes(ranks)) / 8;
+      require(std::count(start, start + kUsedSlotWords, 0u) == kUsedSlotWords,
+              "an inbox is not empty");
+    }
   }
 
  private:
@@ -234,6 +266,11 @@ void run_calls(const std::string& scenario, int ranks, int calls, int seed) {
     };
     if (scenario == "dense" || (!ordered && dice.one_in(8))) {
       add(draw_dense(dice, ranks));
+      ++numbered;
+      continue;
+    }
+    if (scenario == "serving") {
+      add(draw_serving(dice, ranks, kServingScale));
       ++numbered;
       continue;
     }

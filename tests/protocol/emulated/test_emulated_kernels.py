@@ -60,7 +60,10 @@ def run(tmp_path_factory):
         assert text.count(old) == 1, f"{file} no longer has {old!r} once"
         optional = text.replace(old, new.replace("{}", f'omits("{name}")'))
         (patched / file).write_text("bool omits(const char*);\n" + optional)
-    sources = [Path(__file__).with_name("kernel_check.cc"), ROOT / "tests/gpu/native/cases.cc"]
+    sources = [
+        Path(__file__).with_name("kernel_check.cc"),
+        *ROOT.glob("tests/gpu/native/*cases.cc"),
+    ]
     sources += [ROOT / "tests/support/hopper/dense_kernels.cc", *native_build.emulated_kernels()]
     program = native_build.build("kernel_check", sources, headers=[patched])
 
@@ -82,6 +85,11 @@ def test_the_dense_kernel_which_real_cards_run_is_exact_here_too(run):
 @pytest.mark.parametrize(("ranks", "calls"), [(2, 50), (3, 20), (4, 16), (8, 8)])
 def test_grouped_calls_under_skew_are_exact_and_pull_each_needed_token_once(run, ranks, calls):
     assert_passed(run("mixed", ranks, calls, ranks))
+
+
+@pytest.mark.parametrize(("ranks", "calls"), [(2, 40), (3, 20), (4, 16), (8, 8)])
+def test_the_serving_kernel_is_right_in_every_form_and_leaves_its_inbox_empty(run, ranks, calls):
+    assert_passed(run("serving", ranks, calls, ranks))
 
 
 def test_a_tokens_rows_are_summed_in_their_order(run):

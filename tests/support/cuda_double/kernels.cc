@@ -1,5 +1,5 @@
 // The double's fused kernel. It takes the real steps of kernels/protocol/protocol.h on one
-// thread, around a plain matmul. The grouped kernels and those with an activation or a guest are
+// thread, around a plain matmul. The grouped kernels and those with a guest or more than a bias are
 // the real ones, on the emulated card.
 #include <cstring>
 #include <thread>
@@ -164,7 +164,7 @@ cudaError_t load_fused(int* clusters) {
   return require_current("load_fused");
 }
 
-cudaError_t launch_fused(const Launch& call, const AnyPlan& plan, Group* group, int,
+cudaError_t launch_fused(const Launch& call, const AnyPlan&, Group* group, int,
                          cudaStream_t stream) {
   const Problem& problem = call.problem;
   const std::lock_guard lock(machine().mutex);
@@ -189,7 +189,8 @@ cudaError_t launch_fused(const Launch& call, const AnyPlan& plan, Group* group, 
   return enqueue("a launch", stream, [=] {
     if (is_grouped(problem.kind) || finish_for(problem) != Finish::kPlain)
       return hopper::run(group->sequence, {emulate});
-    FusedCall(problem, call.operands).run(make_job(call, std::get<Plan>(plan), group));
+    const Plan plain = make_plan(problem, call.tuning, {&sm90::kCosts, 66});
+    FusedCall(problem, call.operands).run(make_job(call, plain, group));
   });
 }
 

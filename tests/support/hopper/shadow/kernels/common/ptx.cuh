@@ -46,6 +46,14 @@ inline void store_result_if(bool condition, std::byte* address, uint4 value) {
   if (condition) store_vector(address, value);
 }
 
+inline void store_vector_if(bool condition, std::byte* address, uint4 value) {
+  store_result_if(condition, address, value);
+}
+
+inline uint4 load_vector_if(bool condition, const std::byte* address) {
+  return condition ? load_fresh(address) : uint4{};
+}
+
 inline uint4 load_once_if(bool condition, const std::byte* address) {
   return condition ? load_fresh(address) : uint4{};
 }

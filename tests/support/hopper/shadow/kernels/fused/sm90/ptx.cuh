@@ -42,6 +42,7 @@ template <int>
 void shrink_registers() {}
 inline void publish_barriers() {}
 inline void prefetch_map(const void*) {}
+inline void prefetch_box(const void*, int, int) {}
 inline void prefetch_bytes(const void*, u32) {}
 inline void fence_tma_shared() {}
 inline void fence_tma_global() {}

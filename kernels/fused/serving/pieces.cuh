@@ -1,0 +1,296 @@
+// A warp's work on one piece: the same lines of every rank, in a few rounds.
+#pragma once
+
+#include "kernels/fused/movers/turn.cuh"
+#include "kernels/fused/serving/post.cuh"
+
+namespace jax_overlap::serving {
+
+// `kSources` is the ranks, rounded up to a power of two. A lane's cell i of a round is from source
+// i % kSources, in group i / kSources of kWarpLines lines.
+template <DType kDType, int kSources>
+class Piece {
+ public:
+  JO_DEVICE Piece(const Job& job, Exchange& exchange, const Errand& errand)
+      : job_(job),
+        plan_(job.plan),
+        exchange_(exchange),
+        takes_(errand.kind == Errand::kTake),
+        first_(errand.index * plan_.rounds * kRoundLines),
+        end_(min(first_ + plan_.rounds * kRoundLines, plan_.lines)),
+        hop_(takes_ ? plan_.slot_lines - plan_.lines : 0) {}
+
+  // It calls `begin` once it waits for no other errand. False on a fault.
+  template <typename Begin>
+  JO_DEVICE bool run(Begin begin) {
+    if (plan_.kind == Kind::kAllGather && !takes_) {
+      begin();
+      send_own_rows();
+      return true;
+    }
+    u32 tails[kMostRounds];
+    if (!await_tails(tails)) return false;
+    begin();
+#pragma unroll 1
+    for (int line = first_; line < end_; line += kRoundLines) {
+      if (!(takes_ ? take(line, tails[0]) : sum(line, tails[0]))) return false;
+#pragma unroll
+      for (int i = 1; i < kMostRounds; ++i) tails[i - 1] = tails[i];
+    }
+    if (takes_ || !plan_.spreads) count();
+    clear();
+    return true;
+  }
+
+ private:
+  static constexpr int kGroups = kRoundCells / kSources, kRoundLines = kGroups * kWarpLines;
+
+  // Where a lane's cell of a group lies among its owner's rows.
+  struct Place {
+    int line, local, column;
+    bool exists;
+  };
+
+  JO_DEVICE Place place_at(int round_line, int group) const {
+    const int line = round_line + group * kWarpLines + line_in_warp();
+    const int strip = plan_.owned_rows.quotient(line);
+    const int column = strip * kStripColumns + cell_in_line() * kCellColumns;
+    return {line, line - strip * plan_.owned_rows.value, column,
+            line < end_ && column < plan_.columns};
+  }
+
+  JO_DEVICE u32 offset_of(int row, int column) const {
+    return u32(row * plan_.columns + column) * element_bytes(kDType);
+  }
+
+  JO_DEVICE LineSlot slot_of(int source) const {
+    return {exchange_.incoming[source], plan_.slot_lines};
+  }
+
+  JO_DEVICE void send_own_rows() const {
+    const auto* x = static_cast<const std::byte*>(job_.operands.x[0]);
+    constexpr int kBatch = 4;
+#pragma unroll 1
+    for (int line = first_; line < end_; line += kBatch * kWarpLines) {
+      uint4 vectors[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const Place at = place_at(line, i);
+        vectors[i] = ptx::load_vector_if(at.exists, x + offset_of(at.local, at.column));
+      }
+#pragma unroll 1
+      for (int i = 0; i < kBatch && line + i * kWarpLines < end_; ++i) {
+        spread(line + i * kWarpLines + line_in_warp(), vectors[0]);
+#pragma unroll
+        for (int j = 1; j < kBatch; ++j) vectors[j - 1] = vectors[j];
+      }
+    }
+  }
+
+  JO_DEVICE void spread(int line, uint4 vector) const {
+    post_lines(plan_, exchange_, line < end_, plan_.slot_lines - plan_.lines + line, vector, 0,
+               plan_.ranks, exchange_.link.stamp());
+  }
+
+  // Polling whole lines would slow the tiles, so each lane polls one tail for each round.
+  JO_DEVICE bool await_tails(u32 (&tails)[kMostRounds]) const {
+    const int lane = ptx::lane_now(), cell = lane / kWarpLines, source = cell % kSources;
+    const int line = first_ + cell / kSources * kWarpLines + lane % kWarpLines;
+    const LineSlot slot = slot_of(source < plan_.ranks ? source : 0);
+    const auto wanted = [&](int i) {
+      return source < plan_.ranks && line + i * kRoundLines < end_;
+    };
+    const bool arrived = await_lines(
+        exchange_.call, [=] { return source; },
+        [&] {
+          u32 marks = Tail::kMark;
+#pragma unroll
+          for (int i = 0; i < kMostRounds; ++i) {
+            tails[i] = Tail::kMark;
+            load_word_if(wanted(i), &slot.tail(hop_ + line + i * kRoundLines), tails[i]);
+          }
+#pragma unroll
+          for (const u32 tail : tails) marks &= tail;
+          return marks != 0;
+        });
+    if (!all_arrived(arrived)) return false;
+    if (exchange_.link.ns_per_byte != 0) {
+      const u32 now = exchange_.link.stamp();
+      int age = Tail::kStamps;
+#pragma unroll
+      for (int i = 0; i < kMostRounds; ++i) {
+        if (wanted(i)) age = min(age, int((now - Tail{tails[i]}.stamp()) % Tail::kStamps));
+      }
+      age = __reduce_min_sync(ptx::kAllLanes, age);
+      if (ptx::lane_now() == 0) {
+        exchange_.link.land(*job_.group, (end_ - first_) * kLineBytes * (plan_.ranks - 1), age);
+      }
+      __syncwarp();
+    }
+    return true;
+  }
+
+  // A tail says nothing of its cells, so their own marks are checked. Those of no rank are zeros.
+  JO_DEVICE bool read(int round_line, u32 tail, uint4 (&vectors)[kRoundCells]) const {
+    const int own_line = line_in_warp(), index = cell_in_line();
+    const auto load = [&](int i) {
+      const int line = round_line + i / kSources * kWarpLines + own_line, source = i % kSources;
+      Cell cell{1, 1};
+      load_cell_if(source < plan_.ranks && line < end_, slot_of(source).cell(hop_ + line, index),
+                   cell);
+      return cell;
+    };
+    Cell cells[kRoundCells];
+    while (true) {
+      u32 marks = 1;
+#pragma unroll
+      for (int i = 0; i < kRoundCells; ++i) cells[i] = load(i);
+#pragma unroll
+      for (const Cell& cell : cells) marks &= marks_of(cell);
+      if (__all_sync(ptx::kAllLanes, marks != 0)) break;
+      int i = 0;
+      const auto arrived = [&] {
+#pragma unroll 1
+        while (i < kRoundCells && marks_of(load(i)) % 2 != 0) ++i;
+        return i == kRoundCells;
+      };
+      if (!all_arrived(await_lines(exchange_.call, [&] { return i % kSources; }, arrived)))
+        return false;
+    }
+#pragma unroll
+    for (int i = 0; i < kRoundCells; ++i) {
+      const Tail own{__shfl_sync(ptx::kAllLanes, tail, i * kWarpLines + own_line)};
+      vectors[i] = vector_in(own.restore(cells[i], index));
+    }
+    return true;
+  }
+
+  // Zeros where there is none. An early norm comes before it, and needs the whole row.
+  JO_DEVICE uint4 load_residual(bool exists, u32 offset) const {
+    const std::byte* residual = job_.arrays.residual;
+    return ptx::load_vector_if(exists && residual != nullptr && !plan_.early_norm.exists(),
+                               residual + offset);
+  }
+
+  JO_DEVICE ScaleCell<kDType> load_scale(const Place& at) const {
+    return ScaleCell<kDType>::load_if(at.exists && plan_.folds, plan_.norm,
+                                      job_.operands.norm_scale, at.column);
+  }
+
+  JO_DEVICE void store_scaled(bool exists, u32 offset, uint4 vector, const Values& scales) const {
+    Values values;
+    unpack<kDType>(values, vector);
+#pragma unroll
+    for (int i = 0; i < kCellColumns; ++i) values[i] *= scales[i];
+    ptx::store_vector_if(exists, static_cast<std::byte*>(job_.operands.normed) + offset,
+                         Vector<kDType>::pack(values));
+  }
+
+  // In the order of the ranks, so that every rank gets the same bits.
+  JO_DEVICE bool sum(int round_line, u32 tail) const {
+    uint4 vectors[kRoundCells], residuals[kGroups];
+    ScaleCell<kDType> scale{};
+    if (!plan_.spreads) {
+      scale = load_scale(place_at(round_line, 0));
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) {
+        const Place at = place_at(round_line, i);
+        residuals[i] = load_residual(at.exists, offset_of(at.local, at.column));
+      }
+    }
+    if (!read(round_line, tail, vectors)) return false;
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) {
+      const Place at = place_at(round_line, i);
+      uint4 total = VectorSum<kDType, kDType>(job_.operands.epilogue[0], at.exists * at.column)
+                        .of(reinterpret_cast<uint4(&)[kSources]>(vectors[i * kSources]));
+      if (plan_.spreads) {
+        spread(at.line, total);
+        continue;
+      }
+      const u32 offset = offset_of(at.local, at.column);
+      total = sum_of<kDType>(total, residuals[i]);
+      ptx::store_vector_if(at.exists, job_.arrays.exchanged + offset, total);
+      if (!plan_.folds) continue;
+      Values scales;
+      scale.widen(plan_.norm, scales);
+      if (i + 1 < kGroups) scale = load_scale(place_at(round_line, i + 1));
+      store_scaled(at.exists, offset, total, scales);
+    }
+    return true;
+  }
+
+  JO_DEVICE bool take(int round_line, u32 tail) const {
+    const u32 owner_bytes = offset_of(plan_.segment.value, 0);
+    u32 offsets[kGroups];
+    int owners[kGroups];  // That have such a row.
+    uint4 vectors[kRoundCells], residuals[kRoundCells];
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) {
+      const Place at = place_at(round_line, i);
+      const int row = plan_.row_of({0, at.local});
+      offsets[i] = offset_of(row, at.column);
+      owners[i] = at.exists * min(plan_.ranks, plan_.segment.quotient(plan_.rows - 1 - row) + 1);
+    }
+    const auto exists = [&](int i) { return i % kSources < owners[i / kSources]; };
+    const auto offset = [&](int i) { return offsets[i / kSources] + i % kSources * owner_bytes; };
+#pragma unroll
+    for (int i = 0; i < kRoundCells; ++i) residuals[i] = load_residual(exists(i), offset(i));
+    ScaleCell<kDType> scale = load_scale(place_at(round_line, 0));
+    if (!read(round_line, tail, vectors)) return false;
+#pragma unroll
+    for (int i = 0; i < kRoundCells; ++i) {
+      if (job_.arrays.residual != nullptr) vectors[i] = sum_of<kDType>(vectors[i], residuals[i]);
+      ptx::store_vector_if(exists(i), job_.arrays.exchanged + offset(i), vectors[i]);
+    }
+    if (!plan_.folds) return true;
+    Values scales;
+#pragma unroll
+    for (int i = 0; i < kRoundCells; ++i) {
+      if (i % kSources == 0) scale.widen(plan_.norm, scales);
+      if (i % kSources == 0 && i + kSources < kRoundCells) {
+        scale = load_scale(place_at(round_line, i / kSources + 1));
+      }
+      store_scaled(exists(i), offset(i), vectors[i], scales);
+    }
+    return true;
+  }
+
+  // Pairs with the waits of the second matmul and of the norm.
+  JO_DEVICE void count() const {
+    if (!plan_.streams() && plan_.normed_rows == 0) return;
+    const auto add = [&](int counter, int amount) {
+      within_rank(exchange_.call.rows_done[counter]).fetch_add(amount, kCountOrder);
+    };
+    __syncwarp();
+    fence_within_rank();
+    if (ptx::lane_now() == 0) add(kPiecesDone, 1);
+    const int rows = plan_.owned_rows.value;
+#pragma unroll 1
+    for (int strip = plan_.owned_rows.quotient(first_) + ptx::lane_now(); strip * rows < end_;
+         strip += 32) {
+      add(kStripCounters + strip, min(end_, (strip + 1) * rows) - max(first_, strip * rows));
+    }
+    __syncwarp();
+  }
+
+  JO_DEVICE void clear() const {
+#pragma unroll 1
+    for (int line = first_ + line_in_warp(); line < end_; line += kWarpLines) {
+#pragma unroll
+      for (int source = 0; source < kSources; ++source) {
+        slot_of(source).clear_if(source < plan_.ranks, hop_ + line, cell_in_line());
+      }
+    }
+    __syncwarp();
+  }
+
+  const Job& job_;
+  const Plan& plan_;
+  Exchange& exchange_;
+  const bool takes_;
+  const int first_, end_;  // Its lines.
+  const int hop_;          // Where this hop's lines start in a slot.
+};
+
+}  // namespace jax_overlap::serving

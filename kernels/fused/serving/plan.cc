@@ -1,0 +1,179 @@
+#include "kernels/fused/serving/plan.h"
+
+#include <algorithm>
+
+#include "kernels/fused/serving/tiling.h"
+
+namespace jax_overlap::serving {
+namespace {
+
+using std::int64_t;
+
+// What NVLink moves in about the time that a second hop takes.
+constexpr int64_t kHopBytes = 1 << 20;
+
+int64_t exchanged_columns(const Problem& problem) {
+  return problem.gathers() ? problem.k[0] : problem.n[0];
+}
+
+int64_t owned_rows(const Problem& problem, bool one_hop) {
+  if (!problem.all_reduces()) return problem.outer * problem.rows;
+  return one_hop ? problem.rows : ceil_div<int64_t>(problem.rows, problem.ranks);
+}
+
+int64_t slot_lines(const Problem& problem, bool one_hop) {
+  const int hops = problem.all_reduces() && !one_hop ? 2 : 1;
+  return hops * owned_rows(problem, one_hop) *
+         ceil_div<int64_t>(exchanged_columns(problem), kStripColumns);
+}
+
+bool fits(const Problem& problem, bool one_hop) {
+  return slot_lines(problem, one_hop) * kLineBytes <= inbox_slot_bytes(problem.ranks);
+}
+
+bool has_steps(const Problem& problem) {
+  const Epilogue& epilogue = problem.epilogue;
+  const Sequel& sequel = epilogue.sequel;
+  if (problem.gathers()) return !epilogue.follows_sum() && problem.preactivations() == 0;
+  if (epilogue.activation != Activation::kNone || epilogue.derives()) return false;
+  if (sequel.parts() == 0) return true;
+  const int unit = vector_elements(problem.x.dtype) * (sequel.gated && sequel.parts() == 1 ? 2 : 1);
+  const auto is_whole = [=](int64_t n) { return n % unit == 0 && n >= 0 && n <= 1 << 24; };
+  const bool halves = sequel.parts() == 1 || (sequel.parts() == 2 && sequel.n[0] == sequel.n[1]);
+  return problem.all_reduces() && epilogue.norm.exists() && sequel.parts() <= kMaxSequels &&
+         std::ranges::all_of(sequel.n, is_whole) &&
+         (!sequel.gated || (halves && sequel.activation != Activation::kNone));
+}
+
+Matmul measure(int rows, int64_t k, const PartSizes& n, bool transposed,
+               Activation activation = Activation::kNone, bool gated = false) {
+  const Sequel widths{.n = n, .gated = gated};
+  Matmul matmul{.rows = rows,
+                .steps = int(ceil_div<int64_t>(k, kStripColumns)),
+                .transposed = transposed,
+                .parts = widths.parts(),
+                .activation = activation,
+                .gated = gated};
+  for (int i = 0; i < widths.outputs(); ++i) {
+    matmul.columns[i] = int(widths.output_columns(i));
+    matmul.strip_end[i] = matmul.strips += ceil_div(matmul.columns[i], kStripColumns) << gated;
+  }
+  matmul.up_column = matmul.parts == 1 ? matmul.columns[0] : 0;
+  return matmul;
+}
+
+// Of one hop.
+double link_ns(const Plan& plan, const Costs& costs) {
+  return double(plan.lines) * kLineBytes * (plan.ranks - 1) / costs.link_bytes_per_cycle /
+         costs.cycles_per_ns;
+}
+
+// An all-reduce's second hop follows the first strip by strip, so both share the link.
+double exchange_ns(const Plan& plan, const Costs& costs) {
+  return link_ns(plan, costs) * (plan.slot_lines / plan.lines);
+}
+
+void plan_matmuls(const Problem& problem, const Tuning& tuning, const Target& target, Plan& plan) {
+  const Epilogue& epilogue = problem.epilogue;
+  const double link = exchange_ns(plan, *target.costs);
+  const Wishes own{tuning.tile_strips, tuning.pairing, tuning.splits, tuning.blocks};
+  if (problem.gathers()) {
+    const Matmul whole = measure(plan.rows, problem.k[0], problem.n, problem.transposed(),
+                                 epilogue.activation, epilogue.gated);
+    plan.matmuls[1] = choose_tiles(whole, {.feed_ns = link}, own, target);
+  } else {
+    const int rows = plan.owned_rows.value * (plan.one_hop ? 1 : plan.ranks);
+    const Matmul whole = measure(rows, problem.k[0], problem.n, problem.transposed());
+    plan.matmuls[0] = choose_tiles(whole, {.drain_ns = link}, own, target);
+  }
+  if (const Sequel& sequel = epilogue.sequel; sequel.parts() > 0) {
+    const Matmul whole = measure(plan.rows, problem.n[0], sequel.n, sequel.transposed,
+                                 sequel.activation, sequel.gated);
+    const Wishes wishes{tuning.sequel_strips, tuning.sequel_pairing, tuning.sequel_splits,
+                        tuning.sequel_blocks};
+    plan.matmuls[1] = choose_tiles(whole, {.feed_ns = plan.folds * link / 2}, wishes, target);
+  }
+  if (Matmul& second = plan.matmuls[1]; second.pairs > 0 && tuning.prefetch >= 0) {
+    const int64_t bytes = int64_t{tuning.prefetch > 0 ? tuning.prefetch : 12} << 20;
+    const int64_t step_bytes = int64_t{second.strips} * second.splits.value * kStripBytes;
+    second.prefetched_steps = int(std::min<int64_t>(bytes / step_bytes, second.steps));
+  }
+}
+
+// Small pieces arrive sooner, and large ones share their waits and their fence.
+void plan_errands(const Tuning& tuning, const Target& target, Plan& plan) {
+  const int movers = target.clusters * kClusterCtas * kMoverWarps;
+  const int rounds = ceil_div(plan.lines, plan.round_lines());
+  const int wanted = tuning.piece_rows > 0 ? ceil_div(tuning.piece_rows, plan.round_lines())
+                                           : std::min(ceil_div(rounds, movers), 2);
+  plan.rounds = std::min(wanted, kMostRounds);
+  plan.pieces = ceil_div(rounds, plan.rounds);
+  plan.lag = std::min(plan.pieces, tuning.gather_lag > 0 ? tuning.gather_lag : movers);
+  plan.normed_rows = plan.norm.exists() || plan.early_norm.exists() ? plan.rows : 0;
+  plan.errands = plan.pieces * (1 + plan.spreads) + plan.normed_rows;
+  plan.needs_help = plan.errands > movers;
+}
+
+}  // namespace
+
+bool can_take(const Problem& problem) {
+  return problem.kind <= Kind::kAllReduce && problem.x.bytes() == 2 && !problem.widens() &&
+         !problem.hidden && !problem.guest.exists() && problem.inputs() == 1 &&
+         has_steps(problem) && problem.gemm_rows() <= kMostRows &&
+         exchanged_columns(problem) <= kMostColumns && fits(problem, false);
+}
+
+bool takes(const Problem& problem, const Tuning& tuning) {
+  constexpr int kMostRowsUnasked = 768;
+  if (!can_take(problem)) return false;
+  if (problem.epilogue.follows_sum() || tuning.lines > 0) return true;
+  return tuning.lines == 0 && hop_allowance(tuning) > 0 && problem.gemm_rows() <= kMostRowsUnasked;
+}
+
+bool takes_one_hop(const Problem& problem, const Tuning& tuning) {
+  if (!problem.all_reduces() || !fits(problem, true)) return false;
+  const int64_t extra = slot_lines(problem, true) - slot_lines(problem, false);
+  return tuning.hops > 0 ? tuning.hops == 1 : extra * kLineBytes * (problem.ranks - 1) <= kHopBytes;
+}
+
+Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& target) {
+  const Epilogue& epilogue = problem.epilogue;
+  Plan plan{.kind = problem.kind, .ranks = problem.ranks, .by_ranks = Divisor::of(problem.ranks)};
+  plan.one_hop = takes_one_hop(problem, tuning);
+  plan.owned_rows = Divisor::of(int(owned_rows(problem, plan.one_hop)));
+  plan.segment = Divisor::of(plan.owned_rows.value / int(problem.outer));
+  plan.rows = int(problem.output_rows());
+  plan.columns = int(exchanged_columns(problem));
+  plan.strips = ceil_div(plan.columns, kStripColumns);
+  plan.spreads = !problem.scatters() && !plan.one_hop;
+  plan.lines = plan.strips * plan.owned_rows.value;
+  plan.slot_lines = int(slot_lines(problem, plan.one_hop));
+  plan.early_norm = epilogue.early_norm;
+  plan.norm = epilogue.norm;
+  // Without its factor, a row could leave the range of float16.
+  plan.folds = epilogue.sequel.folds && !epilogue.early_norm.exists() &&
+               problem.out.dtype == DType::kBFloat16;
+  plan_matmuls(problem, tuning, target, plan);
+  plan_errands(tuning, target, plan);
+  plan.signature = hash_call(problem, {kLineBytes, plan.one_hop, plan.rounds, plan.lag});
+  return plan;
+}
+
+double call_ns(const Plan& plan, const Target& target, double memory_bytes_per_ns) {
+  constexpr double kEndsNs = 4000, kHopNs = 4000, kNormNs = 4000;
+  const auto& [first, second] = plan.matmuls;
+  const double link = exchange_ns(plan, *target.costs);
+  const bool whole_rows = plan.normed_rows > 0 && !plan.folds;
+  const double fixed = kEndsNs + kHopNs * (plan.slot_lines / plan.lines) + whole_rows * kNormNs;
+  const auto time = [&](const Matmul& matmul, Pace pace) {
+    pace.memory_bytes_per_ns = memory_bytes_per_ns;
+    return tiles_ns(matmul, pace, target);
+  };
+  if (first.pairs == 0) return fixed + time(second, {.feed_ns = link, .waits = true});
+  const double summed = time(first, {.drain_ns = link});
+  if (second.pairs == 0) return fixed + summed;
+  const double started = plan.folds ? time(first, {}) : summed;
+  return fixed + started + time(second, {.feed_ns = summed - started, .waits = true});
+}
+
+}  // namespace jax_overlap::serving

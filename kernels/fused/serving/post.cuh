@@ -1,0 +1,100 @@
+// How a warp sends lines, and what else its tiles and its errands have in common.
+#pragma once
+
+#include "kernels/common/epilogue.cuh"
+#include "kernels/fused/exchange.cuh"
+#include "kernels/fused/serving/job.h"
+
+namespace jax_overlap::serving {
+
+inline constexpr int kCellColumns = kStripColumns / kLineCells;
+
+using Values = float[kCellColumns];
+
+JO_DEVICE int cell_in_line() { return ptx::lane_now() % kLineCells; }
+JO_DEVICE int line_in_warp() { return ptx::lane_now() / kLineCells; }
+
+JO_DEVICE uint4 vector_in(const Cell& cell) {
+  return {cell.word(0), cell.mark(0), cell.word(1), cell.mark(1)};
+}
+
+template <DType kDType>
+JO_DEVICE void unpack(Values& values, uint4 vector) {
+  Word<kDType>::unpack(values, vector.x);
+  Word<kDType>::unpack(values + 2, vector.y);
+  Word<kDType>::unpack(values + 4, vector.z);
+  Word<kDType>::unpack(values + 6, vector.w);
+}
+
+template <DType kDType>
+JO_DEVICE uint4 sum_of(uint4 a, uint4 b) {
+  using Pair = Word<kDType>;
+  return {Pair::sum(a.x, b.x), Pair::sum(a.y, b.y), Pair::sum(a.z, b.z), Pair::sum(a.w, b.w)};
+}
+
+// By one whole warp.
+JO_DEVICE void read_group(const Job& job, Exchange& exchange) {
+  if (ptx::lane() == 0) begin_exchange(job, exchange);
+  __syncwarp();
+  if (const int rank = ptx::lane(); rank < job.plan.ranks) {
+    exchange.outgoing[rank] = inbox_at(exchange.call, rank);
+    exchange.incoming[rank] = inbox_from(exchange.call, rank);
+  }
+}
+
+// By a whole warp, whose lanes each hold a cell. It goes to `readers` ranks, from `reader` on.
+JO_DEVICE void post_lines(const Plan& plan, const Exchange& exchange, bool exists, int line,
+                          uint4 vector, int reader, int readers, u32 stamp) {
+  const int index = cell_in_line(), first_lane = ptx::lane_now() - index;
+  const Tail tail = Tail::of(__ballot_sync(ptx::kAllLanes, vector.x & 1) >> first_lane,
+                             __ballot_sync(ptx::kAllLanes, vector.z & 1) >> first_lane, stamp);
+  const Cell data{u64{vector.y} << 32 | vector.x, u64{vector.w} << 32 | vector.z};
+#pragma unroll 2
+  for (int to = reader; to < reader + readers; ++to) {
+    LineSlot{exchange.outgoing[to], plan.slot_lines}.post_if(exists, line, index, data, tail);
+  }
+}
+
+// A cell's share of a norm's scale. It is loaded early, and widened late.
+template <DType kDType>
+struct ScaleCell {
+  uint4 vectors[2];
+
+  JO_DEVICE static ScaleCell load_if(bool exists, const Norm& norm, const void* scale, int column) {
+    const auto* from = static_cast<const std::byte*>(scale) + column * norm.scale_bytes();
+    return {ptx::load_vector_if(exists, from),
+            ptx::load_vector_if(exists && norm.scale == NormScale::kWide, from + kVectorBytes)};
+  }
+
+  JO_DEVICE void widen(const Norm& norm, Values& scales) const {
+    if (norm.scale == NormScale::kWide) {
+      memcpy(scales, vectors, sizeof(Values));
+    } else {
+      unpack<kDType>(scales, vectors[0]);
+    }
+#pragma unroll
+    for (float& scale : scales) scale += norm.offset;
+  }
+};
+
+// A row's factor has its sign set, to tell it from a counter at rest.
+inline constexpr u32 kFactorMark = u32{1} << 31;
+
+// Lane 0 writes one row of a trace, if there is one.
+struct Tracer {
+  const Job& job;
+  int row;
+
+  JO_DEVICE void claimed(TraceKind kind) const {
+    if (writes()) job.instruments.trace[row] = {kind, blockIdx.x, clock_ns(), 0, 0};
+  }
+  JO_DEVICE void ready() const {
+    if (writes()) job.instruments.trace[row].ready = clock_ns();
+  }
+  JO_DEVICE void done() const {
+    if (writes()) job.instruments.trace[row].done = clock_ns();
+  }
+  JO_DEVICE bool writes() const { return job.instruments.trace != nullptr && ptx::lane_now() == 0; }
+};
+
+}  // namespace jax_overlap::serving

@@ -1,0 +1,83 @@
+#include "kernels/fused/serving/tiling.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+namespace jax_overlap::serving {
+namespace {
+
+constexpr int kMostSplits = 8, kFewestBlockRows = 32;
+
+// In nanoseconds and bytes, on an H200.
+constexpr double kL2Rate = 7000, kSmRate = 85;
+constexpr double kStripNs = 80, kShortestStepNs = 110;
+constexpr double kTileNs = 500, kDeliveryNs = 250, kSplitNs = 1500, kSpilledStripNs = 300;
+constexpr double kRingBytes = 192 << 10;
+
+Matmul cut(Matmul matmul, int tile_strips, bool side_by_side, int splits, int blocks) {
+  matmul.block_rows = ceil_div(matmul.rows, blocks);
+  matmul.tile_strips = tile_strips;
+  matmul.side_by_side = side_by_side;
+  matmul.splits = Divisor::of(splits);
+  const int rows = ceil_div(matmul.rows, matmul.block_rows * (side_by_side ? 1 : kClusterCtas));
+  matmul.pair_rows = Divisor::of(rows);
+  matmul.pairs =
+      rows * splits * ceil_div(matmul.strips, tile_strips * (side_by_side ? kClusterCtas : 1));
+  return matmul;
+}
+
+bool can_spill(const Matmul& matmul) {
+  const double bytes =
+      1.0 * matmul.pairs * kClusterCtas * matmul.warps() * matmul.warp_spill_bytes();
+  return matmul.splits.value == 1 ||
+         (bytes <= kSpillBytes / 2 &&
+          matmul.pairs * kClusterCtas * kBlockWarps <= kRowCounters / 4);
+}
+
+}  // namespace
+
+double tiles_ns(const Matmul& matmul, const Pace& pace, const Target& target) {
+  const int splits = matmul.splits.value, waves = ceil_div(matmul.pairs, target.clusters);
+  const double steps = ceil_div(matmul.steps, splits), busy = 1.0 * matmul.pairs / waves;
+  const double x = matmul.block_rows * kStepBytes, w = matmul.tile_strips * kStripBytes;
+  const double from_l2 = busy * (x + w + (matmul.side_by_side ? w : x));
+  const double step =
+      std::max({kShortestStepNs, kStripNs * matmul.tile_strips * matmul.warpgroups(),
+                (x + w) / kSmRate, from_l2 / kL2Rate});
+  const double early = pace.waits ? busy * kClusterCtas * kRingBytes * w / (x + w) : 0;
+  const double memory =
+      (1.0 * matmul.strips * matmul.steps * kStripBytes - early) / pace.memory_bytes_per_ns;
+  const double spill = splits == 1 ? 0 : kSplitNs + kSpilledStripNs * splits * matmul.tile_strips;
+  const double end = kTileNs + kDeliveryNs * matmul.tile_strips * matmul.warpgroups() + spill;
+  const double wave = std::max(steps * step + end, (memory + end) / waves);
+  const double first = std::max(wave, pace.feed_ns + end), all = first + (waves - 1) * wave;
+  const double last_share = 1 - double((waves - 1) * target.clusters) / matmul.pairs;
+  return std::max(first + pace.drain_ns, all + last_share * pace.drain_ns);
+}
+
+// A wish that cannot be met gives way to the nearest that can.
+Matmul choose_tiles(const Matmul& whole, const Pace& pace, const Wishes& wishes,
+                    const Target& target) {
+  const auto miss = [](int wish, int value) { return wish == 0 ? 0 : std::abs(wish - value); };
+  const int fewest = ceil_div(whole.rows, kBlockRows), unit = whole.gated ? 2 : 1;
+  const int most = std::max(fewest + 1, ceil_div(whole.rows, kFewestBlockRows));
+  Matmul best{};
+  std::pair least(std::numeric_limits<int>::max(), 0.0);
+  for (int blocks = fewest; blocks <= most; ++blocks) {
+    for (int strips = unit; strips <= kMaxTileStrips; strips += unit) {
+      for (int splits = 1; splits <= std::min(kMostSplits, whole.steps); ++splits) {
+        for (const int pairing : {1, -1}) {
+          const Matmul matmul = cut(whole, strips, pairing > 0, splits, blocks);
+          const std::pair cost(miss(wishes.tile_strips, strips) + miss(wishes.pairing, pairing) +
+                                   miss(wishes.splits, splits) + miss(wishes.blocks, blocks),
+                               tiles_ns(matmul, pace, target));
+          if (cost < least && can_spill(matmul)) least = cost, best = matmul;
+        }
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace jax_overlap::serving

@@ -1,0 +1,183 @@
+// The serving kernel: one launch takes a call with few rows through all its phases.
+//
+// Nothing is staged and nothing waits for a signature. Consumers push their tiles straight to the
+// owners, and the second matmul's weight streams into the ring while the movers exchange its rows.
+#pragma once
+
+#include "kernels/fused/ends.cuh"
+#include "kernels/fused/serving/mover.cuh"
+#include "kernels/fused/sm90/main_loop.cuh"
+#include "kernels/fused/sm90/serving/delivery.cuh"
+#include "kernels/fused/sm90/serving/loaders.cuh"
+
+namespace jax_overlap::sm90 {
+
+template <DType kDType>
+class ServingConsumer : TileReader {
+ public:
+  JO_DEVICE ServingConsumer(const ServingArguments& arguments, int which, int warp)
+      : TileReader(arguments, which), arguments_(arguments), which_(which), warp_(warp) {}
+
+  template <int kStrips = 1>
+  JO_DEVICE void run() {
+    if constexpr (kStrips < kMaxTileStrips) {
+      if (matmul.tile_strips != kStrips) return run<kStrips + 1>();
+    }
+    while (next<true>()) {
+      const int number = which_ * arguments_.plan.matmuls[0].pairs + tile.ticket;
+      const serving::Tracer tracer{arguments_, number * kClusterCtas + ptx::cta_in_cluster()};
+      if (arguments_.instruments.trace != nullptr && warp_ == 0) {
+        tracer.claimed(TraceKind::kTile);
+        wait_for(barriers.loaded[ring_.slot], ring_.parity);
+        tracer.ready();
+        __syncwarp();
+      }
+      float sums[kStrips * 32] = {};
+      matmul.transposed ? multiply<false>(sums) : multiply<true>(sums);
+      if (arguments_.instruments.delay_ns != 0 && number == arguments_.instruments.delayed_tile) {
+        pause_until(clock_ns() + arguments_.instruments.delay_ns);
+        __syncwarp();
+      }
+      WarpTile<kDType>(arguments_, which_, tile, warp_).deliver(sums);
+      if (warp_ == 0) tracer.done();
+      __syncwarp();
+    }
+  }
+
+ private:
+  template <bool kWDown, int kSums>
+  JO_DEVICE void multiply(float (&sums)[kSums]) {
+    const u32 start = ptx::matrix_position(shared().ring);
+    const Stages stages{start + warp_ / 4 * (kBlockRows / 2) * (kStepBytes / 16),
+                        start + u32(form.rows_bytes) / 16, u32(form.stage_bytes) / 16};
+    MainLoop<false, kWDown> loop(barriers.consumed);
+    loop.ring = ring_;
+    int previous_slot = -1;
+#pragma unroll 1
+    for (int step = 0; step < tile.steps; ++step) {
+      wait_for(barriers.loaded[loop.ring.slot], loop.ring.parity);
+      loop.template start_step<kDType, kDType>(sums, stages, 0, true);
+      ptx::mma_wait<1>();
+      loop.release_stage(previous_slot);
+      previous_slot = loop.ring.slot;
+      loop.ring.advance(form.stages);
+    }
+    loop.finish(sums, previous_slot);
+    ring_ = loop.ring;
+  }
+
+  const ServingArguments& arguments_;
+  const int which_, warp_;
+  Cursor ring_;
+};
+
+// While the tickets are drawn, memory is kept busy with what the call reads first.
+JO_DEVICE void prefetch_operands(const ServingArguments& arguments) {
+  constexpr u32 kUnit = 1024;
+  const auto prefetch_share = [](const void* array, u32 bytes) {
+    const u32 share = ceil_div(bytes, gridDim.x * kUnit) * kUnit, start = share * blockIdx.x;
+    if (start >= bytes) return;
+    ptx::prefetch_bytes(static_cast<const std::byte*>(array) + start, min(share, bytes - start));
+  };
+  const serving::Plan& plan = arguments.plan;
+  prefetch_share(arguments.operands.w[0], arguments.corner_bytes);
+#pragma unroll
+  for (int which = 0; which < 2; ++which) {
+    if (plan.matmuls[which].pairs == 0) continue;
+    ptx::prefetch_map(&arguments.maps[which].w[0]);
+    ptx::prefetch_map(&arguments.maps[which].x);
+  }
+  prefetch_share(arguments.operands.norm_scale, plan.columns * plan.norm.scale_bytes());
+}
+
+// Returns once both CTAs have set up their barriers, and every input is aligned. Warps that start
+// with a ticket get it in lane 0.
+JO_DEVICE int start_serving(const ServingArguments& arguments, int warp) {
+  // The round trips to memory run side by side.
+  Exchange& exchange = shared().exchange;
+  int ticket = 0;
+  if (warp == kWeightWarp) {
+    if (ptx::lane() == 0 && ptx::cta_in_cluster() == 0) {
+      ticket = claim_tile(arguments, arguments.plan.matmuls[0].pairs == 0);
+    }
+  } else if (warp == kRowWarp) {
+    if (ptx::elected()) prefetch_operands(arguments);
+  } else if (warp == kFirstMoverWarp) {
+    if (ptx::lane() == 0) exchange.entry_order = entry_order(arguments.group);
+  } else if (warp == kFirstMoverWarp + 1) {
+    serving::read_group(arguments, exchange);
+    if (ptx::lane() == 0) set_patience();
+  } else if (ptx::elected()) {
+    init_serving_barriers(arguments, warp - kFirstConsumerWarp);
+  }
+  __syncwarp();
+  ptx::cluster_arrive();
+  __syncthreads();
+  ptx::cluster_wait();
+  if (arguments.realignment.inputs != 0) [[unlikely]] {
+    realign_inputs(arguments.realignment, exchange);
+    ptx::fence_tma_global();  // TMA reads what ordinary stores wrote.
+  }
+  return ticket;
+}
+
+template <DType kDType>
+JO_DEVICE void run_serving_cta(const ServingArguments& arguments) {
+  constexpr int kRegisters = 184;
+  const serving::Plan& plan = arguments.plan;
+  Exchange& exchange = shared().exchange;
+  const int warp = ptx::from_lane_0(threadIdx.x / 32);
+  int ticket = start_serving(arguments, warp);
+
+  bool moves = false;
+  if (warp >= kFirstConsumerWarp) {
+    ptx::grow_registers<kRegisters>();
+    const int own = warp - kFirstConsumerWarp;
+#pragma unroll 1
+    for (int which = 0; which < 2; ++which) {
+      if (own / 4 < plan.matmuls[which].warpgroups()) {
+        ServingConsumer<kDType>(arguments, which, own).run();
+      }
+    }
+    moves = plan.needs_help && own / 4 >= plan.matmuls[1].warpgroups();
+  } else {
+    ptx::shrink_registers<3 * kLaunchRegisters - 2 * kRegisters>();
+    moves = warp >= kFirstMoverWarp;
+    if (warp == kFirstMoverWarp && ptx::from_lane_0(exchange.entry_order) == 0) {
+      serving::greet_peers(exchange);
+    }
+#pragma unroll 1
+    for (int which = 0; which < 2 && !moves; ++which) {
+      if (plan.matmuls[which].pairs == 0) continue;
+      if (warp == kRowWarp) {
+        RowsLoader(arguments, which).run();
+      } else if (ticket = ptx::from_lane_0(ticket); ptx::elected()) {
+        ticket = WeightLoader(arguments, which).run(ticket);
+      }
+      __syncwarp();
+    }
+  }
+
+  // A CTA stays until the other has stopped signalling its barriers and loading into its ring.
+  if (moves) serving::run_errands<kDType>(arguments, exchange, serving::claim_errand(arguments));
+  __syncwarp();
+  ptx::cluster_arrive();
+  ptx::cluster_wait();
+  __syncthreads();
+
+  if (threadIdx.x == 0) {
+    Call& call = exchange.call;
+    if (stalled()) fail(call, FaultKind::kStalled, call.rank);
+    exchange.departure = leave_call(call, gridDim.x);
+  }
+  __syncthreads();
+  if (exchange.departure.last) tidy_up(arguments, exchange);
+}
+
+#define JO_DEFINE_SERVING_KERNEL(name, variant)                                                    \
+  extern "C" __global__ void __cluster_dims__(kClusterCtas, 1, 1)                                  \
+      __launch_bounds__(kCtaThreads, 1) name(const __grid_constant__ ServingArguments arguments) { \
+    run_serving_cta<variant.dtype>(arguments);                                                     \
+  }
+
+}  // namespace jax_overlap::sm90
