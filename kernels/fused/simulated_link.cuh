@@ -10,6 +10,10 @@ JO_DEVICE void pause_until(u64 time_ns) {
   while (clock_ns() < time_ns) nap(40);
 }
 
+JO_DEVICE void pause_together_until(u64 time_ns) {
+  while (__any_sync(ptx::kAllLanes, clock_ns() < time_ns)) nap(40);
+}
+
 // A CTA's view of it, in shared memory.
 struct SimulatedLink {
   float ns_per_byte;
@@ -19,15 +23,16 @@ struct SimulatedLink {
   // By one thread, for a warp that moves `bytes` in `batches` of which each awaits the last.
   JO_DEVICE void cross(Group& group, int bytes, int batches) const {
 #pragma unroll 1
-    for (int i = 0; i < batches; ++i) carry(group, float(bytes) / batches, clock_ns());
+    for (int i = 0; i < batches; ++i) pause_until(book(group, float(bytes) / batches, clock_ns()));
   }
 
   // The time, for the tail of a line. Its reader books it on the link.
   JO_DEVICE u32 stamp() const { return latency_ns != 0 ? u32(clock_ns() / kStampNs) : 0; }
 
-  // By one thread, for lines of which the last was sent `stamps` ago.
+  // By a whole warp, for lines of which the last was sent `stamps` ago.
   JO_DEVICE void land(Group& group, int bytes, u32 stamps) const {
-    carry(group, bytes, clock_ns() - stamps * kStampNs);
+    const u64 sent = clock_ns() - stamps * kStampNs;
+    pause_together_until(ptx::from_lane_0(ptx::lane() == 0 ? book(group, bytes, sent) : 0));
   }
 
   // After flags have been posted to peers.
@@ -43,14 +48,15 @@ struct SimulatedLink {
  private:
   static constexpr u32 kStampNs = 128;
 
-  // Books them on the rank's one clock, no sooner than a round trip after `start_ns`.
-  JO_DEVICE void carry(Group& group, float bytes, u64 start_ns) const {
+  // Books them on the rank's one clock, no sooner than a round trip after `start_ns`. Returns
+  // when they have crossed.
+  JO_DEVICE u64 book(Group& group, float bytes, u64 start_ns) const {
     constexpr u64 kTicksPerNs = 256, kLongestNs = 100000000;
     const auto busy_until = within_rank(group.link_busy_until);
     const u32 ticks = u32(ceilf(bytes * ns_per_byte * kTicksPerNs));
     busy_until.fetch_max((start_ns + latency_ns) * kTicksPerNs, kRelaxed);
     const u64 end = busy_until.fetch_add(ticks, kRelaxed) + ticks;
-    pause_until(start_ns + lesser((end - start_ns * kTicksPerNs) / kTicksPerNs, kLongestNs));
+    return start_ns + lesser((end - start_ns * kTicksPerNs) / kTicksPerNs, kLongestNs);
   }
 };
 

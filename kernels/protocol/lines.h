@@ -58,10 +58,8 @@ struct LineSlot {
 JO_HOST_DEVICE u32 marks_of(const Cell& cell) { return cell.word(0) & cell.word(1); }
 
 // Lines need no signature, so a wait for them outlasts the one that finds a peer absent.
-template <typename Culprit, typename Condition>
-JO_HOST_DEVICE bool await_lines(Call& call, Culprit culprit, Condition arrived) {
-  return await_or_blame(call, call.timeout_ns + call.timeout_ns / 8 + 1000000, FaultKind::kSilent,
-                        culprit, arrived);
+JO_HOST_DEVICE u64 lines_timeout_ns(const Call& call) {
+  return call.timeout_ns + call.timeout_ns / 8 + 1000000;
 }
 
 }  // namespace jax_overlap

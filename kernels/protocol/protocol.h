@@ -239,15 +239,18 @@ JO_HOST_DEVICE void post_signature(const Call& call, int peer) {
       .store(call.signature, kPostOrder);
 }
 
+JO_HOST_DEVICE u64 read_signature(const Call& call, int peer) {
+  return across_ranks(call.own->signature[call.parity()][call.distance_from(peer)]).load(kAcquire);
+}
+
+JO_HOST_DEVICE bool is_current(const Call& call, u64 signature) {
+  return (signature ^ call.signature) >> kSignatureHashBits == 0;
+}
+
 JO_HOST_DEVICE bool await_signature(Call& call, int peer) {
-  u64& slot = call.own->signature[call.parity()][call.distance_from(peer)];
   u64 seen = 0;
-  if (!await(call, call.timeout_ns, FaultKind::kAbsent, peer, [&] {
-        seen = across_ranks(slot).load(kAcquire);
-        return (seen ^ call.signature) >> kSignatureHashBits == 0;
-      })) {
-    return false;
-  }
+  const auto entered = [&] { return is_current(call, seen = read_signature(call, peer)); };
+  if (!await(call, call.timeout_ns, FaultKind::kAbsent, peer, entered)) return false;
   if (seen != call.signature) fail(call, FaultKind::kMismatch, peer);
   return seen == call.signature;
 }

@@ -27,7 +27,7 @@ def calls_passed(streams_rig, show):
 
 @pytest.mark.parametrize("engines", ["fused", "pipelined"])
 def test_ragged_sizes_stay_inside_their_buffers(calls_passed, engines):
-    assert calls_passed(engines, "edges") == 4 * 6 * 4 * 3 * 2
+    assert calls_passed(engines, "edges") == 4 * 6 * 4 * 3 * 3
 
 
 @pytest.mark.parametrize("engines", ["fused", "pipelined"])
@@ -66,6 +66,15 @@ def test_an_absent_or_mismatched_rank_leaves_only_nan(calls_passed, engines):
     assert calls_passed(engines, "faults") == 24
 
 
+@pytest.mark.alone  # Likewise.
+def test_such_a_rank_leaves_only_nan_in_the_serving_kernel(calls_passed):
+    assert calls_passed("fused", "serving-faults") == 12
+
+
+def test_norms_and_sequels_between_pulled_calls_are_right_and_repeat_under_skew(calls_passed):
+    assert calls_passed("fused", "serving") == 4 * 40 * 55
+
+
 def test_experts_are_exact_and_pull_each_needed_token_once(calls_passed):
     assert calls_passed("fused", "experts") == 320
 
@@ -76,8 +85,15 @@ def test_a_soak_of_a_million_calls_keeps_memory_flat(calls_passed):
     assert calls_passed("fused", "soak") == 1_000_000
 
 
+@pytest.mark.long
+def test_a_million_calls_with_norms_and_sequels_repeat_bit_for_bit(calls_passed):
+    assert calls_passed("fused", "serving-soak") == 1_000_000
+
+
 @pytest.mark.parametrize("tool", ["memcheck", long("synccheck")])
-@pytest.mark.parametrize(("scenario", "calls"), [("mirror", 18), ("experts-mirror", 12)])
+@pytest.mark.parametrize(
+    ("scenario", "calls"), [("mirror", 18), ("experts-mirror", 12), ("serving-mirror", 16)]
+)
 def test_compute_sanitizer_finds_nothing_on_the_mirror(calls_passed, tool, scenario, calls):
     sanitizer = shutil.which("compute-sanitizer")
     assert sanitizer, "compute-sanitizer is not on the PATH; it comes with the CUDA toolkit"

@@ -7,27 +7,31 @@
 namespace jax_overlap::serving {
 
 // By one warp of the call. No line waits for this, but the call cannot end without it.
-JO_DEVICE void greet_peers(Exchange& exchange) {
-  Call& call = exchange.call;
+JO_DEVICE void greet_peers(Call& call) {
   if (warp_has_failed(call)) return;
-  if (const int peer = ptx::lane(); peer < call.ranks && peer != call.rank)
-    post_signature(call, peer);
+  const int peer = ptx::lane();
+  const bool exists = peer < call.ranks && peer != call.rank;
+  if (exists) post_signature(call, peer);
   __syncwarp();
-  await_peers(exchange);
+  u64 seen = call.signature;
+  const auto missing = [&] {
+    if (exists) seen = read_signature(call, peer);
+    return is_current(call, seen) ? kNobody : peer;
+  };
+  if (!await_together(call, FaultKind::kAbsent, missing)) return;
+  if (seen != call.signature) fail(call, FaultKind::kMismatch, peer);
+  __syncwarp();
 }
 
-JO_DEVICE int claim_errand(const Job& job) {
-  return ptx::lane() == 0 ? ptx::take_ticket(&job.group->next_transfer) : 0;
-}
-
-// Returns when the queue is empty, or on a fault. `claimed` may still be in flight.
+// Returns when the queue is empty, or on a fault.
 template <DType kDType, int kSources = 2>
-JO_DEVICE void run_errands(const Job& job, Exchange& exchange, int claimed) {
+JO_DEVICE void run_errands(const Job& job, Exchange& exchange) {
   const Plan& plan = job.plan;
   if constexpr (kSources < kMaxRanks) {
-    if (plan.ranks > kSources) return run_errands<kDType, 2 * kSources>(job, exchange, claimed);
+    if (plan.ranks > kSources) return run_errands<kDType, 2 * kSources>(job, exchange);
   }
   const int tiles = (plan.matmuls[0].pairs + plan.matmuls[1].pairs) * kClusterCtas;
+  int claimed = claim(&job.group->next_transfer);
   while (true) {
     const int ticket = ptx::from_lane_0(claimed);
     if (ticket >= plan.errands || warp_has_failed(exchange.call)) return;
@@ -41,14 +45,14 @@ JO_DEVICE void run_errands(const Job& job, Exchange& exchange, int claimed) {
     const auto begin = [&] {
       tracer.ready();
       if (job.instruments.delay_ns != 0 && ticket == job.instruments.delayed_transfer) {
-        pause_until(clock_ns() + job.instruments.delay_ns);
+        pause_together_until(clock_ns() + job.instruments.delay_ns);
       }
-      claimed = claim_errand(job);
-      __syncwarp();
+      claimed = claim(&job.group->next_transfer);
     };
     const bool done = errand.kind == Errand::kNorm
                           ? RowNorm<kDType>(job, exchange.call, errand.index).run(begin)
                           : Piece<kDType, kSources>(job, exchange, errand).run(begin);
+    __syncwarp();
     if (!done) return;
     tracer.done();
   }

@@ -1,7 +1,6 @@
 // A warp's work on one whole row of a reduction's result: its norms.
 #pragma once
 
-#include "kernels/fused/movers/turn.cuh"
 #include "kernels/fused/serving/post.cuh"
 
 namespace jax_overlap::serving {
@@ -20,10 +19,7 @@ class RowNorm {
   template <typename Begin>
   JO_DEVICE bool run(Begin begin) const {
     const auto whole = [&] { return arrivals(call_, kPiecesDone) == u32(plan_.pieces); };
-    if (!all_arrived(ptx::lane_now() != 0 || await(call_, local_timeout_ns(call_),
-                                                   FaultKind::kStalled, call_.rank, whole))) {
-      return false;
-    }
+    if (!await_own(call_, whole)) return false;
     begin();
     float squares = sum_squares();
 #pragma unroll 1

@@ -1,7 +1,6 @@
 // A warp's work on one piece: the same lines of every rank, in a few rounds.
 #pragma once
 
-#include "kernels/fused/movers/turn.cuh"
 #include "kernels/fused/serving/post.cuh"
 
 namespace jax_overlap::serving {
@@ -28,12 +27,19 @@ class Piece {
       send_own_rows();
       return true;
     }
+    // A round fetches what it can before it waits.
     u32 tails[kMostRounds];
-    if (!await_tails(tails)) return false;
-    begin();
+    int line = first_;
+    const auto receive = [&](uint4(&vectors)[kRoundCells]) {
+      if (line == first_) {
+        if (!await_tails(tails)) return false;
+        begin();
+      }
+      return read(line, tails[0], vectors);
+    };
 #pragma unroll 1
-    for (int line = first_; line < end_; line += kRoundLines) {
-      if (!(takes_ ? take(line, tails[0]) : sum(line, tails[0]))) return false;
+    for (; line < end_; line += kRoundLines) {
+      if (!(takes_ ? take(line, receive) : sum(line, receive))) return false;
 #pragma unroll
       for (int i = 1; i < kMostRounds; ++i) tails[i - 1] = tails[i];
     }
@@ -100,20 +106,18 @@ class Piece {
     const auto wanted = [&](int i) {
       return source < plan_.ranks && line + i * kRoundLines < end_;
     };
-    const bool arrived = await_lines(
-        exchange_.call, [=] { return source; },
-        [&] {
-          u32 marks = Tail::kMark;
+    const auto missing = [&] {
+      u32 marks = Tail::kMark;
 #pragma unroll
-          for (int i = 0; i < kMostRounds; ++i) {
-            tails[i] = Tail::kMark;
-            load_word_if(wanted(i), &slot.tail(hop_ + line + i * kRoundLines), tails[i]);
-          }
+      for (int i = 0; i < kMostRounds; ++i) {
+        tails[i] = Tail::kMark;
+        load_word_if(wanted(i), &slot.tail(hop_ + line + i * kRoundLines), tails[i]);
+      }
 #pragma unroll
-          for (const u32 tail : tails) marks &= tail;
-          return marks != 0;
-        });
-    if (!all_arrived(arrived)) return false;
+      for (const u32 tail : tails) marks &= tail;
+      return marks != 0 ? kNobody : source;
+    };
+    if (!await_together(exchange_.call, FaultKind::kSilent, missing)) return false;
     if (exchange_.link.ns_per_byte != 0) {
       const u32 now = exchange_.link.stamp();
       int age = Tail::kStamps;
@@ -122,10 +126,7 @@ class Piece {
         if (wanted(i)) age = min(age, int((now - Tail{tails[i]}.stamp()) % Tail::kStamps));
       }
       age = __reduce_min_sync(ptx::kAllLanes, age);
-      if (ptx::lane_now() == 0) {
-        exchange_.link.land(*job_.group, (end_ - first_) * kLineBytes * (plan_.ranks - 1), age);
-      }
-      __syncwarp();
+      exchange_.link.land(*job_.group, (end_ - first_) * kLineBytes * (plan_.ranks - 1), age);
     }
     return true;
   }
@@ -133,30 +134,21 @@ class Piece {
   // A tail says nothing of its cells, so their own marks are checked. Those of no rank are zeros.
   JO_DEVICE bool read(int round_line, u32 tail, uint4 (&vectors)[kRoundCells]) const {
     const int own_line = line_in_warp(), index = cell_in_line();
-    const auto load = [&](int i) {
-      const int line = round_line + i / kSources * kWarpLines + own_line, source = i % kSources;
-      Cell cell{1, 1};
-      load_cell_if(source < plan_.ranks && line < end_, slot_of(source).cell(hop_ + line, index),
-                   cell);
-      return cell;
-    };
     Cell cells[kRoundCells];
-    while (true) {
-      u32 marks = 1;
+    const auto missing = [&] {
 #pragma unroll
-      for (int i = 0; i < kRoundCells; ++i) cells[i] = load(i);
+      for (int i = 0; i < kRoundCells; ++i) {
+        const int line = round_line + i / kSources * kWarpLines + own_line, source = i % kSources;
+        cells[i] = {1, 1};
+        load_cell_if(source < plan_.ranks && line < end_, slot_of(source).cell(hop_ + line, index),
+                     cells[i]);
+      }
+      int source = kNobody;
 #pragma unroll
-      for (const Cell& cell : cells) marks &= marks_of(cell);
-      if (__all_sync(ptx::kAllLanes, marks != 0)) break;
-      int i = 0;
-      const auto arrived = [&] {
-#pragma unroll 1
-        while (i < kRoundCells && marks_of(load(i)) % 2 != 0) ++i;
-        return i == kRoundCells;
-      };
-      if (!all_arrived(await_lines(exchange_.call, [&] { return i % kSources; }, arrived)))
-        return false;
-    }
+      for (int i = 0; i < kRoundCells; ++i) source = marks_of(cells[i]) % 2 ? source : i % kSources;
+      return source;
+    };
+    if (!await_together(exchange_.call, FaultKind::kSilent, missing)) return false;
 #pragma unroll
     for (int i = 0; i < kRoundCells; ++i) {
       const Tail own{__shfl_sync(ptx::kAllLanes, tail, i * kWarpLines + own_line)};
@@ -187,7 +179,7 @@ class Piece {
   }
 
   // In the order of the ranks, so that every rank gets the same bits.
-  JO_DEVICE bool sum(int round_line, u32 tail) const {
+  JO_DEVICE bool sum(int round_line, auto receive) const {
     uint4 vectors[kRoundCells], residuals[kGroups];
     ScaleCell<kDType> scale{};
     if (!plan_.spreads) {
@@ -198,7 +190,7 @@ class Piece {
         residuals[i] = load_residual(at.exists, offset_of(at.local, at.column));
       }
     }
-    if (!read(round_line, tail, vectors)) return false;
+    if (!receive(vectors)) return false;
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
       const Place at = place_at(round_line, i);
@@ -220,7 +212,7 @@ class Piece {
     return true;
   }
 
-  JO_DEVICE bool take(int round_line, u32 tail) const {
+  JO_DEVICE bool take(int round_line, auto receive) const {
     const u32 owner_bytes = offset_of(plan_.segment.value, 0);
     u32 offsets[kGroups];
     int owners[kGroups];  // That have such a row.
@@ -237,7 +229,7 @@ class Piece {
 #pragma unroll
     for (int i = 0; i < kRoundCells; ++i) residuals[i] = load_residual(exists(i), offset(i));
     ScaleCell<kDType> scale = load_scale(place_at(round_line, 0));
-    if (!read(round_line, tail, vectors)) return false;
+    if (!receive(vectors)) return false;
 #pragma unroll
     for (int i = 0; i < kRoundCells; ++i) {
       if (job_.arrays.residual != nullptr) vectors[i] = sum_of<kDType>(vectors[i], residuals[i]);
@@ -264,25 +256,28 @@ class Piece {
     };
     __syncwarp();
     fence_within_rank();
-    if (ptx::lane_now() == 0) add(kPiecesDone, 1);
-    const int rows = plan_.owned_rows.value;
-#pragma unroll 1
-    for (int strip = plan_.owned_rows.quotient(first_) + ptx::lane_now(); strip * rows < end_;
-         strip += 32) {
-      add(kStripCounters + strip, min(end_, (strip + 1) * rows) - max(first_, strip * rows));
-    }
+    const int lane = ptx::lane_now(), rows = plan_.owned_rows.value;
+    if (lane == 0 && plan_.normed_rows > 0) add(kPiecesDone, 1);
     __syncwarp();
+#pragma unroll 1
+    for (int first = plan_.owned_rows.quotient(first_); plan_.streams() && first * rows < end_;
+         first += 32) {
+      const int strip = first + lane,
+                lines = min(end_, (strip + 1) * rows) - max(first_, strip * rows);
+      if (lines > 0) add(kStripCounters + strip, lines);
+      __syncwarp();
+    }
   }
 
   JO_DEVICE void clear() const {
 #pragma unroll 1
-    for (int line = first_ + line_in_warp(); line < end_; line += kWarpLines) {
+    for (int first = first_; first < end_; first += kWarpLines) {
+      const int line = first + line_in_warp();
 #pragma unroll
       for (int source = 0; source < kSources; ++source) {
-        slot_of(source).clear_if(source < plan_.ranks, hop_ + line, cell_in_line());
+        slot_of(source).clear_if(source < plan_.ranks && line < end_, hop_ + line, cell_in_line());
       }
     }
-    __syncwarp();
   }
 
   const Job& job_;

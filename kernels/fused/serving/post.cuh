@@ -32,6 +32,57 @@ JO_DEVICE uint4 sum_of(uint4 a, uint4 b) {
   return {Pair::sum(a.x, b.x), Pair::sum(a.y, b.y), Pair::sum(a.z, b.z), Pair::sum(a.w, b.w)};
 }
 
+// Lane 0 gets the queue's next ticket, which stays in flight until it is used.
+JO_DEVICE int claim(u32* queue) {
+  const int ticket = ptx::lane_now() == 0 ? ptx::take_ticket(queue) : 0;
+  __syncwarp();
+  return ticket;
+}
+
+inline constexpr int kNobody = -1;
+
+// A warp's wait, which its lanes go through together: a loop that they may leave one by one would
+// cost the code after it its uniform registers. `missing()` gives a lane the rank that it still
+// waits for, or kNobody. False on a fault.
+template <typename Missing>
+JO_DEVICE bool await_together(Call& call, FaultKind kind, Missing missing) {
+  constexpr u32 kEagerPolls = 16, kPollsPerCheck = 64;
+  u64 start = 0;
+  bool late = false;
+#pragma unroll 1
+  for (u32 polls = 1;; ++polls) {
+    const int culprit = missing();
+    const u32 waiting = __ballot_sync(ptx::kAllLanes, culprit != kNobody);
+    if (waiting == 0) break;
+    if (polls > kEagerPolls) nap(50);
+    if (polls % kPollsPerCheck != 0 && !late) continue;
+    const Fault own{kind, call.rank, __shfl_sync(ptx::kAllLanes, culprit, __ffs(waiting) - 1),
+                    call.sequence};
+    u64 fault = within_rank(call.group->fault).load(kRelaxed);
+    fault = fault != 0 ? fault : across_ranks(call.own->abort).load(kRelaxed);
+    fault = ptx::from_lane_0(fault == 0 && late ? own.pack() : fault);
+    if (fault != 0) {
+      fail(call, fault);
+      __syncwarp();
+      return false;
+    }
+    const u64 now = clock_ns();
+    start = start != 0 ? start : now;
+    const u64 timeout = kind == FaultKind::kStalled  ? local_timeout_ns(call)
+                        : kind == FaultKind::kSilent ? lines_timeout_ns(call)
+                                                     : call.timeout_ns;
+    late = __any_sync(ptx::kAllLanes, now - start > timeout);  // It polls once more.
+  }
+  __syncwarp();
+  return true;
+}
+
+// For this rank's own warps.
+template <typename Condition>
+JO_DEVICE bool await_own(Call& call, Condition arrived) {
+  return await_together(call, FaultKind::kStalled, [&] { return arrived() ? kNobody : call.rank; });
+}
+
 // By one whole warp.
 JO_DEVICE void read_group(const Job& job, Exchange& exchange) {
   if (ptx::lane() == 0) begin_exchange(job, exchange);
@@ -86,15 +137,19 @@ struct Tracer {
   int row;
 
   JO_DEVICE void claimed(TraceKind kind) const {
-    if (writes()) job.instruments.trace[row] = {kind, blockIdx.x, clock_ns(), 0, 0};
+    write([=](TraceEvent& event) { event = {kind, blockIdx.x, clock_ns(), 0, 0}; });
   }
   JO_DEVICE void ready() const {
-    if (writes()) job.instruments.trace[row].ready = clock_ns();
+    write([](TraceEvent& event) { event.ready = clock_ns(); });
   }
   JO_DEVICE void done() const {
-    if (writes()) job.instruments.trace[row].done = clock_ns();
+    write([](TraceEvent& event) { event.done = clock_ns(); });
   }
-  JO_DEVICE bool writes() const { return job.instruments.trace != nullptr && ptx::lane_now() == 0; }
+  JO_DEVICE void write(auto change) const {
+    if (job.instruments.trace == nullptr) return;
+    if (ptx::lane_now() == 0) change(job.instruments.trace[row]);
+    __syncwarp();
+  }
 };
 
 }  // namespace jax_overlap::serving

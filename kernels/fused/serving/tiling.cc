@@ -12,7 +12,7 @@ constexpr int kMostSplits = 8, kFewestBlockRows = 32;
 // In nanoseconds and bytes, on an H200.
 constexpr double kL2Rate = 7000, kSmRate = 85;
 constexpr double kStripNs = 80, kShortestStepNs = 110;
-constexpr double kTileNs = 500, kDeliveryNs = 250, kSplitNs = 1500, kSpilledStripNs = 300;
+constexpr double kTileNs = 1000, kDeliveryNs = 250, kSplitNs = 1500, kSpilledStripNs = 300;
 constexpr double kRingBytes = 192 << 10;
 
 Matmul cut(Matmul matmul, int tile_strips, bool side_by_side, int splits, int blocks) {
@@ -50,7 +50,7 @@ double tiles_ns(const Matmul& matmul, const Pace& pace, const Target& target) {
       (1.0 * matmul.strips * matmul.steps * kStripBytes - early) / pace.memory_bytes_per_ns;
   const double spill = splits == 1 ? 0 : kSplitNs + kSpilledStripNs * splits * matmul.tile_strips;
   const double end = kTileNs + kDeliveryNs * matmul.tile_strips * matmul.warpgroups() + spill;
-  const double wave = std::max(steps * step + end, (memory + end) / waves);
+  const double wave = std::max(steps * step + end, memory / waves + end);
   const double first = std::max(wave, pace.feed_ns + end), all = first + (waves - 1) * wave;
   const double last_share = 1 - double((waves - 1) * target.clusters) / matmul.pairs;
   return std::max(first + pace.drain_ns, all + last_share * pace.drain_ns);

@@ -15,12 +15,14 @@ namespace {
 constexpr int kMostBlocks = 64;
 
 constinit Kernel<Step> step{device_code::pattern, "step"};
+constinit Kernel<Repeat> repeated{device_code::pattern, "repeated"};
 constinit Kernel<Advance> advance{device_code::pattern, "advance"};
 
 }  // namespace
 
 void load_pattern_kernels() {
   check_cuda(step.load(), "loading the rig's kernels");
+  check_cuda(repeated.load(), "loading the rig's kernels");
   check_cuda(advance.load(), "loading the rig's kernels");
 }
 
@@ -31,6 +33,10 @@ void between_calls(const Drawn& ended, const Drawn& next, int rank, u32 pause_ns
   const dim3 blocks(std::clamp<u64>(ceil_div<u64>(most, kThreads), 1, kMostBlocks));
   check_cuda(step({blocks, kThreads}, {ended, next, rank, pause_ns, skew_ns, verdict}, stream),
              "launching a check");
+}
+
+void after_repeat(const Repeat& repeat, cudaStream_t stream) {
+  check_cuda(repeated({1, kThreads}, repeat, stream), "launching a check");
 }
 
 void end_program(int calls, Verdict* verdict, cudaStream_t stream) {

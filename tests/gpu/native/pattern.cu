@@ -196,6 +196,13 @@ __device__ void check(const Drawn& job, u32 call, int rank, int array, Verdict* 
   });
 }
 
+// Mostly on time, and now and then far behind.
+__device__ void idle(u32 call, int rank, u32 pause_ns, u32 skew_ns) {
+  const u32 luck = mix(call, ~rank);
+  const u64 end = clock_ns() + pause_ns + (luck % 16 == 0 ? luck / 16 % (skew_ns + 1) : 0);
+  while (clock_ns() < end) nap(100);
+}
+
 extern "C" __global__ void step(const __grid_constant__ Step parameters) {
   const auto& [ended, next, rank, pause_ns, skew_ns, verdict] = parameters;
   const u32 epoch = verdict->epoch;
@@ -207,12 +214,17 @@ extern "C" __global__ void step(const __grid_constant__ Step parameters) {
     if (leads) ++verdict->checked;
   }
   if (next.problem.parts > 0) draw(next, epoch + next.index, rank);
-  if (leads) {
-    // Mostly on time, and now and then far behind.
-    const u32 luck = mix(epoch + next.index, ~rank);
-    const u64 end = clock_ns() + pause_ns + (luck % 16 == 0 ? luck / 16 % (skew_ns + 1) : 0);
-    while (clock_ns() < end) nap(100);
+  if (leads) idle(epoch + next.index, rank, pause_ns, skew_ns);
+}
+
+extern "C" __global__ void repeated(const __grid_constant__ Repeat repeat) {
+  for (const auto& [found, first, words] : repeat.results) {
+    for (u64 i = threadIdx.x; i < words; i += blockDim.x) {
+      if (found[i] != first[i]) atomicAdd(&repeat.verdict->wrong, 1);
+      found[i] = ~0u;
+    }
   }
+  if (threadIdx.x == 0) idle(++repeat.verdict->checked, repeat.rank, 0, repeat.skew_ns);
 }
 
 extern "C" __global__ void advance(const Advance by) { by.verdict->epoch += by.calls; }

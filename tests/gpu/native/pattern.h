@@ -61,6 +61,17 @@ struct Step {
   Verdict* verdict;
 };
 
+struct Repeat {
+  struct {
+    u32* found;
+    const u32* first;
+    u64 words;
+  } results[kMostResults];
+  int rank;
+  u32 skew_ns;
+  Verdict* verdict;
+};
+
 struct Advance {
   int calls;
   Verdict* verdict;
@@ -73,6 +84,9 @@ void load_pattern_kernels();
 // random time of up to `skew_ns`.
 void between_calls(const Drawn& ended, const Drawn& next, int rank, u32 pause_ns, u32 skew_ns,
                    Verdict* verdict, cudaStream_t stream);
+
+// Checks that a call's results have the bits that they first had, returns them to NaN, and idles.
+void after_repeat(const Repeat& repeat, cudaStream_t stream);
 
 void end_program(int calls, Verdict* verdict, cudaStream_t stream);
 

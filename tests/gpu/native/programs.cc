@@ -60,11 +60,15 @@ Program edge_calls(int ranks) {
       for (Kind collective : kDenseKinds) {
         CallSpec& call = program.emplace_back(plain_call(collective, ranks, rows, n, k));
         call.problem.epilogue.biased = program.size() % 4 == 1;
+        call.tuning.lines = -1;
         call.problem.set_formats(DType(program.size() % 7 >= 4), Layout(program.size() % 5 >= 3));
         const Scaling scaling = Scaling(1 + program.size() / 6 % 3);
         program.push_back(in_fp8(call, scaling, scaling, rows % 8 == 0));
       }
     }
+  }
+  for (std::size_t i = 0, count = program.size(); i < count; i += 2) {
+    program.emplace_back(program[i]).tuning.lines = 1;
   }
   return program;
 }
@@ -124,6 +128,8 @@ CallSpec random_call(std::mt19937& random, int ranks, int most_rows, int most_wi
   if (one_in(3)) tuning.spare_clusters = between(1, 8);
   if (one_in(3)) tuning.hop_bytes = -1;
   tuning.hops = between(0, 2);
+  tuning.lines = one_in(2) ? 1 : -1;
+  if (one_in(4)) tuning.blocks = between(1, 8);
   if (one_in(4)) tuning.group_rows = between(1, 8);
   if (one_in(4)) tuning.piece_rows = 8 << between(0, 4);
   if (one_in(4)) tuning.gather_lag = between(1, 16);

@@ -136,7 +136,7 @@ void Ranks::prepare(int rank, std::span<const CallSpec> program) {
 
 // Step i checks call i - 1 and makes call i.
 void Ranks::enqueue_step(int rank, std::span<const CallSpec> program, int index) {
-  Verdict* verdict = static_cast<Verdict*>(ranks_[rank].verdict.get());
+  Verdict* verdict = verdict_at(rank);
   const Drawn next = place(rank, program, index);
   const bool ends = index == std::ssize(program);
   const bool slow = !ends && program[index].slow_rank == rank;
@@ -162,13 +162,17 @@ void Ranks::enqueue_on(int rank, std::span<const CallSpec> program) {
 }
 
 std::vector<Graph> Ranks::capture(std::span<const CallSpec> program) {
+  for (int rank = 0; rank < options_.ranks; ++rank) prepare(rank, program);
+  return capture([&](int rank) { enqueue_on(rank, program); });
+}
+
+std::vector<Graph> Ranks::capture(const std::function<void(int)>& enqueue_on_rank) {
   std::vector<Graph> graphs;
   for (int rank = 0; rank < options_.ranks; ++rank) {
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t executable = nullptr;
-    prepare(rank, program);
     check_cuda(cudaStreamBeginCapture(stream(rank), cudaStreamCaptureModeThreadLocal), "capturing");
-    enqueue_on(rank, program);
+    enqueue_on_rank(rank);
     check_cuda(cudaStreamEndCapture(stream(rank), &graph), "capturing");
     check_cuda(cudaGraphInstantiate(&executable, graph), "instantiating a graph");
     cudaGraphDestroy(graph);

@@ -54,6 +54,8 @@ class Ranks {
 
   int clusters() const { return options_.clusters; }
   Endpoint& endpoint(int rank) const { return *ranks_[rank].endpoint; }
+  cudaStream_t stream(int rank) const { return options_.streams[rank].get(); }
+  Verdict* verdict_at(int rank) const { return static_cast<Verdict*>(ranks_[rank].verdict.get()); }
 
   // Enqueues on all ranks, call by call, so that no queue fills while a peer's is empty.
   void enqueue(std::span<const CallSpec> program);
@@ -62,6 +64,7 @@ class Ranks {
   void enqueue_on(int rank, std::span<const CallSpec> program);
   // A graph per rank.
   std::vector<Graph> capture(std::span<const CallSpec> program);
+  std::vector<Graph> capture(const std::function<void(int)>& enqueue_on_rank);
   void enqueue(const std::vector<Graph>& graphs);
 
   void wait();
@@ -78,7 +81,6 @@ class Ranks {
   Drawn place(int rank, std::span<const CallSpec> program, int index) const;
   Launch launch_of(int rank, const CallSpec& call, const Operands& operands) const;
   void enqueue_step(int rank, std::span<const CallSpec> program, int index);
-  cudaStream_t stream(int rank) const { return options_.streams[rank].get(); }
 
   RanksOptions options_;
   std::vector<Rank> ranks_;

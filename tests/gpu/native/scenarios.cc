@@ -15,6 +15,7 @@
 #include "kernels/fused/fused.h"
 #include "tests/gpu/native/experts.h"
 #include "tests/gpu/native/programs.h"
+#include "tests/gpu/native/serving.h"
 
 namespace jax_overlap::streams {
 namespace {
@@ -81,6 +82,14 @@ u64 misaligned(Engines engines) {
   return calls;
 }
 
+// Tiles and transfers.
+std::pair<int, int> count_work(const AnyPlan& any) {
+  if (const auto* plan = std::get_if<Plan>(&any))
+    return {plan->tile_pairs, plan->transfers + plan->stages};
+  const auto& plan = std::get<serving::Plan>(any);
+  return {plan.matmuls[0].pairs, plan.errands};
+}
+
 // Holds back each rank's entry, each of its tiles and each of its transfers, in turn.
 u64 delays(Engines engines) {
   constexpr u32 kDelayNs = 100000;
@@ -97,8 +106,14 @@ u64 delays(Engines engines) {
       }
     }
     for (int hops : {1, 2}) {
-      shapes.push_back(plain_call(Kind::kAllReduce, ranks, 12, 128, 320));
-      shapes.back().tuning.hops = hops;
+      for (int lines : {-1, 1}) {
+        shapes.push_back(plain_call(Kind::kAllReduce, ranks, 12, 128, 320));
+        shapes.back().tuning = {.hops = hops, .lines = lines};
+      }
+    }
+    for (Kind collective : {Kind::kAllGather, Kind::kReduceScatter}) {
+      shapes.push_back(plain_call(collective, ranks, 5, 192, 320));
+      shapes.back().tuning = {.splits = 2, .lines = 1};
     }
     for (Kind collective : {Kind::kAllGather, Kind::kReduceScatter}) {
       shapes.push_back(plain_call(collective, ranks, 72, 192, 640));
@@ -117,10 +132,10 @@ u64 delays(Engines engines) {
     }
     Program program;
     for (CallSpec call : shapes) {
-      const Plan plan = make_plan(call.problem, call.tuning, target(kClusters));
-      const bool fused = engines == Engines::kFused;
-      const int tiles = fused ? plan.tile_pairs : ranks,
-                transfers = fused ? plan.transfers + plan.stages : 2 * ranks;
+      const auto [tiles, transfers] =
+          engines == Engines::kFused
+              ? count_work(plan_for(call.problem, call.tuning, target(kClusters)))
+              : std::pair(ranks, 2 * ranks);
       for (call.slow_rank = 0; call.slow_rank < ranks; ++call.slow_rank) {
         for (int place = -1; place < tiles + transfers; ++place) {
           call.pause_ns = place < 0 ? kDelayNs : 0;
@@ -219,7 +234,8 @@ u64 faults(Engines engines) {
     for (int rows : {8, 512}) {
       for (FaultKind kind : {FaultKind::kAbsent, FaultKind::kMismatch}) {
         Ranks ranks({.ranks = kRanks, .timeout_s = 0.05});
-        const CallSpec call = plain_call(collective, kRanks, rows, 1024, 64);
+        CallSpec call = plain_call(collective, kRanks, rows, 1024, 64);
+        call.tuning.lines = -1;  // serving_faults() has those.
         const Program program = on(engines, {call, in_fp8(call, Scaling::kRow, Scaling::kNone)});
         const Program other =
             on(engines, Program(2, plain_call(collective, kRanks, rows, 1024, 72)));
@@ -293,6 +309,13 @@ u64 mirror(Engines engines) {
   return program.size();
 }
 
+u64 serving_on_all() {
+  u64 calls = 0;
+  for (int ranks : {2, 3, 4, 8})
+    calls += serving_calls(ranks, 96, 50) + serving_calls(ranks, 512, 5);
+  return calls;
+}
+
 const std::map<std::string, u64 (*)(Engines)> kScenarios = {
     {"edges", edges},
     {"mixed", mixed},
@@ -306,6 +329,10 @@ const std::map<std::string, u64 (*)(Engines)> kScenarios = {
     {"crowded", crowded},
     {"faults", faults},
     {"mirror", mirror},
+    {"serving", [](Engines) { return serving_on_all(); }},
+    {"serving-soak", [](Engines) { return serving_calls(4, 96, 25'000); }},
+    {"serving-faults", [](Engines) { return serving_faults(); }},
+    {"serving-mirror", [](Engines) { return serving_on_mirror(); }},
     {"experts", [](Engines) { return experts(); }},
     {"experts-mirror", [](Engines) { return experts_on_mirror(); }}};
 

@@ -214,17 +214,15 @@ ServingCase draw_serving(Dice& dice, int ranks, int scale) {
   return drawn;
 }
 
-// Where it is not exact, it may be off by four roundings of its row's largest element.
+// Where it is not exact, it may be off by four roundings of the largest element.
 std::string ServingCase::complaint(int rank, int index, const Bytes& bytes) const {
   const auto& [values, columns, exact] = ranks[rank].results.at(index);
   Values found = widen(problem.x.dtype, bytes);
   found.resize(values.size());
-  for (u64 row = 0; !exact && row < values.size(); row += columns) {
-    float largest = 1;
-    for (u64 i = row; i < row + columns; ++i) largest = std::max(largest, std::abs(values[i]));
-    for (u64 i = row; i < row + columns; ++i) {
-      if (std::abs(found[i] - values[i]) <= largest / 32) found[i] = values[i];
-    }
+  float largest = 1;
+  for (const float value : values) largest = std::max(largest, std::abs(value));
+  for (u64 i = 0; !exact && i < values.size(); ++i) {
+    if (std::abs(found[i] - values[i]) <= largest / 64) found[i] = values[i];
   }
   const std::string wrong = first_difference(found, values, columns);
   return wrong.empty() ? "" : describe() + "result " + std::to_string(index) + wrong;

@@ -49,22 +49,29 @@ JO_DEVICE void init_serving_barriers(const ServingArguments& arguments, int warp
 class TileReader {
  public:
   JO_DEVICE TileReader(const ServingArguments& arguments, int which)
-      : matmul(arguments.plan.matmuls[which]),
+      : arguments(arguments),
+        which(which),
+        matmul(arguments.plan.matmuls[which]),
         form(arguments.rings[which]),
         barriers(barriers_of(which)) {}
 
+  const ServingArguments& arguments;
+  const int which;  // Of the two matmuls. It is a constant once all is inlined.
   const serving::Matmul& matmul;
   const RingForm& form;
   MatmulBarriers& barriers;
   serving::Tile tile;
   Cursor slot;
 
-  // False when they have run out. It is for one lane, or for a whole warp.
-  template <bool kWholeWarp>
+  // Among those of both matmuls.
+  JO_DEVICE int pair_number() const {
+    return which * arguments.plan.matmuls[0].pairs + tile.ticket;
+  }
+
+  // False when they have run out.
   JO_DEVICE bool next() {
     wait_for(barriers.drawn[slot.slot], slot.parity);
-    int ticket = stalled() ? matmul.pairs : barriers.tickets[slot.slot];
-    if constexpr (kWholeWarp) ticket = ptx::from_lane_0(ticket);
+    const int ticket = ptx::from_lane_0(stalled() ? matmul.pairs : barriers.tickets[slot.slot]);
     slot.advance(kTileSlots);
     tile = matmul.tile_at(ticket, ptx::cta_in_cluster());
     return ticket < matmul.pairs;

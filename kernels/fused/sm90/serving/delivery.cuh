@@ -1,7 +1,6 @@
 // How a warp's 16 rows of a tile leave its registers: as lines, or as the second matmul's outputs.
 #pragma once
 
-#include "kernels/fused/movers/turn.cuh"
 #include "kernels/fused/sm90/serving/cta.cuh"
 
 namespace jax_overlap::sm90 {
@@ -30,14 +29,8 @@ class WarpTile {
     u32 factor = __float_as_uint(-1.0f);
     load_word_if(scales, slot, factor);
     if (matmul_.splits.value > 1 && !join_splits(sums)) return;
-    if (__any_sync(ptx::kAllLanes, factor == 0)) {
-      const auto arrived = [&] { return load_word_if(scales, slot, factor), factor != 0; };
-      Call& call = exchange_.call;
-      if (!all_arrived(
-              await(call, local_timeout_ns(call), FaultKind::kStalled, call.rank, arrived))) {
-        return;
-      }
-    }
+    const auto arrived = [&] { return load_word_if(factor == 0, slot, factor), factor != 0; };
+    if (which_ == 1 && !serving::await_own(exchange_.call, arrived)) return;
     factor_ = __uint_as_float(factor & ~serving::kFactorMark);
 
     // A round takes eight rows of two strips through shared memory, which puts them in cells.
@@ -54,7 +47,7 @@ class WarpTile {
       const int strips =
           min(min(kSums / kStripSums, matmul_.strips - tile_.strip) - first_strip, 2);
 #pragma unroll 1
-      for (int strip = 0; strip < strips; strip += 1 + matmul_.gated) {
+      for (int strip = 0; strip < strips; strip += 1 + (which_ == 1 && matmul_.gated)) {
         which_ == 0 ? send(first_row, first_strip, strip) : store(first_row, first_strip, strip);
       }
       __syncwarp();

@@ -16,32 +16,31 @@ template <DType kDType>
 class ServingConsumer : TileReader {
  public:
   JO_DEVICE ServingConsumer(const ServingArguments& arguments, int which, int warp)
-      : TileReader(arguments, which), arguments_(arguments), which_(which), warp_(warp) {}
+      : TileReader(arguments, which), warp_(warp) {}
 
+  // Returns whether there was a tile for it.
   template <int kStrips = 1>
-  JO_DEVICE void run() {
+  JO_DEVICE bool run() {
+    if constexpr (kStrips == 1) {
+      if (warp_ / 4 >= matmul.warpgroups()) return false;
+    }
     if constexpr (kStrips < kMaxTileStrips) {
       if (matmul.tile_strips != kStrips) return run<kStrips + 1>();
     }
-    while (next<true>()) {
-      const int number = which_ * arguments_.plan.matmuls[0].pairs + tile.ticket;
-      const serving::Tracer tracer{arguments_, number * kClusterCtas + ptx::cta_in_cluster()};
-      if (arguments_.instruments.trace != nullptr && warp_ == 0) {
+    bool worked = false;
+    for (; next(); worked = true) {
+      const serving::Tracer tracer{arguments, pair_number() * kClusterCtas + ptx::cta_in_cluster()};
+      if (arguments.instruments.trace != nullptr && warp_ == 0) {
         tracer.claimed(TraceKind::kTile);
         wait_for(barriers.loaded[ring_.slot], ring_.parity);
         tracer.ready();
-        __syncwarp();
       }
       float sums[kStrips * 32] = {};
       matmul.transposed ? multiply<false>(sums) : multiply<true>(sums);
-      if (arguments_.instruments.delay_ns != 0 && number == arguments_.instruments.delayed_tile) {
-        pause_until(clock_ns() + arguments_.instruments.delay_ns);
-        __syncwarp();
-      }
-      WarpTile<kDType>(arguments_, which_, tile, warp_).deliver(sums);
+      WarpTile<kDType>(arguments, which, tile, warp_).deliver(sums);
       if (warp_ == 0) tracer.done();
-      __syncwarp();
     }
+    return worked;
   }
 
  private:
@@ -66,8 +65,7 @@ class ServingConsumer : TileReader {
     ring_ = loop.ring;
   }
 
-  const ServingArguments& arguments_;
-  const int which_, warp_;
+  const int warp_;
   Cursor ring_;
 };
 
@@ -97,7 +95,7 @@ JO_DEVICE int start_serving(const ServingArguments& arguments, int warp) {
   Exchange& exchange = shared().exchange;
   int ticket = 0;
   if (warp == kWeightWarp) {
-    if (ptx::lane() == 0 && ptx::cta_in_cluster() == 0) {
+    if (ptx::cta_in_cluster() == 0) {
       ticket = claim_tile(arguments, arguments.plan.matmuls[0].pairs == 0);
     }
   } else if (warp == kRowWarp) {
@@ -123,43 +121,31 @@ JO_DEVICE int start_serving(const ServingArguments& arguments, int warp) {
 
 template <DType kDType>
 JO_DEVICE void run_serving_cta(const ServingArguments& arguments) {
-  constexpr int kRegisters = 184;
   const serving::Plan& plan = arguments.plan;
   Exchange& exchange = shared().exchange;
   const int warp = ptx::from_lane_0(threadIdx.x / 32);
   int ticket = start_serving(arguments, warp);
 
-  bool moves = false;
-  if (warp >= kFirstConsumerWarp) {
-    ptx::grow_registers<kRegisters>();
-    const int own = warp - kFirstConsumerWarp;
-#pragma unroll 1
-    for (int which = 0; which < 2; ++which) {
-      if (own / 4 < plan.matmuls[which].warpgroups()) {
-        ServingConsumer<kDType>(arguments, which, own).run();
-      }
+  const bool has_first = plan.matmuls[0].pairs > 0, has_second = plan.matmuls[1].pairs > 0;
+  if (warp >= kFirstMoverWarp) {
+    bool moves = true;
+    if (warp >= kFirstConsumerWarp) {
+      ServingConsumer<kDType>(arguments, 0, warp - kFirstConsumerWarp).run();
+      moves = !ServingConsumer<kDType>(arguments, 1, warp - kFirstConsumerWarp).run() &&
+              plan.needs_help;
+    } else if (warp == kFirstMoverWarp && ptx::from_lane_0(exchange.entry_order) == 0) {
+      serving::greet_peers(exchange.call);
     }
-    moves = plan.needs_help && own / 4 >= plan.matmuls[1].warpgroups();
+    if (moves) serving::run_errands<kDType>(arguments, exchange);
+  } else if (warp == kRowWarp) {
+    if (has_first) RowsLoader(arguments, 0).run();
+    if (has_second) RowsLoader(arguments, 1).run();
   } else {
-    ptx::shrink_registers<3 * kLaunchRegisters - 2 * kRegisters>();
-    moves = warp >= kFirstMoverWarp;
-    if (warp == kFirstMoverWarp && ptx::from_lane_0(exchange.entry_order) == 0) {
-      serving::greet_peers(exchange);
-    }
-#pragma unroll 1
-    for (int which = 0; which < 2 && !moves; ++which) {
-      if (plan.matmuls[which].pairs == 0) continue;
-      if (warp == kRowWarp) {
-        RowsLoader(arguments, which).run();
-      } else if (ticket = ptx::from_lane_0(ticket); ptx::elected()) {
-        ticket = WeightLoader(arguments, which).run(ticket);
-      }
-      __syncwarp();
-    }
+    if (has_first) ticket = WeightLoader(arguments, 0).run(ticket);
+    if (has_second) WeightLoader(arguments, 1).run(ticket);
   }
 
   // A CTA stays until the other has stopped signalling its barriers and loading into its ring.
-  if (moves) serving::run_errands<kDType>(arguments, exchange, serving::claim_errand(arguments));
   __syncwarp();
   ptx::cluster_arrive();
   ptx::cluster_wait();
