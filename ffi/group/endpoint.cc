@@ -79,7 +79,8 @@ Endpoint::Endpoint(EndpointOptions options)
     const u64 bytes = std::max<u64>(options_.workspace_bytes, sizeof(u64));
     memory_ = options_.transport->allocate(options_.device, bytes, patience());
     private_memory_ = allocate_on(options_.device, kCounterBytes + kSpillBytes, "counters");
-    SideChannel(options_.device, patience()).fill(private_memory_.get(), 0, kCounterBytes);
+    SideChannel(options_.device, patience())
+        .fill(private_memory_.get(), 0, kCounterBytes + kSpillBytes);
   } catch (...) {
     registry::release(options_.device, options_.key);
     throw;

@@ -13,9 +13,10 @@ namespace jax_overlap {
 struct Exchange {
   Call call;
   Leg legs[kMaxParts];
-  // Pushed all-reduce.
+  // For packets and lines.
   Cell* outgoing[kMaxRanks];  // This rank's slot at each rank.
   Cell* incoming[kMaxRanks];  // What a sum reads: by range of K, then by rank.
+  std::byte* spill;
   SimulatedLink link;
   u32 entry_order;
   int peers_entered;

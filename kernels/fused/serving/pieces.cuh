@@ -94,8 +94,16 @@ class Piece {
   }
 
   JO_DEVICE void spread(int line, uint4 vector) const {
-    post_lines(plan_, exchange_, line < end_, plan_.slot_lines - plan_.lines + line, vector, 0,
-               plan_.ranks, exchange_.link.stamp());
+    const Tail tail = tail_of(vector, exchange_.link.stamp());
+    const int index = cell_in_line(), place = plan_.slot_lines - plan_.lines + line;
+    Cell* slots[kSources];
+#pragma unroll
+    for (int to = 0; to < kSources; ++to) slots[to] = exchange_.outgoing[to];
+#pragma unroll
+    for (int to = 0; to < kSources; ++to) {
+      LineSlot{slots[to], plan_.slot_lines}.post_if((line < end_) & (to < plan_.ranks), place,
+                                                    index, cell_of(vector), tail);
+    }
   }
 
   // Polling whole lines would slow the tiles, so each lane polls one tail for each round.

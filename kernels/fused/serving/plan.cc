@@ -93,9 +93,10 @@ void plan_matmuls(const Problem& problem, const Tuning& tuning, const Target& ta
                         tuning.sequel_blocks};
     plan.matmuls[1] = choose_tiles(whole, {.feed_ns = plan.folds * link / 2}, wishes, target);
   }
-  if (Matmul& second = plan.matmuls[1]; second.pairs > 0 && tuning.prefetch >= 0) {
-    const int64_t bytes = int64_t{tuning.prefetch > 0 ? tuning.prefetch : 12} << 20;
+  if (Matmul& second = plan.matmuls[1]; second.pairs > 0) {
+    const int64_t bytes = int64_t{tuning.prefetch == 0 ? 16 : std::max(tuning.prefetch, 0)} << 20;
     const int64_t step_bytes = int64_t{second.strips} * second.splits.value * kStripBytes;
+    second.step_ns = int(step_bytes / (tuning.stagers ? tuning.stagers * 100 : 3600));
     second.prefetched_steps = int(std::min<int64_t>(bytes / step_bytes, second.steps));
   }
 }
@@ -105,7 +106,7 @@ void plan_errands(const Tuning& tuning, const Target& target, Plan& plan) {
   const int movers = target.clusters * kClusterCtas * kMoverWarps;
   const int rounds = ceil_div(plan.lines, plan.round_lines());
   const int wanted = tuning.piece_rows > 0 ? ceil_div(tuning.piece_rows, plan.round_lines())
-                                           : std::min(ceil_div(rounds, movers), 2);
+                                           : ceil_div(rounds, 4 * movers);
   plan.rounds = std::min(wanted, kMostRounds);
   plan.pieces = ceil_div(rounds, plan.rounds);
   plan.lag = std::min(plan.pieces, tuning.gather_lag > 0 ? tuning.gather_lag : movers);

@@ -17,13 +17,13 @@ namespace jax_overlap::serving {
 
 inline constexpr int kMostRows = 1024;
 inline constexpr int kMostColumns = 1 << 16;  // Of what the ranks exchange.
+inline constexpr int kMostSplitStrips = 2;  // A wider tile has no registers left to add up splits.
 inline constexpr int kWarpRows = 16;
-inline constexpr int kBlockWarps = kBlockRows / kWarpRows;
 inline constexpr int kStripBytes = kStripColumns * kStepBytes;  // Of a weight, in one step.
 
 // A warp holds a cell of each of kWarpLines lines at once. In a round it takes kRoundCells cells on
 // each lane, from all ranks together, and a piece has up to kMostRounds.
-inline constexpr int kWarpLines = 32 / kLineCells, kRoundCells = 8, kMostRounds = 4;
+inline constexpr int kWarpLines = 32 / kLineCells, kRoundCells = 8, kMostRounds = 2;
 
 // What lies where in Group::rows_done.
 inline constexpr int kPiecesDone = 0, kRowsDone = 32;
@@ -64,13 +64,13 @@ struct Matmul {
   Divisor splits;
   Divisor pair_rows;
   int pairs;  // Zero if the call lacks this matmul. Splits count apart.
+  // While the second matmul waits for its rows, its weight comes a step at a time: into the ring,
+  // and then into L2. Any faster, it would queue before the exchange's own loads.
+  int step_ns;
   int prefetched_steps;
 
   JO_HOST_DEVICE int warps() const { return ceil_div(block_rows, kWarpRows); }  // That hold rows.
   JO_HOST_DEVICE int warpgroups() const { return pairs > 0 ? ceil_div(warps(), 4) : 0; }
-  JO_HOST_DEVICE int warp_spill_bytes() const {
-    return kWarpRows * tile_strips * kStripColumns * int(sizeof(float));
-  }
 
   // Columns come last, so that the first strips are the first to be done.
   JO_HOST_DEVICE Tile tile_at(int ticket, int half) const {
@@ -149,10 +149,6 @@ struct Plan {
 
   JO_HOST_DEVICE int factors() const { return kStripCounters + strips; }
   JO_HOST_DEVICE int counters() const { return factors() + folds * rows; }  // To reset.
-  // These reset themselves.
-  JO_HOST_DEVICE int split_counter(int matmul, int tile, int warp) const {
-    return kRowCounters / 2 + (2 * tile + matmul) * kBlockWarps + warp;
-  }
 
   JO_HOST_DEVICE OwnedRow owner_of(int row) const {
     const int run = segment.quotient(row), turn = by_ranks.quotient(run);

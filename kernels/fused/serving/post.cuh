@@ -18,6 +18,17 @@ JO_DEVICE uint4 vector_in(const Cell& cell) {
   return {cell.word(0), cell.mark(0), cell.word(1), cell.mark(1)};
 }
 
+JO_DEVICE Cell cell_of(uint4 vector) {
+  return {u64{vector.y} << 32 | vector.x, u64{vector.w} << 32 | vector.z};
+}
+
+// By a whole warp, whose lanes each hold a cell.
+JO_DEVICE Tail tail_of(uint4 vector, u32 stamp) {
+  const int first_lane = ptx::lane() / kLineCells * kLineCells;
+  return Tail::of(__ballot_sync(ptx::kAllLanes, vector.x & 1) >> first_lane,
+                  __ballot_sync(ptx::kAllLanes, vector.z & 1) >> first_lane, stamp);
+}
+
 template <DType kDType>
 JO_DEVICE void unpack(Values& values, uint4 vector) {
   Word<kDType>::unpack(values, vector.x);
@@ -85,24 +96,15 @@ JO_DEVICE bool await_own(Call& call, Condition arrived) {
 
 // By one whole warp.
 JO_DEVICE void read_group(const Job& job, Exchange& exchange) {
-  if (ptx::lane() == 0) begin_exchange(job, exchange);
+  if (ptx::lane() == 0) {
+    std::byte* const spill = job.group->spill;
+    begin_exchange(job, exchange);
+    exchange.spill = spill;
+  }
   __syncwarp();
   if (const int rank = ptx::lane(); rank < job.plan.ranks) {
     exchange.outgoing[rank] = inbox_at(exchange.call, rank);
     exchange.incoming[rank] = inbox_from(exchange.call, rank);
-  }
-}
-
-// By a whole warp, whose lanes each hold a cell. It goes to `readers` ranks, from `reader` on.
-JO_DEVICE void post_lines(const Plan& plan, const Exchange& exchange, bool exists, int line,
-                          uint4 vector, int reader, int readers, u32 stamp) {
-  const int index = cell_in_line(), first_lane = ptx::lane_now() - index;
-  const Tail tail = Tail::of(__ballot_sync(ptx::kAllLanes, vector.x & 1) >> first_lane,
-                             __ballot_sync(ptx::kAllLanes, vector.z & 1) >> first_lane, stamp);
-  const Cell data{u64{vector.y} << 32 | vector.x, u64{vector.w} << 32 | vector.z};
-#pragma unroll 2
-  for (int to = reader; to < reader + readers; ++to) {
-    LineSlot{exchange.outgoing[to], plan.slot_lines}.post_if(exists, line, index, data, tail);
   }
 }
 

@@ -28,11 +28,9 @@ Matmul cut(Matmul matmul, int tile_strips, bool side_by_side, int splits, int bl
 }
 
 bool can_spill(const Matmul& matmul) {
-  const double bytes =
-      1.0 * matmul.pairs * kClusterCtas * matmul.warps() * matmul.warp_spill_bytes();
-  return matmul.splits.value == 1 ||
-         (bytes <= kSpillBytes / 2 &&
-          matmul.pairs * kClusterCtas * kBlockWarps <= kRowCounters / 4);
+  const u64 tiles = matmul.splits.quotient(matmul.pairs) * kClusterCtas;
+  const u64 sums = matmul.warps() * kWarpRows * matmul.tile_strips * kStripColumns;
+  return tiles * (matmul.splits.value - 1) * sums * sizeof(float) <= kSpillBytes / 2;
 }
 
 }  // namespace
@@ -66,7 +64,8 @@ Matmul choose_tiles(const Matmul& whole, const Pace& pace, const Wishes& wishes,
   std::pair least(std::numeric_limits<int>::max(), 0.0);
   for (int blocks = fewest; blocks <= most; ++blocks) {
     for (int strips = unit; strips <= kMaxTileStrips; strips += unit) {
-      for (int splits = 1; splits <= std::min(kMostSplits, whole.steps); ++splits) {
+      const int most_splits = strips <= kMostSplitStrips ? std::min(kMostSplits, whole.steps) : 1;
+      for (int splits = 1; splits <= most_splits; ++splits) {
         for (const int pairing : {1, -1}) {
           const Matmul matmul = cut(whole, strips, pairing > 0, splits, blocks);
           const std::pair cost(miss(wishes.tile_strips, strips) + miss(wishes.pairing, pairing) +

@@ -87,6 +87,18 @@ JO_DEVICE void send_in_cluster(u32 mapped_address, int value, u32 mapped_barrier
       : "memory");
 }
 
+// Whether that phase has, without a wait.
+JO_DEVICE bool has_ended(u32 barrier, u32 parity) {
+  u32 ended;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
+      "p; }"
+      : "=r"(ended)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return ended != 0;
+}
+
 // The unit of wait_for_phase's patience: one tick of the clock's upper word, 4.3 s.
 inline constexpr int kPatienceShift = 32;
 

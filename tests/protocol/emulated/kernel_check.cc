@@ -215,6 +215,9 @@ class World {
              own.next_transfer) == 0 &&
                 std::count(own.rows_done, own.rows_done + kRowCounters, 0u) == kRowCounters,
             "a call left its counters behind");
+    const auto* spill = reinterpret_cast<const u64*>(own.spill);
+    require(std::count(spill, spill + kSpillBytes / 8, 0u) == kSpillBytes / 8,
+            "sums were left behind");
     const auto* inboxes = reinterpret_cast<const u64*>(own.mailbox[rank]->inbox);
     for (int slot = 0; slot < 2 * std::ssize(groups_); ++slot) {
       const int ranks = groups_.size();

@@ -5,7 +5,7 @@
 namespace jax_overlap::sm90 {
 namespace {
 
-constexpr u64 kCornerBytes = 6 << 20;
+constexpr u64 kCornerBytes = 12 << 20;
 
 struct Factors {
   const void* x;

@@ -3,6 +3,7 @@
 
 #include "kernels/fused/serving/post.cuh"
 #include "kernels/fused/sm90/cta.cuh"
+#include "kernels/fused/sm90/outbox.cuh"
 #include "kernels/fused/sm90/serving/arguments.h"
 
 namespace jax_overlap::sm90 {

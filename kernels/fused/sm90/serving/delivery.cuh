@@ -1,206 +1,195 @@
 // How a warp's 16 rows of a tile leave its registers: as lines, or as the second matmul's outputs.
+//
+// A lone warp takes several cycles for each instruction that depends on the last. So a strip's work
+// is one straight run, and what can be is worked out before the tile's steps.
 #pragma once
 
-#include "kernels/fused/sm90/serving/cta.cuh"
+#include "kernels/fused/sm90/serving/splits.cuh"
 
 namespace jax_overlap::sm90 {
 
 template <DType kDType>
 class WarpTile {
  public:
-  JO_DEVICE WarpTile(const ServingArguments& arguments, int which, const serving::Tile& tile,
-                     int warp)
-      : arguments_(arguments),
-        plan_(arguments.plan),
-        matmul_(plan_.matmuls[which]),
+  JO_DEVICE WarpTile(const TileReader& reader, int warp)
+      : reader_(reader),
+        arguments_(reader.arguments),
+        plan_(arguments_.plan),
+        matmul_(reader.matmul),
         exchange_(shared().exchange),
-        tile_(tile),
-        which_(which),
         warp_(warp),
-        row_(tile.row + warp * kWarpRows),
-        rows_(min(min(tile.row + matmul_.block_rows, matmul_.rows) - row_, kWarpRows)) {}
+        row_(reader.tile.row + warp * kWarpRows),
+        rows_(min(min(reader.tile.row + matmul_.block_rows, matmul_.rows) - row_, kWarpRows)) {
+    if (reader.which != 0) return;
+    const serving::OwnedRow at = plan_.owner_of(row_ + ptx::lane_now() % kWarpRows);
+    place_ = ptx::worked_out_now(at.local * kMaxRanks + at.owner);
+  }
 
   template <int kSums>
   JO_DEVICE void deliver(float (&sums)[kSums]) {
-    if (rows_ <= 0 || tile_.strip >= matmul_.strips) return;
-    if (__any_sync(ptx::kAllLanes, exchange_.call.has_failed() || stalled())) return;
-    const bool scales = which_ == 1 && plan_.folds && ptx::lane() < rows_;
-    u32* const slot = exchange_.call.rows_done + plan_.factors() + row_ + ptx::lane();
-    u32 factor = __float_as_uint(-1.0f);
-    load_word_if(scales, slot, factor);
-    if (matmul_.splits.value > 1 && !join_splits(sums)) return;
-    const auto arrived = [&] { return load_word_if(factor == 0, slot, factor), factor != 0; };
-    if (which_ == 1 && !serving::await_own(exchange_.call, arrived)) return;
-    factor_ = __uint_as_float(factor & ~serving::kFactorMark);
-
-    // A round takes eight rows of two strips through shared memory, which puts them in cells.
-    constexpr int kRounds = ceil_div(kSums, 2 * kStripSums) * 2;
-#pragma unroll 1
-    for (int round = 0; round < kRounds; ++round) {
-      const int first_row = round % 2 * 8, first_strip = round / 2 * 2;
-      if (first_row >= rows_) continue;
-#pragma unroll
-      for (int each = 0; each < kRounds; ++each) {
-        if (each == round) stage(sums, each);
-      }
-      __syncwarp();
-      const int strips =
-          min(min(kSums / kStripSums, matmul_.strips - tile_.strip) - first_strip, 2);
-#pragma unroll 1
-      for (int strip = 0; strip < strips; strip += 1 + (which_ == 1 && matmul_.gated)) {
-        which_ == 0 ? send(first_row, first_strip, strip) : store(first_row, first_strip, strip);
-      }
-      __syncwarp();
+    if (rows_ <= 0 || reader_.tile.strip >= matmul_.strips) return;
+    if (__any_sync(ptx::kAllLanes, exchange_.call.has_failed() | stalled())) return;
+    u32 factors[2] = {};
+    const bool folds = reader_.which == 1 && plan_.folds;
+    if (folds) load_factors(factors);
+    if constexpr (kSums <= serving::kMostSplitStrips * kStripSums) {
+      if (matmul_.splits.value > 1 && !join_splits(reader_, warp_, sums)) return;
     }
+    if (folds && !serving::await_own(exchange_.call, [&] { return load_factors(factors); })) return;
+    if (folds) {
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) sums[i] *= -__uint_as_float(factors[i % 4 / 2]);
+    }
+
+    if (reader_.which == 0) return in_turn<1>(sums, [&](int strip) { send(sums, strip); });
+    if constexpr (kSums % (2 * kStripSums) == 0) {
+      if (matmul_.gated) {
+        return in_turn<2>(sums, [&](int strip) {
+          finish(sums, strip);
+          gate(sums, strip + 1);
+          store(sums, strip);
+        });
+      }
+    }
+    in_turn<1>(sums, [&](int strip) {
+      finish(sums, strip);
+      store(sums, strip);
+    });
   }
 
  private:
-  using Values = serving::Values;
-  static constexpr int kStripSums = 32, kStagedRowBytes = 2 * kStripColumns * sizeof(float);
-  static_assert(sizeof(Shared::outbox) == kConsumerWarps * 8 * kStagedRowBytes);
+  static constexpr int kTurns = kWarpRows / serving::kWarpLines;
 
-  // Each split leaves its sums in memory. The last to arrive adds them in order, and returns true.
-  template <int kSums>
-  JO_DEVICE bool join_splits(float (&sums)[kSums]) const {
-    constexpr int kVectors = kSums / 4, kBatch = kSums == kStripSums ? 3 : 1;
-    constexpr int kRun = kSums <= 2 * kStripSums ? kVectors : 8;
-    const int splits = matmul_.splits.value;
-    std::byte* const spill = arguments_.group->spill + which_ * (kSpillBytes / 2) +
-                             (tile_.number * matmul_.warps() + warp_) * splits * kSums * 4 * 32 +
-                             ptx::lane() * kVectorBytes;
-    const auto at = [&](int split, int i) {
-      return spill + (split * kVectors + i) * 32 * kVectorBytes;
-    };
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      ptx::store_vector(at(tile_.split, i),
-                        {ptx::bits_of(sums[4 * i]), ptx::bits_of(sums[4 * i + 1]),
-                         ptx::bits_of(sums[4 * i + 2]), ptx::bits_of(sums[4 * i + 3])});
-    }
-    __syncwarp();
-    bool last = false;
-    if (ptx::lane() == 0) {
-      const auto count =
-          within_rank(exchange_.call.rows_done[plan_.split_counter(which_, tile_.number, warp_)]);
-      last = int(count.fetch_add(1, kAcquireRelease)) == splits - 1;
-      if (last) count.store(0, kRelaxed);
-    }
-    __syncwarp();
-    if (!__any_sync(ptx::kAllLanes, last)) return false;
-
-    // The first two may swap, so such a split starts from its own sums.
-    const bool keeps = tile_.split < 2;
-#pragma unroll
-    for (float& sum : sums) sum = keeps ? sum : 0;
+  // Each turn takes the leading `kStrips`, and moves the others up.
+  template <int kStrips, int kSums>
+  JO_DEVICE void in_turn(float (&sums)[kSums], auto take) const {
+    const int end = min(reader_.tile.strip + kSums / kStripSums, matmul_.strips);
+    int strip = reader_.tile.strip;
 #pragma unroll 1
-    for (int first = keeps; first < splits; first += kBatch) {
+    do {
+      take(strip);
 #pragma unroll
-      for (int run = 0; run < kVectors; run += kRun) {
-        uint4 vectors[kBatch][kRun];
+      for (int i = kStrips * kStripSums; i < kSums; ++i) sums[i - kStrips * kStripSums] = sums[i];
+    } while (kSums > kStrips * kStripSums && (strip += kStrips) < end);
+  }
+
+  // Of a lane's two rows, unless it has them. Returns whether it has both.
+  JO_DEVICE bool load_factors(u32 (&factors)[2]) const {
+    const int first = ptx::lane_now() / 4;
 #pragma unroll
-        for (int j = 0; j < kBatch; ++j) {
-          const int split = keeps && first + j == 1 ? 1 - tile_.split : first + j;
-#pragma unroll
-          for (int i = 0; i < kRun; ++i) {
-            vectors[j][i] = ptx::load_vector_if(first + j < splits, at(split, run + i));
-          }
-        }
-#pragma unroll
-        for (int j = 0; j < kBatch * kRun; ++j) {
-          Vector<DType::kFloat32>::add(reinterpret_cast<float (&)[4]>(sums[4 * (run + j % kRun)]),
-                                       vectors[j / kRun][j % kRun]);
-        }
-      }
+    for (int i = 0; i < 2; ++i) {
+      u32* slot = exchange_.call.rows_done + plan_.factors() + row_ + min(first + 8 * i, rows_ - 1);
+      load_word_if(factors[i] == 0, slot, factors[i]);
     }
-    return true;
+    return (factors[0] != 0) & (factors[1] != 0);
   }
 
-  // Of a vector of a staged cell. Neither the stores nor the loads share a bank.
-  JO_DEVICE u32 staged_at(int row, int cell, int vector) const {
-    return ptx::shared_address(shared().outbox) + (warp_ * 8 + row) * kStagedRowBytes +
-           (2 * (cell ^ row % 4) + (vector ^ cell / 4 % 2)) * kVectorBytes;
-  }
-
-  template <int kSums>
-  JO_DEVICE void stage(const float (&sums)[kSums], int round) const {
+  // Rounds the leading strip, and gives a lane its cell of a row in each turn.
+  JO_DEVICE void to_cells(const float* sums, uint4 (&vectors)[kTurns]) const {
     const int lane = ptx::lane_now();
-#pragma unroll
-    for (int cell = 0; cell < 2 * kLineCells; ++cell) {
-      const int i = round / 2 * 2 * kStripSums + 4 * cell + round % 2 * 2;
-      if (i >= kSums) break;
-      ptx::store_words(staged_at(lane / 4, cell, lane % 4 / 2) + lane % 2 * 8,
-                       ptx::bits_of(sums[i]), ptx::bits_of(sums[i + 1]));
-    }
-  }
-
-  JO_DEVICE void fetch(Values& values, int row, int strip) const {
-    const int cell = strip * kLineCells + serving::cell_in_line();
-    const uint4 vectors[] = {ptx::load_shared_vector(staged_at(row, cell, 0)),
-                             ptx::load_shared_vector(staged_at(row, cell, 1))};
-    memcpy(values, vectors, sizeof(Values));
-  }
-
-  // Rows that only fill up an owner's share are zeros.
-  JO_DEVICE void send(int first_row, int first_strip, int strip) const {
-    const int first_line = (tile_.strip + first_strip + strip) * plan_.owned_rows.value;
-    const int real_rows = plan_.kind == Kind::kAllReduce ? plan_.rows : matmul_.rows;
-    const u32 stamp = exchange_.link.stamp();
-#pragma unroll
-    for (int i = 0; i < 8; i += serving::kWarpLines) {
-      const int own = first_row + i + serving::line_in_warp(), row = row_ + own;
-      Values values;
-      fetch(values, own - first_row, strip);
-      const uint4 vector = row < real_rows ? Vector<kDType>::pack(values) : uint4{};
-      const serving::OwnedRow at = plan_.owner_of(row);
-      serving::post_lines(plan_, exchange_, own < rows_, first_line + at.local, vector, at.owner,
-                          plan_.one_hop ? plan_.ranks : 1, stamp);
-    }
-  }
-
-  JO_DEVICE void store(int first_row, int first_strip, int strip) const {
-    const serving::Strip place = matmul_.in_outputs(tile_.strip + first_strip + strip);
-    const int column = place.column + serving::cell_in_line() * serving::kCellColumns;
-    const int columns = matmul_.columns[place.part];
-    const auto finished = [&](Values& values, int row, float factor, int half) {
-      fetch(values, row, strip + half);
-#pragma unroll
-      for (float& value : values) value *= factor;
-      if (arguments_.arrays.biases[0] == nullptr) return;
-      const auto* bias = static_cast<const std::byte*>(
-          arguments_.arrays.biases[half ? matmul_.parts - 1 : place.part]);
-      const int offset = (column + half * matmul_.up_column) * element_bytes(kDType);
-      Vector<kDType>::add(values, ptx::load_vector_if(column < columns, bias + offset));
+    const u32 start = ptx::shared_address(shared().outbox) + warp_ * kWarpRows * kPanelRowBytes;
+    const auto at = [&](int row, int cell) {
+      return start + row * kPanelRowBytes + swizzled(row, cell);
     };
-#pragma unroll 1
-    for (int i = 0; i < 8; i += serving::kWarpLines) {
-      const int staged = i + serving::line_in_warp(), own = first_row + staged;
-      const float factor = __shfl_sync(ptx::kAllLanes, factor_, own);
-      Values values, ups;
-      finished(values, staged, factor, 0);
-      with_activation(matmul_.activation, [&](auto activate) {
+    __syncwarp();
 #pragma unroll
-        for (float& value : values) value = activate(value, 0).value;
-      });
-      if (matmul_.gated) {
-        finished(ups, staged, factor, 1);
+    for (int i = 0; i < kLineCells / 2; ++i) {
+      ptx::store_matrices(
+          at(lane % kWarpRows, 2 * i + lane / kWarpRows),
+          Vector<kDType>::pack(reinterpret_cast<const serving::Values&>(sums[8 * i])));
+    }
+    __syncwarp();
 #pragma unroll
-        for (int j = 0; j < serving::kCellColumns; ++j) values[j] *= ups[j];
-      }
-      const u64 offset = (u64(row_ + own) * columns + column) * element_bytes(kDType);
-      ptx::store_vector_if(own < rows_ && column < columns,
-                           arguments_.arrays.outputs[place.part] + offset,
-                           Vector<kDType>::pack(values));
+    for (int i = 0; i < kTurns; ++i) {
+      vectors[i] = ptx::load_shared_vector(
+          at(i * serving::kWarpLines + lane / kLineCells, lane % kLineCells));
     }
   }
 
+  JO_DEVICE void send(const float* sums, int strip) const {
+    const int real_rows = (plan_.kind == Kind::kAllReduce ? plan_.rows : matmul_.rows) - row_;
+    const int first_row = serving::line_in_warp(), index = serving::cell_in_line();
+    const u32 stamp = exchange_.link.stamp();
+    uint4 vectors[kTurns];
+    to_cells(sums, vectors);
+    int places[kTurns];
+    Tail tails[kTurns];
+#pragma unroll
+    for (int i = 0; i < kTurns; ++i) {
+      const int row = first_row + i * serving::kWarpLines;
+      if (row >= real_rows) vectors[i] = {};  // It only fills up an owner's share.
+      places[i] = __shfl_sync(ptx::kAllLanes, place_, row);
+      tails[i] = serving::tail_of(vectors[i], stamp);
+    }
+#pragma unroll 1
+    for (int reader = 0; reader < (plan_.one_hop ? plan_.ranks : 1); ++reader) {
+      LineSlot slots[kTurns];
+#pragma unroll
+      for (int i = 0; i < kTurns; ++i) {
+        slots[i] = {exchange_.outgoing[u32(places[i] + reader) % kMaxRanks], plan_.slot_lines};
+      }
+#pragma unroll
+      for (int i = 0; i < kTurns; ++i) {
+        slots[i].post_if(first_row + i * serving::kWarpLines < rows_,
+                         strip * plan_.owned_rows.value + u32(places[i]) / kMaxRanks, index,
+                         serving::cell_of(vectors[i]), tails[i]);
+      }
+    }
+  }
+
+  JO_DEVICE void add_bias(float* sums, int strip) const {
+    if (arguments_.arrays.biases[0] == nullptr) return;
+    const serving::Strip own = matmul_.in_weights(strip), out = matmul_.in_outputs(strip);
+    const int lane = ptx::lane_now();
+    const auto* words =
+        static_cast<const u32*>(arguments_.arrays.biases[own.part]) + own.column / 2;
+    const u32 word = words[min(lane, (matmul_.columns[out.part] - out.column) / 2 - 1)];
+#pragma unroll
+    for (int i = 0; i < kStripSums; i += 4) {
+      const u32 terms = __shfl_sync(ptx::kAllLanes, word, i + lane % 4);
+      Word<kDType>::add(sums + i, terms);
+      Word<kDType>::add(sums + i + 2, terms);
+    }
+  }
+
+  JO_DEVICE void finish(float* sums, int strip) const {
+    add_bias(sums, strip);
+    with_activation(matmul_.activation, [&](auto activate) {
+#pragma unroll
+      for (int i = 0; i < kStripSums; ++i) sums[i] = activate(sums[i], 0).value;
+    });
+  }
+
+  JO_DEVICE void gate(float* sums, int strip) const {
+    add_bias(sums + kStripSums, strip);
+#pragma unroll
+    for (int i = 0; i < kStripSums; ++i) sums[i] *= sums[kStripSums + i];
+  }
+
+  JO_DEVICE void store(const float* sums, int strip) const {
+    const serving::Strip place = matmul_.in_outputs(strip);
+    const int column = place.column + serving::cell_in_line() * serving::kCellColumns;
+    const int columns = matmul_.columns[place.part], first_row = serving::line_in_warp();
+    std::byte* const to = arguments_.arrays.outputs[place.part] +
+                          (u64(row_ + first_row) * columns + column) * element_bytes(kDType);
+    uint4 vectors[kTurns];
+    to_cells(sums, vectors);
+#pragma unroll
+    for (int i = 0; i < kTurns; ++i) {
+      const int below = i * serving::kWarpLines;
+      ptx::store_vector_if((first_row + below < rows_) & (column < columns),
+                           to + u32(below * columns) * element_bytes(kDType), vectors[i]);
+    }
+  }
+
+  const TileReader& reader_;
   const ServingArguments& arguments_;
   const serving::Plan& plan_;
   const serving::Matmul& matmul_;
   Exchange& exchange_;
-  const serving::Tile tile_;
-  const int which_, warp_;
+  const int warp_;
   const int row_, rows_;  // The first, and how many there are.
-  float factor_;          // Of the lane's row.
+  int place_;             // Of the lane's row: its owner, and above that its number there.
 };
 
 }  // namespace jax_overlap::sm90

@@ -35,15 +35,18 @@ class ServingConsumer : TileReader {
         wait_for(barriers.loaded[ring_.slot], ring_.parity);
         tracer.ready();
       }
-      float sums[kStrips * 32] = {};
+      WarpTile<kDType> own(*this, warp_);
+      float sums[kStrips * kStripSums] = {};
       matmul.transposed ? multiply<false>(sums) : multiply<true>(sums);
-      WarpTile<kDType>(arguments, which, tile, warp_).deliver(sums);
+      if (warp_ == 0 && plan_xp()) tracer.write([](TraceEvent& e) { e.cta = clock_ns(); });
+      own.deliver(sums);
       if (warp_ == 0) tracer.done();
     }
     return worked;
   }
 
  private:
+  JO_DEVICE bool plan_xp() { return true; }
   template <bool kWDown, int kSums>
   JO_DEVICE void multiply(float (&sums)[kSums]) {
     const u32 start = ptx::matrix_position(shared().ring);
@@ -129,10 +132,9 @@ JO_DEVICE void run_serving_cta(const ServingArguments& arguments) {
   const bool has_first = plan.matmuls[0].pairs > 0, has_second = plan.matmuls[1].pairs > 0;
   if (warp >= kFirstMoverWarp) {
     bool moves = true;
-    if (warp >= kFirstConsumerWarp) {
-      ServingConsumer<kDType>(arguments, 0, warp - kFirstConsumerWarp).run();
-      moves = !ServingConsumer<kDType>(arguments, 1, warp - kFirstConsumerWarp).run() &&
-              plan.needs_help;
+    if (const int own = warp - kFirstConsumerWarp; own >= 0) {
+      ServingConsumer<kDType>(arguments, 0, own).run();
+      moves = !ServingConsumer<kDType>(arguments, 1, own).run() && plan.needs_help;
     } else if (warp == kFirstMoverWarp && ptx::from_lane_0(exchange.entry_order) == 0) {
       serving::greet_peers(exchange.call);
     }

@@ -73,14 +73,21 @@ class WeightLoader : TileReader {
     const u32 to = ptx::shared_address(shared().ring) + form.rows_bytes;
     const u64 policy = ptx::cache_policy(matmul.pair_rows.value == 1);
     const int claim_at = claims ? max(tile.steps - kClaimAhead, form.stages) : -1;
-    const int prefetch_at = first && tile.row == 0 ? form.stages : -1;
+    const bool waits = first && which == 1;
+    const u64 start_ns = waits ? clock_ns() : 0;
+    const auto keep_pace = [&](int step) {
+      pause_together_until(start_ns + step * matmul.step_ns);
+    };
     const Cursor start = ring_;
     int ticket = 0;
 #pragma unroll 1
     for (int step = 0; step < tile.steps; ++step, ring_.advance(form.stages), turn_ ^= 1) {
-      if (step == prefetch_at) {
+      if (waits && step < form.stages) keep_pace(step);
+      if (waits && step == form.stages && tile.row == 0) {
 #pragma unroll 1
         for (int later = step; later < min(step + matmul.prefetched_steps, tile.steps); ++later) {
+          keep_pace(later);
+          if (__any_sync(ptx::kAllLanes, ptx::has_ended(address_of(barriers.loaded[0]), 0))) break;
           if (!ptx::elected()) continue;
           with_boxes(later, [&](int i, int x, int y) { ptx::prefetch_box(maps[i], x, y); });
         }

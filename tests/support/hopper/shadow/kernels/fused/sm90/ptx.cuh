@@ -71,6 +71,8 @@ inline void send_in_cluster(u32 address, int value, u32 barrier) {
   });
 }
 
+inline bool has_ended(u32 barrier, u32 parity) { return PhaseBarrier::at(barrier).phase != parity; }
+
 inline constexpr int kPatienceShift = 32;
 
 // It has no deadline: the machine reports a deadlock instead.
