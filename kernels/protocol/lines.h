@@ -54,8 +54,20 @@ struct LineSlot {
   }
 };
 
-// Odd only if both packets have come.
-JO_HOST_DEVICE u32 marks_of(const Cell& cell) { return cell.word(0) & cell.word(1); }
+// Whether all their packets have come. Left to itself, the compiler makes a slow chain of tests.
+template <int kCount>
+JO_HOST_DEVICE bool are_marked(const Cell (&cells)[kCount]) {
+  u32 marks = 1;
+  JO_UNROLL
+  for (const Cell& cell : cells) {
+#ifdef __CUDA_ARCH__
+    asm("lop3.b32 %0, %0, %1, %2, 0x80;" : "+r"(marks) : "r"(cell.word(0)), "r"(cell.word(1)));
+#else
+    marks &= cell.word(0) & cell.word(1);
+#endif
+  }
+  return marks != 0;
+}
 
 // Lines need no signature, so a wait for them outlasts the one that finds a peer absent.
 JO_HOST_DEVICE u64 lines_timeout_ns(const Call& call) {

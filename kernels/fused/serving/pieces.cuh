@@ -1,11 +1,11 @@
-// A warp's work on one piece: the same lines of every rank, in a few rounds.
+// A warp's work on one piece: the same lines of every rank.
 #pragma once
 
 #include "kernels/fused/serving/post.cuh"
 
 namespace jax_overlap::serving {
 
-// `kSources` is the ranks, rounded up to a power of two. A lane's cell i of a round is from source
+// `kSources` is the ranks, rounded up to a power of two. A lane's cell i is from source
 // i % kSources, in group i / kSources of kWarpLines lines.
 template <DType kDType, int kSources>
 class Piece {
@@ -15,8 +15,8 @@ class Piece {
         plan_(job.plan),
         exchange_(exchange),
         takes_(errand.kind == Errand::kTake),
-        first_(errand.index * plan_.rounds * kRoundLines),
-        end_(min(first_ + plan_.rounds * kRoundLines, plan_.lines)),
+        first_(errand.index * kLines),
+        end_(min(first_ + kLines, plan_.lines)),
         hop_(takes_ ? plan_.slot_lines - plan_.lines : 0) {}
 
   // It calls `begin` once it waits for no other errand. False on a fault.
@@ -27,29 +27,20 @@ class Piece {
       send_own_rows();
       return true;
     }
-    // A round fetches what it can before it waits.
-    u32 tails[kMostRounds];
-    int line = first_;
-    const auto receive = [&](uint4(&vectors)[kRoundCells]) {
-      if (line == first_) {
-        if (!await_tails(tails)) return false;
-        begin();
-      }
-      return read(line, tails[0], vectors);
+    const auto receive = [&](uint4(&vectors)[kPieceCells]) {
+      u32 tail;
+      if (!await_tail(tail)) return false;
+      begin();
+      return read(tail, vectors);
     };
-#pragma unroll 1
-    for (; line < end_; line += kRoundLines) {
-      if (!(takes_ ? take(line, receive) : sum(line, receive))) return false;
-#pragma unroll
-      for (int i = 1; i < kMostRounds; ++i) tails[i - 1] = tails[i];
-    }
+    if (!(takes_ ? take(receive) : sum(receive))) return false;
     if (takes_ || !plan_.spreads) count();
     clear();
     return true;
   }
 
  private:
-  static constexpr int kGroups = kRoundCells / kSources, kRoundLines = kGroups * kWarpLines;
+  static constexpr int kGroups = kPieceCells / kSources, kLines = kGroups * kWarpLines;
 
   // Where a lane's cell of a group lies among its owner's rows.
   struct Place {
@@ -57,8 +48,8 @@ class Piece {
     bool exists;
   };
 
-  JO_DEVICE Place place_at(int round_line, int group) const {
-    const int line = round_line + group * kWarpLines + line_in_warp();
+  JO_DEVICE Place place_at(int group) const {
+    const int line = first_ + group * kWarpLines + line_in_warp();
     const int strip = plan_.owned_rows.quotient(line);
     const int column = strip * kStripColumns + cell_in_line() * kCellColumns;
     return {line, line - strip * plan_.owned_rows.value, column,
@@ -75,22 +66,14 @@ class Piece {
 
   JO_DEVICE void send_own_rows() const {
     const auto* x = static_cast<const std::byte*>(job_.operands.x[0]);
-    constexpr int kBatch = 4;
-#pragma unroll 1
-    for (int line = first_; line < end_; line += kBatch * kWarpLines) {
-      uint4 vectors[kBatch];
+    uint4 vectors[kGroups];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const Place at = place_at(line, i);
-        vectors[i] = ptx::load_vector_if(at.exists, x + offset_of(at.local, at.column));
-      }
-#pragma unroll 1
-      for (int i = 0; i < kBatch && line + i * kWarpLines < end_; ++i) {
-        spread(line + i * kWarpLines + line_in_warp(), vectors[0]);
-#pragma unroll
-        for (int j = 1; j < kBatch; ++j) vectors[j - 1] = vectors[j];
-      }
+    for (int i = 0; i < kGroups; ++i) {
+      const Place at = place_at(i);
+      vectors[i] = ptx::load_vector_if(at.exists, x + offset_of(at.local, at.column));
     }
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) spread(place_at(i).line, vectors[i]);
   }
 
   JO_DEVICE void spread(int line, uint4 vector) const {
@@ -106,59 +89,47 @@ class Piece {
     }
   }
 
-  // Polling whole lines would slow the tiles, so each lane polls one tail for each round.
-  JO_DEVICE bool await_tails(u32 (&tails)[kMostRounds]) const {
+  // Polling whole lines would slow the tiles, so each lane polls one tail.
+  JO_DEVICE bool await_tail(u32& tail) const {
     const int lane = ptx::lane_now(), cell = lane / kWarpLines, source = cell % kSources;
     const int line = first_ + cell / kSources * kWarpLines + lane % kWarpLines;
-    const LineSlot slot = slot_of(source < plan_.ranks ? source : 0);
-    const auto wanted = [&](int i) {
-      return source < plan_.ranks && line + i * kRoundLines < end_;
-    };
+    const bool wanted = (source < plan_.ranks) & (line < end_);
+    u32* const word = &slot_of(wanted ? source : 0).tail(hop_ + line);
+    tail = Tail::kMark;
     const auto missing = [&] {
-      u32 marks = Tail::kMark;
-#pragma unroll
-      for (int i = 0; i < kMostRounds; ++i) {
-        tails[i] = Tail::kMark;
-        load_word_if(wanted(i), &slot.tail(hop_ + line + i * kRoundLines), tails[i]);
-      }
-#pragma unroll
-      for (const u32 tail : tails) marks &= tail;
-      return marks != 0 ? kNobody : source;
+      load_word_if(wanted, word, tail);
+      return tail >= Tail::kMark ? kNobody : source;
     };
     if (!await_together(exchange_.call, FaultKind::kSilent, missing)) return false;
     if (exchange_.link.ns_per_byte != 0) {
-      const u32 now = exchange_.link.stamp();
-      int age = Tail::kStamps;
-#pragma unroll
-      for (int i = 0; i < kMostRounds; ++i) {
-        if (wanted(i)) age = min(age, int((now - Tail{tails[i]}.stamp()) % Tail::kStamps));
-      }
-      age = __reduce_min_sync(ptx::kAllLanes, age);
-      exchange_.link.land(*job_.group, (end_ - first_) * kLineBytes * (plan_.ranks - 1), age);
+      const u32 age = (exchange_.link.stamp() - Tail{tail}.stamp()) % Tail::kStamps;
+      exchange_.link.land(*job_.group, (end_ - first_) * kLineBytes * (plan_.ranks - 1),
+                          __reduce_min_sync(ptx::kAllLanes, int(wanted ? age : Tail::kStamps)));
     }
     return true;
   }
 
   // A tail says nothing of its cells, so their own marks are checked. Those of no rank are zeros.
-  JO_DEVICE bool read(int round_line, u32 tail, uint4 (&vectors)[kRoundCells]) const {
+  JO_DEVICE bool read(u32 tail, uint4 (&vectors)[kPieceCells]) const {
     const int own_line = line_in_warp(), index = cell_in_line();
-    Cell cells[kRoundCells];
+    Cell cells[kPieceCells];
     const auto missing = [&] {
 #pragma unroll
-      for (int i = 0; i < kRoundCells; ++i) {
-        const int line = round_line + i / kSources * kWarpLines + own_line, source = i % kSources;
+      for (int i = 0; i < kPieceCells; ++i) {
+        const int line = first_ + i / kSources * kWarpLines + own_line, source = i % kSources;
         cells[i] = {1, 1};
         load_cell_if(source < plan_.ranks && line < end_, slot_of(source).cell(hop_ + line, index),
                      cells[i]);
       }
       int source = kNobody;
+      if (__all_sync(ptx::kAllLanes, are_marked(cells))) return source;
 #pragma unroll
-      for (int i = 0; i < kRoundCells; ++i) source = marks_of(cells[i]) % 2 ? source : i % kSources;
+      for (int i = 0; i < kPieceCells; ++i) source = are_marked({cells[i]}) ? source : i % kSources;
       return source;
     };
     if (!await_together(exchange_.call, FaultKind::kSilent, missing)) return false;
 #pragma unroll
-    for (int i = 0; i < kRoundCells; ++i) {
+    for (int i = 0; i < kPieceCells; ++i) {
       const Tail own{__shfl_sync(ptx::kAllLanes, tail, i * kWarpLines + own_line)};
       vectors[i] = vector_in(own.restore(cells[i], index));
     }
@@ -186,22 +157,23 @@ class Piece {
                          Vector<kDType>::pack(values));
   }
 
-  // In the order of the ranks, so that every rank gets the same bits.
-  JO_DEVICE bool sum(int round_line, auto receive) const {
-    uint4 vectors[kRoundCells], residuals[kGroups];
+  // These two fetch what they can before they `receive`. The sum is in the order of the ranks, so
+  // that every rank gets the same bits.
+  JO_DEVICE bool sum(auto receive) const {
+    uint4 vectors[kPieceCells], residuals[kGroups];
     ScaleCell<kDType> scale{};
     if (!plan_.spreads) {
-      scale = load_scale(place_at(round_line, 0));
+      scale = load_scale(place_at(0));
 #pragma unroll
       for (int i = 0; i < kGroups; ++i) {
-        const Place at = place_at(round_line, i);
+        const Place at = place_at(i);
         residuals[i] = load_residual(at.exists, offset_of(at.local, at.column));
       }
     }
     if (!receive(vectors)) return false;
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
-      const Place at = place_at(round_line, i);
+      const Place at = place_at(i);
       uint4 total = VectorSum<kDType, kDType>(job_.operands.epilogue[0], at.exists * at.column)
                         .of(reinterpret_cast<uint4(&)[kSources]>(vectors[i * kSources]));
       if (plan_.spreads) {
@@ -214,20 +186,20 @@ class Piece {
       if (!plan_.folds) continue;
       Values scales;
       scale.widen(plan_.norm, scales);
-      if (i + 1 < kGroups) scale = load_scale(place_at(round_line, i + 1));
+      if (i + 1 < kGroups) scale = load_scale(place_at(i + 1));
       store_scaled(at.exists, offset, total, scales);
     }
     return true;
   }
 
-  JO_DEVICE bool take(int round_line, auto receive) const {
+  JO_DEVICE bool take(auto receive) const {
     const u32 owner_bytes = offset_of(plan_.segment.value, 0);
     u32 offsets[kGroups];
     int owners[kGroups];  // That have such a row.
-    uint4 vectors[kRoundCells], residuals[kRoundCells];
+    uint4 vectors[kPieceCells], residuals[kPieceCells];
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
-      const Place at = place_at(round_line, i);
+      const Place at = place_at(i);
       const int row = plan_.row_of({0, at.local});
       offsets[i] = offset_of(row, at.column);
       owners[i] = at.exists * min(plan_.ranks, plan_.segment.quotient(plan_.rows - 1 - row) + 1);
@@ -235,21 +207,21 @@ class Piece {
     const auto exists = [&](int i) { return i % kSources < owners[i / kSources]; };
     const auto offset = [&](int i) { return offsets[i / kSources] + i % kSources * owner_bytes; };
 #pragma unroll
-    for (int i = 0; i < kRoundCells; ++i) residuals[i] = load_residual(exists(i), offset(i));
-    ScaleCell<kDType> scale = load_scale(place_at(round_line, 0));
+    for (int i = 0; i < kPieceCells; ++i) residuals[i] = load_residual(exists(i), offset(i));
+    ScaleCell<kDType> scale = load_scale(place_at(0));
     if (!receive(vectors)) return false;
 #pragma unroll
-    for (int i = 0; i < kRoundCells; ++i) {
+    for (int i = 0; i < kPieceCells; ++i) {
       if (job_.arrays.residual != nullptr) vectors[i] = sum_of<kDType>(vectors[i], residuals[i]);
       ptx::store_vector_if(exists(i), job_.arrays.exchanged + offset(i), vectors[i]);
     }
     if (!plan_.folds) return true;
     Values scales;
 #pragma unroll
-    for (int i = 0; i < kRoundCells; ++i) {
+    for (int i = 0; i < kPieceCells; ++i) {
       if (i % kSources == 0) scale.widen(plan_.norm, scales);
-      if (i % kSources == 0 && i + kSources < kRoundCells) {
-        scale = load_scale(place_at(round_line, i / kSources + 1));
+      if (i % kSources == 0 && i + kSources < kPieceCells) {
+        scale = load_scale(place_at(i / kSources + 1));
       }
       store_scaled(exists(i), offset(i), vectors[i], scales);
     }
@@ -266,15 +238,10 @@ class Piece {
     fence_within_rank();
     const int lane = ptx::lane_now(), rows = plan_.owned_rows.value;
     if (lane == 0 && plan_.normed_rows > 0) add(kPiecesDone, 1);
+    const int strip = plan_.owned_rows.quotient(first_) + lane;
+    const int lines = min(end_, (strip + 1) * rows) - max(first_, strip * rows);
+    if (lines > 0 && plan_.streams()) add(kStripCounters + strip, lines);
     __syncwarp();
-#pragma unroll 1
-    for (int first = plan_.owned_rows.quotient(first_); plan_.streams() && first * rows < end_;
-         first += 32) {
-      const int strip = first + lane,
-                lines = min(end_, (strip + 1) * rows) - max(first_, strip * rows);
-      if (lines > 0) add(kStripCounters + strip, lines);
-      __syncwarp();
-    }
   }
 
   JO_DEVICE void clear() const {

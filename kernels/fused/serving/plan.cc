@@ -1,6 +1,7 @@
 #include "kernels/fused/serving/plan.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "kernels/fused/serving/tiling.h"
 
@@ -11,6 +12,8 @@ using std::int64_t;
 
 // What NVLink moves in about the time that a second hop takes.
 constexpr int64_t kHopBytes = 1 << 20;
+// A little less than memory delivers.
+constexpr int kPrefetchBytesPerNs = 3000;
 
 int64_t exchanged_columns(const Problem& problem) {
   return problem.gathers() ? problem.k[0] : problem.n[0];
@@ -76,40 +79,39 @@ double exchange_ns(const Plan& plan, const Costs& costs) {
 void plan_matmuls(const Problem& problem, const Tuning& tuning, const Target& target, Plan& plan) {
   const Epilogue& epilogue = problem.epilogue;
   const double link = exchange_ns(plan, *target.costs);
+  const Pace feed{.feed_ns = link, .errands = plan.errands, .waits = true};
   const Wishes own{tuning.tile_strips, tuning.pairing, tuning.splits, tuning.blocks};
   if (problem.gathers()) {
     const Matmul whole = measure(plan.rows, problem.k[0], problem.n, problem.transposed(),
                                  epilogue.activation, epilogue.gated);
-    plan.matmuls[1] = choose_tiles(whole, {.feed_ns = link}, own, target);
+    plan.matmuls[1] = choose_tiles(whole, feed, own, target);
   } else {
     const int rows = plan.owned_rows.value * (plan.one_hop ? 1 : plan.ranks);
     const Matmul whole = measure(rows, problem.k[0], problem.n, problem.transposed());
-    plan.matmuls[0] = choose_tiles(whole, {.drain_ns = link}, own, target);
+    plan.matmuls[0] = choose_tiles(whole, {.drain_ns = plan.folds ? 0 : link}, own, target);
   }
   if (const Sequel& sequel = epilogue.sequel; sequel.parts() > 0) {
     const Matmul whole = measure(plan.rows, problem.n[0], sequel.n, sequel.transposed,
                                  sequel.activation, sequel.gated);
     const Wishes wishes{tuning.sequel_strips, tuning.sequel_pairing, tuning.sequel_splits,
                         tuning.sequel_blocks};
-    plan.matmuls[1] = choose_tiles(whole, {.feed_ns = plan.folds * link / 2}, wishes, target);
+    plan.matmuls[1] = choose_tiles(whole, plan.folds ? feed : Pace{.waits = true}, wishes, target);
   }
   if (Matmul& second = plan.matmuls[1]; second.pairs > 0) {
-    const int64_t bytes = int64_t{tuning.prefetch == 0 ? 16 : std::max(tuning.prefetch, 0)} << 20;
+    const int64_t bytes = int64_t{tuning.prefetch == 0 ? 12 : std::max(tuning.prefetch, 0)} << 20;
     const int64_t step_bytes = int64_t{second.strips} * second.splits.value * kStripBytes;
-    second.step_ns = int(step_bytes / (tuning.stagers ? tuning.stagers * 100 : 3600));
+    second.step_ns = int(step_bytes / kPrefetchBytesPerNs);
     second.prefetched_steps = int(std::min<int64_t>(bytes / step_bytes, second.steps));
   }
 }
 
-// Small pieces arrive sooner, and large ones share their waits and their fence.
 void plan_errands(const Tuning& tuning, const Target& target, Plan& plan) {
   const int movers = target.clusters * kClusterCtas * kMoverWarps;
-  const int rounds = ceil_div(plan.lines, plan.round_lines());
-  const int wanted = tuning.piece_rows > 0 ? ceil_div(tuning.piece_rows, plan.round_lines())
-                                           : ceil_div(rounds, 4 * movers);
-  plan.rounds = std::min(wanted, kMostRounds);
-  plan.pieces = ceil_div(rounds, plan.rounds);
-  plan.lag = std::min(plan.pieces, tuning.gather_lag > 0 ? tuning.gather_lag : movers);
+  const int sources = int(std::bit_ceil(unsigned(plan.ranks)));
+  plan.pieces = ceil_div(plan.lines, kWarpLines * kPieceCells / sources);
+  const int lag =
+      plan.kind == Kind::kAllGather ? 2 * movers : std::max(movers / 4 + 1, plan.pieces / 8);
+  plan.lag = std::min(plan.pieces, tuning.gather_lag > 0 ? tuning.gather_lag : lag);
   plan.normed_rows = plan.norm.exists() || plan.early_norm.exists() ? plan.rows : 0;
   plan.errands = plan.pieces * (1 + plan.spreads) + plan.normed_rows;
   plan.needs_help = plan.errands > movers;
@@ -125,10 +127,13 @@ bool can_take(const Problem& problem) {
 }
 
 bool takes(const Problem& problem, const Tuning& tuning) {
-  constexpr int kMostRowsUnasked = 768;
+  // A reduce-scatter has little to gain from lines once the link takes longer than a tile.
+  constexpr int kMostRowsUnasked = 768, kMostScatteredBytes = 6 << 20;
   if (!can_take(problem)) return false;
   if (problem.epilogue.follows_sum() || tuning.lines > 0) return true;
-  return tuning.lines == 0 && hop_allowance(tuning) > 0 && problem.gemm_rows() <= kMostRowsUnasked;
+  const u64 scattered = problem.scatters() * problem.gemm_rows() * problem.exchanged_row_bytes();
+  return tuning.lines == 0 && hop_allowance(tuning) > 0 &&
+         problem.gemm_rows() <= kMostRowsUnasked && scattered <= kMostScatteredBytes;
 }
 
 bool takes_one_hop(const Problem& problem, const Tuning& tuning) {
@@ -154,14 +159,14 @@ Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& targe
   // Without its factor, a row could leave the range of float16.
   plan.folds = epilogue.sequel.folds && !epilogue.early_norm.exists() &&
                problem.out.dtype == DType::kBFloat16;
-  plan_matmuls(problem, tuning, target, plan);
   plan_errands(tuning, target, plan);
-  plan.signature = hash_call(problem, {kLineBytes, plan.one_hop, plan.rounds, plan.lag});
+  plan_matmuls(problem, tuning, target, plan);
+  plan.signature = hash_call(problem, {kLineBytes, plan.one_hop, plan.lag});
   return plan;
 }
 
 double call_ns(const Plan& plan, const Target& target, double memory_bytes_per_ns) {
-  constexpr double kEndsNs = 4000, kHopNs = 4000, kNormNs = 4000;
+  constexpr double kEndsNs = 4000, kHopNs = 4000, kNormNs = 4000, kBesideMovers = 1.1;
   const auto& [first, second] = plan.matmuls;
   const double link = exchange_ns(plan, *target.costs);
   const bool whole_rows = plan.normed_rows > 0 && !plan.folds;
@@ -170,11 +175,11 @@ double call_ns(const Plan& plan, const Target& target, double memory_bytes_per_n
     pace.memory_bytes_per_ns = memory_bytes_per_ns;
     return tiles_ns(matmul, pace, target);
   };
-  if (first.pairs == 0) return fixed + time(second, {.feed_ns = link, .waits = true});
-  const double summed = time(first, {.drain_ns = link});
-  if (second.pairs == 0) return fixed + summed;
-  const double started = plan.folds ? time(first, {}) : summed;
-  return fixed + started + time(second, {.feed_ns = summed - started, .waits = true});
+  const Pace feed{.feed_ns = link, .errands = plan.errands, .waits = true};
+  if (first.pairs == 0) return fixed + time(second, feed);
+  if (plan.folds) return fixed + time(first, {}) + kBesideMovers * time(second, feed);
+  const double summed = fixed + time(first, {.drain_ns = link});
+  return second.pairs == 0 ? summed : summed + time(second, {.waits = true});
 }
 
 }  // namespace jax_overlap::serving

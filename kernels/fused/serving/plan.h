@@ -21,9 +21,9 @@ inline constexpr int kMostSplitStrips = 2;  // A wider tile has no registers lef
 inline constexpr int kWarpRows = 16;
 inline constexpr int kStripBytes = kStripColumns * kStepBytes;  // Of a weight, in one step.
 
-// A warp holds a cell of each of kWarpLines lines at once. In a round it takes kRoundCells cells on
-// each lane, from all ranks together, and a piece has up to kMostRounds.
-inline constexpr int kWarpLines = 32 / kLineCells, kRoundCells = 8, kMostRounds = 2;
+// A warp holds a cell of each of kWarpLines lines at once. A piece gives each lane kPieceCells
+// cells, from all ranks together. Larger ones take longer to arrive than they save in waits.
+inline constexpr int kWarpLines = 32 / kLineCells, kPieceCells = 8;
 
 // What lies where in Group::rows_done.
 inline constexpr int kPiecesDone = 0, kRowsDone = 32;
@@ -130,7 +130,6 @@ struct Plan {
   int lines;     // Of each owner.
   int slot_lines;
 
-  int rounds;
   int pieces;
   int lag;  // By how many pieces the second hop trails the first.
   int normed_rows;
@@ -142,8 +141,6 @@ struct Plan {
   // can start on the first strips, before any row is whole.
   bool folds;
 
-  JO_HOST_DEVICE int sources() const { return ranks <= 2 ? 2 : ranks <= 4 ? 4 : 8; }
-  JO_HOST_DEVICE int round_lines() const { return kWarpLines * kRoundCells / sources(); }
   // Whether the second matmul waits for strips, and not for normed rows.
   JO_HOST_DEVICE bool streams() const { return folds || kind == Kind::kAllGather; }
 

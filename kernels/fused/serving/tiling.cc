@@ -10,9 +10,14 @@ namespace {
 constexpr int kMostSplits = 8, kFewestBlockRows = 32;
 
 // In nanoseconds and bytes, on an H200.
-constexpr double kL2Rate = 7000, kSmRate = 85;
-constexpr double kStripNs = 80, kShortestStepNs = 110;
-constexpr double kTileNs = 1000, kDeliveryNs = 250, kSplitNs = 1500, kSpilledStripNs = 300;
+constexpr double kL2Rate = 7500, kSmRate = 90, kSmWeightRate = 52;
+constexpr double kCrowding = 0.02;  // Even below its limit, L2's traffic costs a little.
+constexpr double kStripNs = 82, kShortestStepNs = 130;
+constexpr double kTileNs = 700, kDeliveryNs = 350, kJoinNs = 900, kJoinedStripNs = 250;
+// Beside tiles a mover takes this long for an errand. A CTA without tiles is worth so many more.
+constexpr double kErrandNs = 5000, kSpareMovers = 10;
+// Later waves slow the movers, and so hide at most this share of the link.
+constexpr double kHiddenShare = 0.3;
 constexpr double kRingBytes = 192 << 10;
 
 Matmul cut(Matmul matmul, int tile_strips, bool side_by_side, int splits, int blocks) {
@@ -37,21 +42,27 @@ bool can_spill(const Matmul& matmul) {
 
 double tiles_ns(const Matmul& matmul, const Pace& pace, const Target& target) {
   const int splits = matmul.splits.value, waves = ceil_div(matmul.pairs, target.clusters);
-  const double steps = ceil_div(matmul.steps, splits), busy = 1.0 * matmul.pairs / waves;
+  const double steps = ceil_div(matmul.steps, splits),
+               busy = std::min(matmul.pairs, target.clusters);
   const double x = matmul.block_rows * kStepBytes, w = matmul.tile_strips * kStripBytes;
   const double from_l2 = busy * (x + w + (matmul.side_by_side ? w : x));
   const double step =
       std::max({kShortestStepNs, kStripNs * matmul.tile_strips * matmul.warpgroups(),
-                (x + w) / kSmRate, from_l2 / kL2Rate});
+                (x + w) / kSmRate, w / kSmWeightRate, from_l2 / kL2Rate});
+  const double crowding = kCrowding * from_l2 / kL2Rate;
   const double early = pace.waits ? busy * kClusterCtas * kRingBytes * w / (x + w) : 0;
   const double memory =
       (1.0 * matmul.strips * matmul.steps * kStripBytes - early) / pace.memory_bytes_per_ns;
-  const double spill = splits == 1 ? 0 : kSplitNs + kSpilledStripNs * splits * matmul.tile_strips;
+  const double spill = splits == 1 ? 0
+                                   : kJoinNs + kJoinedStripNs * (splits - 1) * matmul.tile_strips *
+                                                   (1 + matmul.warps() / 4.0);
   const double end = kTileNs + kDeliveryNs * matmul.tile_strips * matmul.warpgroups() + spill;
-  const double wave = std::max(steps * step + end, memory / waves + end);
-  const double first = std::max(wave, pace.feed_ns + end), all = first + (waves - 1) * wave;
-  const double last_share = 1 - double((waves - 1) * target.clusters) / matmul.pairs;
-  return std::max(first + pace.drain_ns, all + last_share * pace.drain_ns);
+  const double wave = std::max(steps * (step + crowding) + end, memory / waves + end);
+  const double movers =
+      kClusterCtas * (target.clusters * kMoverWarps + (target.clusters - busy) * kSpareMovers);
+  const double feed = std::max(pace.feed_ns, pace.errands * kErrandNs / movers);
+  const double all = std::max(wave, feed + end) + (waves - 1) * wave;
+  return all + pace.drain_ns * (1 - kHiddenShare * (waves - 1) / waves);
 }
 
 // A wish that cannot be met gives way to the nearest that can.

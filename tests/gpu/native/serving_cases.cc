@@ -55,7 +55,6 @@ Tuning draw_tuning(Dice& dice) {
     return dice.one_in(3) ? 0 : dice.between(least, most);
   };
   return {.tile_strips = knob(1, 4),
-          .piece_rows = knob(1, 64),
           .gather_lag = knob(1, 8),
           .pairing = knob(-1, 1),
           .hops = knob(1, 2),

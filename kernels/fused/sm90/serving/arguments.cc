@@ -5,8 +5,6 @@
 namespace jax_overlap::sm90 {
 namespace {
 
-constexpr u64 kCornerBytes = 12 << 20;
-
 struct Factors {
   const void* x;
   int rows;
@@ -47,10 +45,6 @@ ServingArguments make_arguments(const Problem& problem, const JobOf<serving::Pla
   if (const Sequel& sequel = problem.epilogue.sequel; sequel.parts() > 0) {
     arguments.encoded &=
         add(1, {operands.normed, rows, u64(problem.n[0]), operands.sequel, sequel.n});
-  }
-  if (!gathers && !problem.transposed()) {
-    arguments.corner_bytes =
-        std::min<u64>(kCornerBytes, problem.k[0] * problem.n[0] * kOperandBytes);
   }
   return arguments;
 }

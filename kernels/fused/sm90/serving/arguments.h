@@ -25,7 +25,6 @@ struct MatmulMaps {
 struct ServingArguments : serving::Job {
   MatmulMaps maps[2];
   RingForm rings[2];
-  u32 corner_bytes;  // Of the first weight, which come into L2 while the call starts up.
   bool encoded;
 };
 

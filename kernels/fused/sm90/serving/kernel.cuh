@@ -30,7 +30,8 @@ class ServingConsumer : TileReader {
     bool worked = false;
     for (; next(); worked = true) {
       const serving::Tracer tracer{arguments, pair_number() * kClusterCtas + ptx::cta_in_cluster()};
-      if (arguments.instruments.trace != nullptr && warp_ == 0) {
+      const bool traces = arguments.instruments.trace != nullptr && warp_ == 0;
+      if (traces) {
         tracer.claimed(TraceKind::kTile);
         wait_for(barriers.loaded[ring_.slot], ring_.parity);
         tracer.ready();
@@ -38,15 +39,13 @@ class ServingConsumer : TileReader {
       WarpTile<kDType> own(*this, warp_);
       float sums[kStrips * kStripSums] = {};
       matmul.transposed ? multiply<false>(sums) : multiply<true>(sums);
-      if (warp_ == 0 && plan_xp()) tracer.write([](TraceEvent& e) { e.cta = clock_ns(); });
       own.deliver(sums);
-      if (warp_ == 0) tracer.done();
+      if (traces) tracer.done();
     }
     return worked;
   }
 
  private:
-  JO_DEVICE bool plan_xp() { return true; }
   template <bool kWDown, int kSums>
   JO_DEVICE void multiply(float (&sums)[kSums]) {
     const u32 start = ptx::matrix_position(shared().ring);
@@ -72,23 +71,19 @@ class ServingConsumer : TileReader {
   Cursor ring_;
 };
 
-// While the tickets are drawn, memory is kept busy with what the call reads first.
+// By one thread, while the tickets are drawn. The weights' own first rows would gain nothing in L2,
+// and would hold up the call's other first reads.
 JO_DEVICE void prefetch_operands(const ServingArguments& arguments) {
-  constexpr u32 kUnit = 1024;
-  const auto prefetch_share = [](const void* array, u32 bytes) {
-    const u32 share = ceil_div(bytes, gridDim.x * kUnit) * kUnit, start = share * blockIdx.x;
-    if (start >= bytes) return;
-    ptx::prefetch_bytes(static_cast<const std::byte*>(array) + start, min(share, bytes - start));
-  };
   const serving::Plan& plan = arguments.plan;
-  prefetch_share(arguments.operands.w[0], arguments.corner_bytes);
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
     if (plan.matmuls[which].pairs == 0) continue;
     ptx::prefetch_map(&arguments.maps[which].w[0]);
     ptx::prefetch_map(&arguments.maps[which].x);
   }
-  prefetch_share(arguments.operands.norm_scale, plan.columns * plan.norm.scale_bytes());
+  if (blockIdx.x == 0 && plan.norm.exists()) {
+    ptx::prefetch_bytes(arguments.operands.norm_scale, plan.columns * plan.norm.scale_bytes());
+  }
 }
 
 // Returns once both CTAs have set up their barriers, and every input is aligned. Warps that start

@@ -71,7 +71,7 @@ class WeightLoader : TileReader {
       }
     };
     const u32 to = ptx::shared_address(shared().ring) + form.rows_bytes;
-    const u64 policy = ptx::cache_policy(matmul.pair_rows.value == 1);
+    const u64 policy = ptx::cache_policy(true);  // Tiles that share a strip run together.
     const int claim_at = claims ? max(tile.steps - kClaimAhead, form.stages) : -1;
     const bool waits = first && which == 1;
     const u64 start_ns = waits ? clock_ns() : 0;

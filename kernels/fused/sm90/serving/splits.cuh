@@ -34,15 +34,12 @@ JO_DEVICE bool join_splits(const TileReader& reader, int warp, float (&sums)[kSu
   for (int first = 0; first < others; first += kBatch) {
     Cell cells[kBatch * kCells];
     const auto arrived = [&] {
-      u32 marks = 1;
 #pragma unroll
       for (int i = 0; i < kBatch * kCells; ++i) {
         cells[i] = {1, 1};
         load_cell_if(i < kCells || first + i / kCells < others, at(first, i), cells[i]);
       }
-#pragma unroll
-      for (const Cell& cell : cells) marks &= marks_of(cell);
-      return marks != 0;
+      return are_marked(cells);
     };
     if (!serving::await_own(shared().exchange.call, arrived)) return false;
 #pragma unroll
