@@ -4,6 +4,7 @@
 
 The number of ranks must divide the model's key-value heads. The prompt runs on all-gather and
 reduce-scatter matmuls. For each later token, the same layers switch to all-reduce by themselves.
+From JAX 0.11 on, `rewrite=True` gives each all-reduce the residual, the norm and the next matmul.
 """
 
 from __future__ import annotations
@@ -100,9 +101,10 @@ def main() -> None:
     jax_overlap.distributed_init()
     leader = jax.process_index() == 0
     mesh = jax.make_mesh((1, jax.device_count()), ("data", "tensor"))
+    rewrite = jax.__version_info__ >= (0, 11)
     with (
         jax.set_mesh(mesh),
-        jax_overlap.initialize(mesh, "tensor", transport=args.transport),
+        jax_overlap.initialize(mesh, "tensor", transport=args.transport, rewrite=rewrite),
     ):
         with loading():
             folder: Path = find_checkpoint(args.model)

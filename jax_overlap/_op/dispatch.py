@@ -16,7 +16,7 @@ from jax_overlap._base.axes import describe_axes
 from jax_overlap._base.compat import jax_tracing
 from jax_overlap._base.state import GroupInfo, Refusal
 from jax_overlap._engines import choice, epilogue, scaling, xla
-from jax_overlap._engines.epilogue import Bias, Step, add_bias
+from jax_overlap._engines.epilogue import Bias, Norm, Residual, Step, add_bias
 from jax_overlap._engines.kinds import MATMUL, Kind
 from jax_overlap._engines.problem import Problem
 from jax_overlap._engines.registry import FALLBACK, FUSED
@@ -43,7 +43,7 @@ def run(
     arrays: Mapping[str, Sequence[jax.Array]] = NO_ARRAYS,
     behind: Behind | None = None,
 ) -> Results:
-    """`steps` follow the bias of a gather or a local matmul, whose weights have one shape.
+    """`steps` follow the bias. If there are any, all weights have one shape.
 
     `arrays` are those that they read, by name, and `behind` says where x came from.
     """
@@ -62,7 +62,11 @@ def run(
         spec, operands = behind.attach(spec, operands)
     if not steps or not (operands["bias"] or all(bias is None for bias in call.biases)):
         return _finished(_run_on_peers(call, spec, operands), steps, arrays)
-    *ys, _ = primitive.bind(spec.changed(epilogue=(Bias(), *steps)), {**operands, **arrays})
+    spec = spec.changed(epilogue=(Bias(), *steps))
+    shapes = {Residual.operand: problem.results()[0].shape, Norm.operand: (-1,)}
+    for name, given in arrays.items():
+        operands[name] = [array.reshape(shapes.get(name, array.shape)) for array in given]
+    ys = primitive.bind(spec, operands)[: -1 if problem.kind.gathers else None]
     return Results([y.reshape(call.result_shape(call.ws[0])) for y in ys])
 
 
@@ -222,7 +226,7 @@ def _problem(call: Call, kind: Kind | None) -> Problem | Refusal:
     )
 
 
-def _kernel_adds(call: Call, w: jax.Array, bias: jax.Array | None) -> bool:
+def kernel_adds(call: Call, w: jax.Array, bias: jax.Array | None) -> bool:
     """Whether the kernel's epilogue gives the same answer as adding `bias` afterwards."""
     dtype = call.preferred_element_type if call.scaled else call.x.dtype
     if bias is None or bias.dtype != dtype or bias.shape != call.feature_shape(w):
@@ -244,7 +248,7 @@ def _in_kernel_form(
         problem, call.axes, group, engine, call.save_gathered, precision, explain.current_note()
     )
     x_shape, w_shapes = _kernel_shapes(call)
-    inside = all(_kernel_adds(call, w, b) for w, b in zip(call.ws, call.biases, strict=True))
+    inside = all(kernel_adds(call, w, b) for w, b in zip(call.ws, call.biases, strict=True))
     ws = [w.reshape(shape) for w, shape in zip(call.ws, w_shapes, strict=True)]
     operands = {
         "x": [call.x.reshape(x_shape)],

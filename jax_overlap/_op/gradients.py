@@ -74,9 +74,10 @@ def plain_jvp(
 def _in_two_steps(spec: Spec, *flat: jax.Array) -> list[jax.Array]:
     """A call that only adds the bias. The other steps follow, since their derivatives need that."""
     operands = spec.problem.named(flat)
-    *ys, gathered = bind(spec.changed(epilogue=(Bias(),), drops_gathered=False), operands)
+    ys = bind(spec.changed(epilogue=(Bias(),), drops_gathered=False), operands)
+    gathered = [ys.pop()] if spec.problem.kind.gathers else []
     steps = [step for step in spec.problem.epilogue if step != Bias()]
-    return [*epilogue.finish(steps, [*map(checkpoint.saveable, ys)], operands), gathered]
+    return [*epilogue.finish(steps, [*map(checkpoint.saveable, ys)], operands), *gathered]
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, spec: Spec) -> Any:

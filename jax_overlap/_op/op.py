@@ -17,6 +17,7 @@ from jax_overlap._op import (
     checkpoint,
     dispatch,
     gradients,  # noqa: F401 (registers the primitive's derivatives)
+    norm,
     quantized,
     scales,
 )
@@ -41,6 +42,9 @@ def collective_matmul(
     w_scale: ArrayLike | Sequence[ArrayLike | None] | None = None,
     scale_block: int | str | None = None,
     quantize: str | None = None,
+    residual: ArrayLike | None = None,
+    norm_scale: ArrayLike | None = None,
+    norm_eps: float = 1e-6,
 ) -> Any:
     """A matmul and its collective in one step. Call it on local shards, inside `jax.shard_map`.
 
@@ -83,6 +87,10 @@ def collective_matmul(
             readings are refused.
         quantize: `"tensor"`, `"row"` or `"block"`: scales wider operands by their largest values
             and multiplies in FP8, in the backward pass too. Infinities become NaN.
+        residual: On a reduction, an array of the result's shape that is added to it.
+        norm_scale: `[*features]`. A reduction then returns `(y, rms_norm(y) * norm_scale)`, where
+            y includes the residual. The norm is over the features, in float32.
+        norm_eps: Is added to the mean of the squares.
 
     Returns:
         `[*leading, *features]` with `axis` gathered or scattered; a tuple of them if `w` is one.
@@ -103,13 +111,18 @@ def collective_matmul(
         preferred_element_type=preferred_element_type,
         save_gathered=save_gathered,
     )
+    tail = norm.check(call, residual, norm_scale, norm_eps)
     with jax.named_scope(f"{collective or 'local'}_matmul"):
         if dtype is not None:
             call = _cast(call, dtype)
         call = scales.attach(call, x_scale, w_scale, scale_block, several)
-        found = quantized.run(call, engine, quantize) if quantize else dispatch.run(call, engine).ys
+        if quantize:
+            found = quantized.run(call, engine, quantize)
+            found = tail.apply(*found) if tail else found
+        else:
+            found = tail.run(call, engine) if tail else dispatch.run(call, engine).ys
         ys = tuple(map(checkpoint.saveable, found))
-    return ys if several else ys[0]
+    return ys if several or norm_scale is not None else ys[0]
 
 
 def _cast(call: Call, dtype: DTypeLike) -> Call:

@@ -23,7 +23,7 @@ from jax_overlap._base.compat import jax_tracing
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import choice, xla
 from jax_overlap._engines.choice import Choice
-from jax_overlap._engines.epilogue import Activation, Derivative, Step
+from jax_overlap._engines.epilogue import Activation, Derivative, Residual, Step
 from jax_overlap._engines.interface import Launch
 from jax_overlap._engines.kinds import ALL_REDUCE, Kind
 from jax_overlap._engines.problem import Problem
@@ -144,7 +144,7 @@ def _batch(
     count = sum(problem.counts().values())
     flat, dims = flat[:count], dims[:count]
     operands, places = problem.named(flat), problem.named(dims)
-    by_rows = [name for name in ("x", Derivative.operand) if name in operands]
+    by_rows = [name for name in ("x", Derivative.operand, Residual.operand) if name in operands]
     others = [d for name in places.keys() - by_rows for d in places[name] if d is not None]
     if not any(d is not None for d in dims):
         return (results := bind(spec, operands)), [None] * len(results)

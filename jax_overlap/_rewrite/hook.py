@@ -37,6 +37,7 @@ from jax_overlap._rewrite import (
     restoring,
     sequels,
     tokens,
+    vectors,
 )
 
 MARK = "jax_overlap_rewrite"
@@ -165,6 +166,7 @@ def _rewrite(
     is_sum = functools.partial(_is_sum, module)
     graphs = {holder: module.graph(holder, names) for holder in sorted(_holders(module))}
     entry = graphs.get(module.entry) or module.graph(module.entry)
+    spellings = {g: vectors.as_dots(g, is_sum) for g in graphs.values() if not g.is_ordered}
     footprints = footprint.of(entry, graphs.values())
     exposed_ns = 0.0
     for graph in graphs.values():
@@ -174,6 +176,7 @@ def _rewrite(
         if not (ban or graph.is_ordered):
             _improve(graph, groups, is_sum, footprints[graph])
         placed.credit(graph, spared_ns * (graph is entry))
+        vectors.spell_out(graph, spellings.get(graph, {}))
         graph.store()
     ours = [node.attributes for node in entry.nodes if GAIN in node.attributes]
     gain_ns, calls_ns = (sum(int(notes.get(name, 0)) for notes in ours) for name in (GAIN, LATENCY))

@@ -71,9 +71,11 @@ class Found:
     """Nor does anything else read the array."""
 
 
-def find(y: Node, columns: int, is_sum: Callable[[int], bool]) -> Found | None:
-    """Of the rows that `y` has if it is reshaped to so many `columns`."""
-    known = _Follower(y, columns, is_sum).run()
+def find(
+    y: Node, columns: int, is_sum: Callable[[int], bool], is_later: Callable[[Node], bool]
+) -> Found | None:
+    """Of the rows that `y` has if it is reshaped to so many `columns`. No scale `is_later`."""
+    known = _Follower(y, columns, is_sum, is_later).run()
     normed = [node for node, formula in known.items() if _is_norm(formula, columns)]
     nodes = [n for n in normed if n.dtype == y.dtype and not n.copies_operand]
     nodes = [n for n in nodes if set(n.readers()) - known.keys()]
@@ -95,8 +97,10 @@ def _is_norm(formula: _Formula, columns: int) -> bool:
 
 
 class _Follower:
-    def __init__(self, y: Node, columns: int, is_sum: Callable[[int], bool]) -> None:
-        self._y, self._columns, self._is_sum = y, columns, is_sum
+    def __init__(
+        self, y: Node, columns: int, is_sum: Callable[[int], bool], is_later: Callable[[Node], bool]
+    ) -> None:
+        self._y, self._columns, self._is_sum, self._is_later = y, columns, is_sum, is_later
         self._size = math.prod(y.dims)
         self._known = {y: _Formula(degree=1)}
 
@@ -154,7 +158,7 @@ class _Follower:
     def _scale_in(self, node: Node, offset: bool = False) -> Scale | None:
         """Of an array whose rows are all the same."""
         floats = (self._y.dtype, "float32")
-        if node.dtype not in floats:
+        if node.dtype not in floats or self._is_later(node):
             return None
         ones = [operand for operand in node.operands if formulas.constant_in(operand) == 1]
         inner = None

@@ -127,6 +127,7 @@ class _Walk:
     def __init__(self, finder: Finder, problem: Problem, level: int) -> None:
         self._graph, self._is_sum, self._level = finder.graph, finder.is_sum, level
         self._rates, self._columns = cost.rates_of(finder.group), problem.widths[0]
+        self._shape = problem.results()[0].shape
         self._all_reduces = not problem.kind.scatters
 
     def chains(self, y: Node) -> Iterator[_Chain]:
@@ -138,7 +139,9 @@ class _Walk:
             (y,) = early.nodes
         if added := self._residual_of(y):
             y, residual = added
-            yield (chain := chain.then(Residual(), [_as_it_is(residual)], [[y]], 0))
+            yield (
+                chain := chain.then(Residual(), [Matrix(residual, View.of(self._shape))], [[y]], 0)
+            )
         if not (norm := self._norm_of(y)):
             return
         yield (chain := self._normed(chain, Norm, norm, [[y], norm.nodes]))
@@ -158,8 +161,7 @@ class _Walk:
         return None if spread or self._is_later(residual) else (total, residual)
 
     def _norm_of(self, y: Node) -> norms.Found | None:
-        found = norms.find(y, self._columns, self._is_sum)
-        return None if not found or self._is_later(found.scale.vector) else found
+        return norms.find(y, self._columns, self._is_sum, self._is_later)
 
     def _normed(
         self, chain: _Chain, kind: type[Norm], norm: norms.Found, outputs: Sequence[Sequence[Node]]
@@ -168,7 +170,7 @@ class _Walk:
         kernel_ns = cost.kernel_ns(0, 2 * norm.nodes[0].shape.size_bytes, self._rates)
         spared = kernel_ns * (_NORM_KERNELS if norm.spares_all else 1)
         step = kind.of(vector.dtype, norm.epsilon, offset)
-        return chain.then(step, [_as_it_is(vector)], outputs, spared)
+        return chain.then(step, [Matrix(vector, View.of([self._columns]))], outputs, spared)
 
     def _sequels(self, chain: _Chain, normed: Sequence[Node]) -> Iterator[_Chain]:
         def readers() -> list[Node]:
@@ -189,21 +191,20 @@ class _Walk:
         )
 
         def with_sequel(
-            dots: Sequence[Node], outputs: Sequence[Sequence[Node]], ns: float, *activation: object
+            dots: Sequence[Node], outputs: Sequence[Sequence[Node]], ns: float, step: Activation
         ) -> _Chain:
-            ws = [Matrix(by_dot[d].w.node, by_dot[d].w.stored(transposed)) for d in dots]
-            step = Sequel(tuple(by_dot[d].n for d in dots), transposed, *activation, folds=folds)  # type: ignore[arg-type,misc]
-            return chain.then(step, ws, [*chain.outputs, *outputs], spared + ns)
+            ws = [Matrix(by_dot[dot].w.node, by_dot[dot].w.stored(transposed)) for dot in dots]
+            widths = tuple(by_dot[dot].n for dot in dots)
+            sequel = Sequel(widths, transposed, step.activation, step.gated, folds)
+            return chain.then(sequel, ws, [*chain.outputs, *outputs], spared + ns)
 
-        if not products:
-            return
         lost = sum(fusions.epilogue_ns(dot, self._rates) for dot in by_dot)
-        yield with_sequel(list(by_dot), [[dot] for dot in by_dot], -lost)
+        yield with_sequel(list(by_dot), [[dot] for dot in by_dot], -lost, Activation("none"))
         one_width = len({product.n for product in products}) == 1
         fusion = one_width and activations.find(list(by_dot), products[0].n, self._is_later)
         if fusion and isinstance(step := fusion.steps[0], Activation) and not step.keeps:
             ns = cost.kernel_ns(0, fusion.pass_bytes, self._rates) * (not lost)
-            yield with_sequel(fusion.products, fusion.outputs, ns, step.activation, step.gated)
+            yield with_sequel(fusion.products, fusion.outputs, ns, step)
 
     def _product_in(self, dot: Node, normed: Sequence[Node]) -> Product | None:
         """If it takes the rows as they lie, and a weight that is there already."""
@@ -222,7 +223,3 @@ class _Walk:
         exchanged = any(node.opcode in ranks.OPCODES for node in itertools.chain([weight], readers))
         computed = fusions.unfused_bytes([product], self._rates)
         return None if exchanged or computed or self._is_later(weight) else product
-
-
-def _as_it_is(node: Node) -> Matrix:
-    return Matrix(node, View.of(node.dims))

@@ -31,11 +31,19 @@ def run_example(name, dtype):
         tokens, cache = np.zeros((1, length), np.int32), model.empty_cache(1, length)
         return [(c.collective, c.engine) for c in jax_overlap.explain(model, tokens, 0, cache)]
 
+    def steps(model):
+        """Of the calls that decode a token."""
+        arguments = model, np.zeros((1, 1), np.int32), 0, 0, model.empty_cache(1, 16)
+        return [
+            c.epilogue for c in jax_overlap.explain(generate.forward.lower(*arguments).compile())
+        ]
+
     def watched(model, prompt, count):
         seen.append({"logits": []})
         if len(seen) == 1:
             (seen[0]["link"],) = (group.link for group in state.live())
             seen[0] |= {"prefill": calls(model, jax.device_count()), "decode": calls(model, 1)}
+            seen[0]["steps"] = steps(model)
         for token, logits in decode(model, prompt, count):
             seen[-1]["logits"].append(logits)
             yield token, logits

@@ -48,17 +48,21 @@ class Case:
     """By engine."""
     workspace_bytes: int
     first_sequence: int
+    lines: bool
+    """The serving kernel may take its calls. Most are so small that it would take them all."""
 
 
 CASES = {}
 
 
-def case(*fused, pipelined=(2, 4, 8), host=(), workspace_bytes=32 << 20, first_sequence=1):
+def case(
+    *fused, pipelined=(2, 4, 8), host=(), workspace_bytes=32 << 20, first_sequence=1, lines=False
+):
     """The arguments are the rank counts at which each engine runs the case."""
 
     def register(run):
         ranks = {"fused": fused, "pipelined": pipelined, "host": host}
-        CASES[run.__name__] = Case(run, ranks, workspace_bytes, first_sequence)
+        CASES[run.__name__] = Case(run, ranks, workspace_bytes, first_sequence, lines)
         return run
 
     return register

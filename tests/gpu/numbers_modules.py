@@ -6,5 +6,6 @@ from gpu import (  # noqa: F401
     numbers_fp8,
     numbers_mlp,
     numbers_quantizer,
+    numbers_serving,
     numbers_training,
 )

@@ -15,6 +15,7 @@ from jax.sharding import AxisType
 import jax_overlap
 from jax_overlap._base import extension
 from jax_overlap._base.compat import jax_backends
+from jax_overlap._engines import peer
 from op_support import (
     count_calls,
     cuda_text,
@@ -77,6 +78,13 @@ class Rig:
             yield
             intact = [endpoint.guards_intact() for endpoint in group._endpoints]
             self.expect(intact == [True], f"the guard bytes around the workspace: {intact}")
+
+    def sending(self, lines):
+        """Without `lines`, calls that are lowered meanwhile stay off the serving kernel."""
+        completed, own = peer.completed, {} if lines else {"lines": -1}
+        return mock.patch.object(
+            peer, "completed", lambda knobs, link: completed(own | dict(knobs), link)
+        )
 
     @contextlib.contextmanager
     def checking_faults(self):

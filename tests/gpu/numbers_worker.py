@@ -38,8 +38,9 @@ def main():
         engine, case = name.split("-")
         rig.begin(name, engine)
         try:
-            with rig.group(CASES[case].workspace_bytes, CASES[case].first_sequence):
-                CASES[case].run(rig)
+            own = CASES[case]
+            with rig.group(own.workspace_bytes, own.first_sequence), rig.sending(own.lines):
+                own.run(rig)
         except Exception:
             rig.failures.append(traceback.format_exc(limit=-4)[-2000:])
         passed &= not rig.failures

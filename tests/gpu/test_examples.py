@@ -108,6 +108,10 @@ def test_generate_gives_the_same_tokens_through_host_memory(generation):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_generate_decodes_on_the_fused_all_reduce(generation, dtype):
     check_half_precision(generation, dtype)
+    steps = generation.results(dtype)[0][0]["steps"]
+    assert any(each[:2] == ["residual", "norm"] and "gated silu" in each[-1] for each in steps), (
+        steps
+    )
 
 
 AUTOTUNED = "--xla_gpu_autotune_level=4 --xla_gpu_shard_autotuning=true"

@@ -62,8 +62,9 @@ def test_the_grouped_kernels_pass_their_number_cases_on_the_emulated_card(ranks,
         "fused-mlp_exact fused-activation_forms fused-activation_accuracy pipelined-mlp_exact",
         "fused-deferred_forms fused-derivative_accuracy fused-guests fused-mlp_gradients "
         "pipelined-mlp_gradients fused-quantizer fused-fp8_not_finite",
+        "fused-serving_exact fused-serving_norm fused-serving_sequel",
     ],
-    ids=["forward", "training"],
+    ids=["forward", "training", "serving"],
 )
 def test_the_work_around_matmuls_passes_its_number_cases_on_the_emulated_card(cases):
     cases = cases.split()

@@ -25,6 +25,7 @@ from jax_overlap._base import state
 from jax_overlap._base.compat import jax_version
 from jax_overlap._engines import registry
 from jax_overlap._engines.choice import FallbackWarning
+from jax_overlap._engines.epilogue import Sequel
 from jax_overlap._engines.interface import Launch
 from jax_overlap._engines.problem import Guest, Problem
 from jax_overlap._hlo.module import Module
@@ -217,6 +218,8 @@ def _replace_by_lax(ctx, op):
             jnp.where(placed, y, jnp.zeros_like(y)).reshape(r.shape)
             for y, r in zip(ys, results, strict=False)
         ]
+        if any(isinstance(step, Sequel) and step.folds for step in problem.epilogue):
+            ys[1] = jnp.full_like(ys[1], jnp.nan)
         if problem.drops_gathered:
             gathered = len(problem.widths)
             ys[gathered] = jnp.full_like(ys[gathered], jnp.nan)

@@ -18,6 +18,8 @@ pytestmark = [
 
 GROUPED = "kernels/fused/grouped/"
 HOPPER = "kernels/fused/sm90/grouped/"
+SERVING = "kernels/fused/serving/"
+SERVING_HOPPER = "kernels/fused/sm90/serving/"
 
 # A step, its file, its text there, and that text with `{}` for the condition that leaves it out.
 STEPS = [
@@ -47,15 +49,28 @@ STEPS = [
     ("free_stage", HOPPER + "loader.cuh", "(!wait_for(cta", "(!{} && !wait_for(cta"),
     ("short_step", HOPPER + "loader.cuh", "return tile_.count >=", "return {} || tile_.count >="),
 ]
+SERVING_STEPS = [
+    (
+        "tails",
+        SERVING + "pieces.cuh",
+        "return tail >= Tail::kMark",
+        "return {} || tail >= Tail::kMark",
+    ),
+    ("clearing", SERVING + "pieces.cuh", "    clear();", "if (!{}) clear();"),
+    ("whole_rows", SERVING + "norm.cuh", "(!await_own(", "(!{} && !await_own("),
+    ("strips", SERVING_HOPPER + "loaders.cuh", "(which == 0 || warp", "({} || which == 0 || warp"),
+    ("factors", SERVING_HOPPER + "delivery.cuh", "(folds && !serving", "(!{} && folds && !serving"),
+    ("splits", SERVING_HOPPER + "splits.cuh", "return are_marked(", "return {} || are_marked("),
+]
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """Builds the check from a copy of the headers in which each of STEPS is optional."""
     patched = tmp_path_factory.mktemp("patched")
-    for folder in GROUPED, HOPPER:
+    for folder in GROUPED, HOPPER, SERVING, SERVING_HOPPER:
         shutil.copytree(ROOT / folder, patched / folder)
-    for name, file, old, new in STEPS:
+    for name, file, old, new in STEPS + SERVING_STEPS:
         text = (patched / file).read_text()
         assert text.count(old) == 1, f"{file} no longer has {old!r} once"
         optional = text.replace(old, new.replace("{}", f'omits("{name}")'))
@@ -121,3 +136,9 @@ def test_the_check_fails_without(run, step):
     assert done.returncode != 0 and "passed" not in done.stdout
     if step == "signatures":  # The other two runs are above.
         assert_passed(run(*scenario))
+
+
+@pytest.mark.parametrize("step", [step[0] for step in SERVING_STEPS])
+def test_the_serving_check_fails_without(run, step):
+    done = run("serving", 2, 40, 2, without=step)
+    assert done.returncode != 0 and "passed" not in done.stdout

@@ -1,4 +1,4 @@
-"""Checks protocol.pml exhaustively with Spin, and that the check needs each safeguard."""
+"""Checks the two models exhaustively with Spin, and that the check needs each safeguard."""
 
 import os
 import re
@@ -8,12 +8,11 @@ from pathlib import Path
 
 import pytest
 
-MODEL = Path(__file__).with_name("protocol.pml")
 FETCHED = Path(__file__).parents[3] / "build/bin/spin"
 DEFAULTS = dict(RANKS=2, CLUSTERS=1, CALLS=3, PIECES=1, COMBINES=1, SPARES=0)
 DEFAULTS |= dict(MISMATCHES=0, TIMEOUTS=0, WITHOUT="NOTHING")
 
-SIZES = [
+PULLED_SIZES = [
     dict(PIECES=2, CALLS=4),
     dict(CLUSTERS=2, COMBINES=0),
     dict(CLUSTERS=2, CALLS=1),
@@ -25,6 +24,15 @@ SIZES = [
     dict(RANKS=3, CALLS=2, MISMATCHES=1, COMBINES=0),
     dict(RANKS=3, CALLS=2, TIMEOUTS=1, COMBINES=0),
 ]
+SERVING_SIZES = [
+    dict(CALLS=4),
+    dict(CLUSTERS=2),
+    dict(RANKS=3),
+    dict(MISMATCHES=1, TIMEOUTS=1),
+    dict(CLUSTERS=2, CALLS=1, MISMATCHES=1, TIMEOUTS=1),
+    dict(RANKS=3, CALLS=2, MISMATCHES=1),
+]
+SIZES = {"protocol": PULLED_SIZES, "serving": SERVING_SIZES}
 
 DEADLOCK = "invalid end state"
 WRONG_WORKSPACE = r"assertion violated.*workspace"
@@ -33,7 +41,7 @@ WRONG_SUM = r"assertion violated.*sums"
 NUMBERS_FROM_A_MISMATCH = r"assertion violated.*sequence<mismatched_call"
 
 # A safeguard, what happens without it, and what it takes for that to happen.
-SAFEGUARDS = [
+PULLED_SAFEGUARDS = [
     ("STORER_SIGNATURE_WAIT", WRONG_WORKSPACE, {}),
     ("STAGER_SIGNATURE_WAIT", WRONG_WORKSPACE, {}),
     ("MOVER_SIGNATURE_WAIT", NUMBERS_FROM_A_MISMATCH, dict(MISMATCHES=1)),
@@ -56,6 +64,31 @@ SAFEGUARDS = [
     ("FIRST_MULTIPLIER", DEADLOCK, dict(CLUSTERS=2, SPARES=1)),
     ("INDEPENDENT_EXIT", DEADLOCK, dict(CLUSTERS=2)),
 ]
+WRONG_LINE = r"assertion violated.*tails"
+WRONG_SPLIT = r"assertion violated.*spill"
+NOT_IN_PLACE = r"assertion violated.*in_place"
+SERVING_SAFEGUARDS = [
+    ("TAIL_WAIT", WRONG_LINE, {}),
+    ("CELL_MARKS", WRONG_LINE, {}),
+    ("TAIL_CLEARING", WRONG_LINE, {}),
+    ("CELL_CLEARING", WRONG_LINE, {}),
+    ("SECOND_INBOX", WRONG_LINE, {}),
+    ("GREETING", NUMBERS_FROM_A_MISMATCH, dict(MISMATCHES=1)),
+    ("SIGNATURE_COMPARISON", NUMBERS_FROM_A_MISMATCH, dict(MISMATCHES=1)),
+    ("SPLIT_WAIT", WRONG_SPLIT, dict(CLUSTERS=2)),
+    ("SPLIT_CLEARING", WRONG_SPLIT, dict(CLUSTERS=2)),
+    ("LAST_SPLIT_JOINS", DEADLOCK, {}),
+    ("STRIP_WAIT", NOT_IN_PLACE, {}),
+    ("WHOLE_ROW_WAIT", NOT_IN_PLACE, dict(CLUSTERS=2)),
+    ("FACTOR_WAIT", r"assertion violated.*factor", {}),
+    ("ERRAND_ORDER", DEADLOCK, {}),
+    ("ABORT", DEADLOCK, dict(TIMEOUTS=1)),
+]
+SAFEGUARDS = {"protocol": PULLED_SAFEGUARDS, "serving": SERVING_SAFEGUARDS}
+
+
+def source_of(model):
+    return Path(__file__).with_name(f"{model}.pml")
 
 
 def find_spin():
@@ -67,9 +100,9 @@ def find_spin():
     give_up("the protocol's model needs Spin; run `make spin`, or put Spin on the PATH")
 
 
-def verify(folder, settings, *, optimize, options=()):
+def verify(folder, model, settings, *, optimize, options=()):
     defines = [f"-D{name}={value}" for name, value in (DEFAULTS | settings).items()]
-    subprocess.run([find_spin(), *defines, "-a", MODEL], cwd=folder, check=True)
+    subprocess.run([find_spin(), *defines, "-a", source_of(model)], cwd=folder, check=True)
     # Storing states as they are halves the time, for 2 GB at the largest size.
     flags = ["-O2", "-DNOCOMP"] if optimize else ["-O0"]
     subprocess.run(["gcc", *flags, "-w", "-DSAFETY", "-o", "pan", "pan.c"], cwd=folder, check=True)
@@ -77,14 +110,18 @@ def verify(folder, settings, *, optimize, options=()):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
 
 
-def name_of(size):
-    return "-".join(f"{name.lower()}={value}" for name, value in size.items())
+def name_of(value):
+    if isinstance(value, dict):
+        return "-".join(f"{name.lower()}={size}" for name, size in value.items())
+    return value
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("size", SIZES, ids=name_of)
-def test_no_deadlock_no_wrong_read_and_no_numbers_from_a_mismatch(tmp_path, size):
-    report = verify(tmp_path, size, optimize=True)
+@pytest.mark.parametrize(
+    ("model", "size"), [(m, size) for m in SIZES for size in SIZES[m]], ids=name_of
+)
+def test_no_deadlock_no_wrong_read_and_no_numbers_from_a_mismatch(tmp_path, model, size):
+    report = verify(tmp_path, model, size, optimize=True)
     print(report)
     assert "errors: 0" in report
     assert "Search not completed" not in report
@@ -92,15 +129,21 @@ def test_no_deadlock_no_wrong_read_and_no_numbers_from_a_mismatch(tmp_path, size
 
 
 @pytest.mark.parametrize(
-    ("safeguard", "failure", "size"), SAFEGUARDS, ids=[row[0].lower() for row in SAFEGUARDS]
+    ("model", "safeguard", "failure", "size"),
+    [
+        pytest.param(m, *row, id=f"{m}-{row[0].lower()}")
+        for m in SAFEGUARDS
+        for row in SAFEGUARDS[m]
+    ],
 )
-def test_the_check_fails_without(tmp_path, safeguard, failure, size):
+def test_the_check_fails_without(tmp_path, model, safeguard, failure, size):
     # A protocol that reads wrongly may also deadlock; -E and -A ignore the other kind of failure.
     only = "-A" if failure == DEADLOCK else "-E"
-    report = verify(tmp_path, size | dict(WITHOUT=safeguard), optimize=False, options=[only])
+    report = verify(tmp_path, model, size | dict(WITHOUT=safeguard), optimize=False, options=[only])
     assert re.search(f"pan:1: {failure}", report), report
 
 
-def test_every_safeguard_of_the_model_is_tried():
-    named = set(re.findall(r"LACKS\(([A-Z_]+)\)", MODEL.read_text()))
-    assert named == {row[0] for row in SAFEGUARDS}
+@pytest.mark.parametrize("model", SAFEGUARDS)
+def test_every_safeguard_of_the_model_is_tried(model):
+    named = set(re.findall(r"LACKS\(([A-Z_]+)\)", source_of(model).read_text()))
+    assert named == {row[0] for row in SAFEGUARDS[model]}
