@@ -81,9 +81,9 @@ class Fused(PeerEngine):
 
     def futility(self, problem: Problem, group: GroupInfo) -> str:
         """A small result has few tiles, and a tile's steps along K follow one another."""
-        if self.sends_lines(problem, group, {}):
-            return ""  # That kernel splits K.
         ours, theirs = self._tiles_ns(problem, group), cost.in_turn_ns(problem, group)
+        if ours and self.sends_lines(problem, group, {}):  # That kernel splits K.
+            ours = self.nanoseconds(problem, group) - cost.exchange_ns(problem, group)
         # XLA applies FP8's scales in a further pass, and under blocks multiplies in 16 bits.
         if ours <= theirs * (2 if problem.kind.local else 1):
             return ""

@@ -22,6 +22,9 @@ struct alignas(1024) Mailbox {
   alignas(1024) std::byte inbox[2][kInboxBytes];
 };
 
+// A line of lines.h, and its bytes with its tail.
+inline constexpr int kLineCells = 8, kLineBytes = 132;
+
 // An inbox is shared out among its writers, by their distance.
 JO_HOST_DEVICE constexpr int inbox_slot_bytes(int ranks) {
   constexpr int kUnit = 1024;

@@ -9,8 +9,7 @@
 
 namespace jax_overlap {
 
-inline constexpr int kLineCells = 8;
-inline constexpr int kLineBytes = kLineCells * sizeof(Cell) + sizeof(u32);
+static_assert(kLineBytes == kLineCells * sizeof(Cell) + sizeof(u32));
 
 // Its low 16 bits are the displaced ones: those of the cells' first packets, then of their second.
 // The 15 above them are free for a stamp.

@@ -46,12 +46,17 @@ def test_auto_takes_the_fused_engine(mesh, on_a_gpu, dtype, collective):
 def test_auto_leaves_few_tiles_with_a_long_k_to_xla(on_a_gpu):
     mesh = preview_mesh(tp=8)
 
-    def call(k, **options):
-        return trace_call(mesh, (256, k), (k, 128), collective="reduce_scatter", **options)[0]
+    wide = {"preferred_element_type": jnp.float32}
+
+    def call(k, rows=256, **options):
+        return trace_call(mesh, (rows, k), (k, 128), collective="reduce_scatter", **options)[0]
 
     with initialize(mesh, "tp"):
-        assert call(1024).engine == call(65536, engine="fused").engine == "fused"
-        assert call(65536).engine == "xla" and "would leave SMs idle" in call(65536).reason
+        assert call(1024, **wide).engine == call(65536, engine="fused", **wide).engine == "fused"
+        left = call(65536, **wide)
+        assert left.engine == "xla" and "would leave SMs idle" in left.reason
+        # The serving kernel splits K, as far as that goes.
+        assert call(65536).engine == "fused" and call(1 << 20, rows=8).engine == "xla"
     assert on_a_gpu == []
 
 

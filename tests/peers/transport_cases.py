@@ -91,7 +91,7 @@ def lost_bursts_keep_packets_off(rig):
     mesh = rig.mesh()
     layer = rig.layer(mesh, "all_reduce")
     inputs = layer.place_inputs(mesh, layer.inputs(mesh, rig.integers))
-    for fault, knobs in (("", {}), ("lost_bursts", {"hop_bytes": -1})):
+    for fault, knobs in (("", {}), ("lost_bursts", {"hop_bytes": -1, "lines": -1})):
         with changed(rig, fault=fault), rig.initialize(mesh):
             lowered = jax.jit(layer.function(mesh, engine="fused")).lower(*inputs)
             assert [tuning for _, _, tuning in described_calls(lowered.as_text())] == [knobs]

@@ -70,6 +70,7 @@ def needs(attributes, knobs):
         scratch_bytes=0,
         one_hop=pushes and knobs.get("hops") != 2,
         pushes=pushes,
+        lines=False,
     )
 
 

@@ -9,7 +9,7 @@ def needs(p):
     words = -(-p.n // 512) * p.ranks * -(-p.tokens // 32)
     sizes = {"dispatch": 2 * p.tokens * p.k, "combine": 2 * p.ranks * p.tokens * p.n + 4 * words}
     return types.SimpleNamespace(
-        workspace_bytes=sizes.get(p.kind, 0), scratch_bytes=0, pushes=False
+        workspace_bytes=sizes.get(p.kind, 0), scratch_bytes=0, pushes=False, lines=False
     )
 
 

@@ -126,14 +126,17 @@ bool can_take(const Problem& problem) {
          exchanged_columns(problem) <= kMostColumns && fits(problem, false);
 }
 
+// The other kernel does better where tiles need several waves, which it fills evenly, and in a
+// reduce-scatter whose link takes longer than a tile.
 bool takes(const Problem& problem, const Tuning& tuning) {
-  // A reduce-scatter has little to gain from lines once the link takes longer than a tile.
   constexpr int kMostRowsUnasked = 768, kMostScatteredBytes = 6 << 20;
+  constexpr int kWaveStrips = 132 * kMaxTileStrips;
   if (!can_take(problem)) return false;
   if (problem.epilogue.follows_sum() || tuning.lines > 0) return true;
-  const u64 scattered = problem.scatters() * problem.gemm_rows() * problem.exchanged_row_bytes();
-  return tuning.lines == 0 && hop_allowance(tuning) > 0 &&
-         problem.gemm_rows() <= kMostRowsUnasked && scattered <= kMostScatteredBytes;
+  const int64_t rows = problem.gemm_rows(), blocks = ceil_div<int64_t>(rows, kBlockRows);
+  return tuning.lines == 0 && hop_allowance(tuning) > 0 && rows <= kMostRowsUnasked &&
+         (blocks == 1 || blocks * all_strips(problem) <= kWaveStrips) &&
+         problem.scatters() * rows * problem.exchanged_row_bytes() <= kMostScatteredBytes;
 }
 
 bool takes_one_hop(const Problem& problem, const Tuning& tuning) {

@@ -11,7 +11,6 @@
 #pragma once
 
 #include "kernels/fused/job.h"
-#include "kernels/protocol/lines.h"
 
 namespace jax_overlap::serving {
 

@@ -4,6 +4,7 @@
 #include "kernels/common/epilogue.cuh"
 #include "kernels/fused/exchange.cuh"
 #include "kernels/fused/serving/job.h"
+#include "kernels/protocol/lines.h"
 
 namespace jax_overlap::serving {
 

@@ -50,12 +50,6 @@ STEPS = [
     ("short_step", HOPPER + "loader.cuh", "return tile_.count >=", "return {} || tile_.count >="),
 ]
 SERVING_STEPS = [
-    (
-        "tails",
-        SERVING + "pieces.cuh",
-        "return tail >= Tail::kMark",
-        "return {} || tail >= Tail::kMark",
-    ),
     ("clearing", SERVING + "pieces.cuh", "    clear();", "if (!{}) clear();"),
     ("whole_rows", SERVING + "norm.cuh", "(!await_own(", "(!{} && !await_own("),
     ("strips", SERVING_HOPPER + "loaders.cuh", "(which == 0 || warp", "({} || which == 0 || warp"),

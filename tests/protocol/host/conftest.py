@@ -14,6 +14,7 @@ def compile_host_test(tmp_path_factory):
         program = tmp_path_factory.mktemp("host") / name
         sources = [f"tests/protocol/host/{name}.cc", *ROOT.glob("kernels/common/*.cc")]
         sources += [*ROOT.glob("kernels/fused/*.cc"), "kernels/fused/grouped/plan.cc"]
+        sources += ROOT.glob("kernels/fused/serving/*.cc")
         command = ["g++", "-std=c++20", "-O1", "-Wall", "-I.", *flags, *sources, "-o", program]
         subprocess.run(command, cwd=ROOT, check=True)
         return program
