@@ -52,7 +52,11 @@ class _Formula:
 
     def plus(self, other: _Formula) -> _Formula | None:
         """With an epsilon, or as in `y + y * scale`."""
-        if self == _Formula(self.number, power=1) and other == _Formula(other.number):
+        if (
+            self.number
+            and self == _Formula(self.number, power=1)
+            and other == _Formula(other.number)
+        ):
             return dataclasses.replace(self, shift=other.number / self.number)
         if self.scale and not self.scale.offset and other == dataclasses.replace(self, scale=None):
             return dataclasses.replace(self, scale=Scale(self.scale.vector, True))

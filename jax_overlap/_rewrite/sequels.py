@@ -75,9 +75,13 @@ class Finder:
             results = results[0].users
         if len(results) != 1:
             return
-        with contextlib.suppress(Unfit), self.graph.attempt():
-            gain, chain = self._best(results[0], call.problem, call.node.level)
-            self._replace(call, chain, gain)
+        # Looking for a sequel takes apart matmuls that XLA has merged, which only a sequel repays.
+        for multiplies in (True, False):
+            with contextlib.suppress(Unfit), self.graph.attempt():
+                gain, chain = self._best(results[0], call.problem, call.node.level, multiplies)
+                if isinstance(chain.steps[-1], Sequel) == multiplies:
+                    return self._replace(call, chain, gain)
+                raise Unfit("no sequel would gain")
 
     def _replace(self, call: Placed, chain: _Chain, gain_ns: float) -> None:
         graph, problem = self.graph, _extended(call.problem, chain)
@@ -94,7 +98,9 @@ class Finder:
                 shielded = placed.shielded(graph, result)
                 graph.replace({node: graph.view(shielded, View.of(node.dims)) for node in live})
 
-    def _best(self, result: Node, problem: Problem, level: int) -> tuple[float, _Chain]:
+    def _best(
+        self, result: Node, problem: Problem, level: int, multiplies: bool = True
+    ) -> tuple[float, _Chain]:
         """Raises `Unfit`. Ranks that share a GPU take all that they can."""
         group = self.group
         if problem.kind.shares_x or any(step.follows_sum for step in problem.epilogue):
@@ -104,7 +110,7 @@ class Finder:
         if chosen.engine != FUSED.name or not FUSED.sends_lines(problem, group, knobs):
             raise Unfit("the serving kernel does not take it")
         plain_ns, options = FUSED.nanoseconds(problem, group), []
-        for chain in _Walk(self, problem, level).chains(result):
+        for chain in _Walk(self, problem, level).chains(result, multiplies):
             longer = _extended(problem, chain)
             if FUSED.share_of(longer) == longer:
                 options.append(
@@ -130,7 +136,7 @@ class _Walk:
         self._shape = problem.results()[0].shape
         self._all_reduces = not problem.kind.scatters
 
-    def chains(self, y: Node) -> Iterator[_Chain]:
+    def chains(self, y: Node, multiplies: bool) -> Iterator[_Chain]:
         """Each is a step longer than the last."""
         chain = _Chain([[y]])
         early = self._norm_of(y)
@@ -145,7 +151,7 @@ class _Walk:
         if not (norm := self._norm_of(y)):
             return
         yield (chain := self._normed(chain, Norm, norm, [[y], norm.nodes]))
-        if self._all_reduces:
+        if self._all_reduces and multiplies:
             yield from self._sequels(chain, norm.nodes)
 
     def _is_later(self, node: Node) -> bool:

@@ -73,7 +73,7 @@ struct Group {
   Mailbox* mailbox[kMaxRanks];      // By rank, this one's included.
   std::byte* workspace[kMaxRanks];  // By rank, 1024-byte aligned. Its content needs no clearing.
   u32* rows_done;    // kRowCounters, in this rank's own memory. They are zero between calls.
-  std::byte* spill;  // kSpillBytes of the same, for the sums of a tile whose K is split.
+  std::byte* spill;  // kSpillBytes, likewise. The splits of a tile leave their sums there.
 
   // The mirror rig's simulated link. Zero everywhere else.
   float link_ns_per_byte;

@@ -23,6 +23,7 @@ def marks(ranks, case):
     slow |= case.endswith("command_buffers") and (ranks, case) != (2, "fused-command_buffers")
     slow |= case.endswith("mlp_accuracy") or case == "pipelined-mlp_gradients"
     slow |= any(name in case for name in ("experts", "fp8_accuracy", "mlp_exact")) and ranks > 2
+    slow |= "serving" in case and ranks == 8
     return [pytest.mark.xdist_group(launch_of(ranks, case))] + [pytest.mark.long] * slow
 
 

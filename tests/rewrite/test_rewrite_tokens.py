@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_overlap
 from jax_overlap._hlo.module import Module
-from jax_overlap._rewrite import hook
+from jax_overlap._rewrite import hook, rules
 from preview_support import abstract, preview_mesh
 from rewrite_support import QUICK, Rewritten, compiled_whole, needs_rewrite, rewritten
 
@@ -70,7 +70,7 @@ def split(monkeypatch):
     def check(mesh, fn, *types):
         with jax_overlap.initialize(mesh, "tp", rewrite=True):
             module = Module(before := rewritten(jax.jit(fn, keep_unused=True).lower(*types)).before)
-            hook._split_tokens(module, hook.groups_in(module))
+            rules.split_tokens(module, hook.groups_in(module))
             with monkeypatch.context() as patch:
                 patch.setattr("jax_overlap._rewrite.calls.must_gain", lambda group: False)
                 found = Rewritten(before, hook.run(module.serialize()))

@@ -17,7 +17,7 @@ constexpr double kTileNs = 700, kDeliveryNs = 350, kJoinNs = 900, kJoinedStripNs
 // Beside tiles a mover takes this long for an errand. A CTA without tiles is worth so many more.
 constexpr double kErrandNs = 5000, kSpareMovers = 10;
 // Later waves slow the movers, and so hide at most this share of the link.
-constexpr double kHiddenShare = 0.3;
+constexpr double kHiddenShare = 0.45;
 constexpr double kRingBytes = 192 << 10;
 
 Matmul cut(Matmul matmul, int tile_strips, bool side_by_side, int splits, int blocks) {
