@@ -39,15 +39,19 @@ def split_after(graph: Graph, gathers: Iterable[Node]) -> None:
 
 def split(graph: Graph, dot: Node, most: float = math.inf) -> list[Node]:
     """Returns the matmuls that replace it, if there are at most `most`."""
-    if any(len(node.dims) != 2 or not node.shape.is_plain for node in (dot, *dot.operands)):
+    if any(
+        len(node.dims) not in (1, 2) or not node.shape.is_plain for node in (dot, *dot.operands)
+    ):
         return []
     for side, operand in enumerate(dot.operands):
         contracted = dot.contracted[side]
         if len(contracted) != 1 or dot.is_batched:
             return []
+        if len(operand.dims) == 1:
+            continue
         free = 1 - contracted[0]
         pieces = _pieces(operand, free)
-        spans = {user: _span(user, view, side, dot.dims[side]) for _, user, view in dot.uses()}
+        spans = {user: _span(user, view, side, dot.dims[-side]) for _, user, view in dot.uses()}
         if set(spans.values()) <= set(pieces) and len(pieces) <= most:
             replacements: dict[Node, Node] = {}
             products = []
@@ -87,7 +91,7 @@ def _span(user: Node, view: View, side: int, size: int) -> tuple[int, int] | Non
 def _product(graph: Graph, dot: Node, side: int, piece: Node, free: int) -> Node:
     operands, dims = list(dot.operands), list(dot.dims)
     matrix = list(operands[side].dims)
-    dims[side] = matrix[free] = piece.dims[-free]
+    dims[-side] = matrix[free] = piece.dims[-free]
     operands[side] = graph.view(piece, View.of(matrix))
     kept = dot.only("dot_dimension_numbers", "precision_config", *NOTES)
     return graph.add("dot", Shape(dot.dtype, tuple(dims)), operands, **kept)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from jax_overlap._hlo.graph import Graph, Node
 from jax_overlap._hlo.instruction import NOTES
+from jax_overlap._hlo.views import View
 from jax_overlap._rewrite import formulas
 
 Spellings = Mapping[Node, Sequence[Node]]
@@ -21,14 +22,16 @@ def as_dots(graph: Graph, is_sum: Callable[[int], bool]) -> Spellings:
         if spelled := _spelled_around(node, is_sum):
             spread, product, _, total, result = spelled
             (weight,) = (operand for operand in product.operands if operand is not spread)
+            summed = sorted(total.dimensions)
             numbers = {
-                "lhs_contracting_dimensions": range(len(spread.dimensions)),
-                "rhs_contracting_dimensions": spread.dimensions,
+                "lhs_contracting_dimensions": range(len(summed)),
+                "rhs_contracting_dimensions": summed,
             }
+            x = graph.view(spread.operands[0], View.of([spread.dims[d] for d in summed]))
             dot = graph.add(
                 "dot",
                 result.shape,
-                [spread.operands[0], weight],
+                [x, weight],
                 dot_dimension_numbers=numbers,
                 **total.only(*NOTES),
             )
@@ -43,6 +46,7 @@ def spell_out(graph: Graph, spellings: Spellings) -> None:
     for dot, (spread, product, wide, total, result) in spellings.items():
         if dot in graph.nodes:
             x, weight = dot.operands
+            x = graph.view(x, View.of([spread.dims[d] for d in spread.dimensions]))
             node = graph.add_like(spread, spread.shape, [x])
             node = graph.add_like(product, product.shape, [node, weight])
             node = graph.add_like(wide, wide.shape, [node])
@@ -65,7 +69,10 @@ def _spelled_around(total: Node, is_sum: Callable[[int], bool]) -> list[Node]:
         and result.dtype == product.dtype in ("bfloat16", "float16")
         and len(product.users) == len(wide.users) == 1
         and 0 < len(spread.dimensions) < len(spread.dims)
-        and sorted(spread.dimensions) == sorted(total.dimensions)
+        and spread.dimensions == sorted(spread.dimensions)
+        # A slice of a scan's stack keeps a dimension of 1, which XLA sums over too.
+        and all(spread.dims[d] == 1 for d in {*spread.dimensions} ^ {*total.dimensions})
+        and {*spread.dimensions} <= {*total.dimensions}
         and formulas.constant_in(initial) == 0
         and all(node.shape.is_plain and not node.directive for node in spelled)
     )

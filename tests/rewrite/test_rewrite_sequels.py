@@ -204,9 +204,10 @@ def test_gradients_keep_their_values(steps_of):
     assert steps_of(gradient)[:2] == WHOLE[:2]
 
 
-def test_a_scanned_model_at_full_size_gains_and_reads_its_weights_in_place():
+@pytest.mark.parametrize("tokens", [1, 32])
+def test_a_scanned_model_at_full_size_gains_and_reads_its_weights_in_place(tokens):
     mesh, layers = preview_mesh(tp=8), 4
-    h, down, x, scale, up, _ = arguments(mesh, (32,), hidden=8192, features=28672)
+    h, down, x, scale, up, _ = arguments(mesh, (tokens,), hidden=8192, features=28672)
 
     def stacked(kind):
         return abstract(mesh, (layers, *kind.shape), None, *kind.sharding.spec)
