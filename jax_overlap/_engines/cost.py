@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
+from jax_overlap._base.limits import SMS_PER_CLUSTER
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines.problem import Problem
 
@@ -44,6 +46,8 @@ _CALL_START_NS = {True: 8500, False: 11000}
 _CALL_SLOWDOWN = 1.035
 _CALL_MEMORY_SHARE = 0.88
 _LONGEST_WITHOUT_OVERLAP_NS = 30000
+_TILE_ELEMENTS = 128 * 256
+_WAVES_PER_HOP = 0.85
 
 
 def rates_of(group: GroupInfo) -> Rates:
@@ -82,6 +86,15 @@ def overlapped_ns(matmul: float, transfer: float, pushes: bool = False) -> int:
     power = min(max(max(matmul, transfer) / _LONGEST_WITHOUT_OVERLAP_NS, 1), 5)
     both = (matmul**power + transfer**power) ** (1 / power)
     return round(_CALL_START_NS[pushes] + _CALL_SLOWDOWN * both)
+
+
+def in_waves_ns(problem: Problem, group: GroupInfo, matmul: float, transfer: float) -> int:
+    """The least for the fused kernel: nothing hides the bytes of the first or last wave."""
+    tiles = problem.m * sum(problem.n if problem.kind.shares_x else problem.n[:1]) / _TILE_ELEMENTS
+    waves = max(math.ceil(tiles / (SMS_PER_CLUSTER * max(group.clusters, 1))), 1)
+    hops = 1 if problem.kind.moves_rows else 2
+    exposed = min(_WAVES_PER_HOP * hops / waves, 1) ** 1.5
+    return round(_CALL_START_NS[False] + matmul + exposed * transfer)
 
 
 def exchange_ns(problem: Problem, group: GroupInfo) -> float:

@@ -7,6 +7,7 @@ import dataclasses
 from jax_overlap._base import extension, limits
 from jax_overlap._base.state import GroupInfo, Link
 from jax_overlap._engines import cost, graphs
+from jax_overlap._engines.epilogue import Norm
 from jax_overlap._engines.interface import LARGEST_KNOB, Tuning
 from jax_overlap._engines.peer import HOPS, PeerEngine, completed, knobs_for
 from jax_overlap._engines.problem import Problem
@@ -15,6 +16,8 @@ from jax_overlap._engines.problem import Problem
 _MOVERS = (66, 132, 264)
 
 _MOST_PACKET_BYTES = 2_000_000
+_OVERLAPPED_HOP_NS = 4000
+"""Where no norm waits for whole rows, a line's second hop overlaps the next lines' first."""
 
 
 class Fused(PeerEngine):
@@ -65,13 +68,19 @@ class Fused(PeerEngine):
         if not self.card_refusal(*card) and self.sends_lines(problem, group, {}):
             rates = cost.rates_of(group)
             ns = extension.load().serving_ns(problem.attributes(), *card, rates.memory_bytes)
+            two_hops = not (problem.kind.moves_rows or self.needs(problem).one_hop)
+            if two_hops and not any(isinstance(step, Norm) for step in problem.epilogue):
+                ns -= _OVERLAPPED_HOP_NS
             return round(max(ns, cost.transfer_ns(problem, group)))
         matmul = max(cost.matmul_ns(problem, group, ours=True), self._tiles_ns(problem, group))
         transfer = cost.transfer_ns(problem, group)
         pushes = self.needs(_to_the_sum(problem), {"lines": -1}).pushes
         if pushes:
             transfer = max(transfer, _split_packet_bytes(problem) / cost.rates_of(group).link_bytes)
-        return cost.overlapped_ns(matmul, transfer, pushes)
+        # Where the link is the longer, the planner narrows the tiles that wait for it.
+        in_waves = not pushes and matmul > transfer
+        least = cost.in_waves_ns(problem, group, matmul, transfer) if in_waves else 0
+        return max(cost.overlapped_ns(matmul, transfer, pushes), least)
 
     def _tiles_ns(self, problem: Problem, group: GroupInfo) -> float:
         card = group.architecture, group.clusters

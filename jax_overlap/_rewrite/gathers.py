@@ -16,7 +16,7 @@ from jax_overlap._engines import cost
 from jax_overlap._hlo.graph import Graph, Lineage, Node
 from jax_overlap._hlo.instruction import NOTES, Shape
 from jax_overlap._hlo.views import View
-from jax_overlap._rewrite import activations, fusions, merged
+from jax_overlap._rewrite import activations, fusions, merged, placed
 from jax_overlap._rewrite.calls import REACH, Call, Stakes, StakesOf
 from jax_overlap._rewrite.products import (
     Matrix,
@@ -74,10 +74,11 @@ def rewrite(
         known = graph.last_id
         try:
             with graph.attempt():
-                merged.split_after(graph, alike)
+                spared_ns = merged.split_after(graph, alike, cost.rates_of(group))
                 lineage.include(graph.added_since(known))
                 _replace(graph, alike, group, lineage, stakes_of(alike))
             lineage.include(graph.added_since(known))
+            placed.credit(graph.added_since(known), spared_ns)  # No decision counts on it.
         except Unfit as why:
             left |= dict.fromkeys(_share(graph, alike), str(why))
     return left

@@ -12,9 +12,14 @@ import math
 from collections.abc import Iterable
 
 from jax_overlap._base.limits import MOST_PARTS
+from jax_overlap._engines import cost
 from jax_overlap._hlo.graph import Graph, Node
 from jax_overlap._hlo.instruction import NOTES, Shape
 from jax_overlap._hlo.views import View
+from jax_overlap._rewrite import durations
+
+_JOINING_EFFICIENCY = 0.55
+"""At 512 tokens on an H200, XLA found the copy faster. So it is at most this, over cuBLAS's."""
 
 
 def split_before(graph: Graph, collectives: Iterable[Node]) -> None:
@@ -30,11 +35,25 @@ def split_before(graph: Graph, collectives: Iterable[Node]) -> None:
             split(graph, dot)
 
 
-def split_after(graph: Graph, gathers: Iterable[Node]) -> None:
-    """Splits the merged matmuls that read `gathers`, where one call can take all the pieces."""
+def split_after(graph: Graph, gathers: Iterable[Node], rates: cost.Rates) -> float:
+    """Splits the merged matmuls that read `gathers`, where one call can take all the pieces.
+
+    Returns the time that XLA would have spent on joining their weights.
+    """
+    spared = 0.0
     for dot in dict.fromkeys(user for gather in gathers for _, user, _ in gather.uses()):
         if dot.opcode == "dot":
-            split(graph, dot, MOST_PARTS)
+            joining = _joining_ns(dot, rates)
+            spared += joining if split(graph, dot, MOST_PARTS) else 0
+    return spared
+
+
+def _joining_ns(dot: Node, rates: cost.Rates) -> float:
+    """XLA copies the weights into one, or reads them in place with a slower matmul."""
+    origins = (operand.origin()[0] for operand in dot.operands)
+    joined = sum(node.shape.size_bytes for node in origins if node.opcode == "concatenate")
+    in_place = cost.kernel_ns(durations.dot_flops(dot) / _JOINING_EFFICIENCY, 0, rates)
+    return min(2 * joined / rates.memory_bytes, max(in_place - durations.of_dot(dot, rates), 0))
 
 
 def split(graph: Graph, dot: Node, most: float = math.inf) -> list[Node]:

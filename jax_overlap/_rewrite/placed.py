@@ -47,9 +47,9 @@ def add(
     ]
 
 
-def credit(graph: Graph, gain_ns: float) -> None:
-    """Shares a gain out among our calls."""
-    notes = (entry for node in graph.nodes for entry in node.proto.frontend_attributes.map)
+def credit(nodes: Iterable[Node], gain_ns: float) -> None:
+    """Shares a gain out among those that are our calls."""
+    notes = (entry for node in nodes for entry in node.proto.frontend_attributes.map)
     gains = [entry for entry in notes if entry.key == GAIN]
     for entry in gains:
         entry.value = str(int(entry.value) + round(gain_ns / len(gains)))

@@ -76,7 +76,7 @@ def rewrite(
             exposed_ns += own_ns * (graph is entry)
         if not (ban or graph.is_ordered):
             _improve(graph, groups, is_sum, footprints[graph])
-        placed.credit(graph, spared_ns * (graph is entry))
+        placed.credit(graph.nodes, spared_ns * (graph is entry))
         vectors.spell_out(graph, spellings.get(graph, {}))
         graph.store()
     ours = [node.attributes for node in entry.nodes if GAIN in node.attributes]

@@ -29,7 +29,9 @@ def run_example(name, dtype):
 
     def calls(model, length):
         tokens, cache = np.zeros((1, length), np.int32), model.empty_cache(1, length)
-        return [(c.collective, c.engine) for c in jax_overlap.explain(model, tokens, 0, cache)]
+        found = []  # Under a trace, `explain` lists the program's own calls, and compiles nothing.
+        jax.eval_shape(lambda *a: found.extend(jax_overlap.explain(*a)), model, tokens, 0, cache)
+        return [(c.collective, c.engine) for c in found]
 
     def steps(model):
         """Of the calls that decode a token."""
