@@ -1,4 +1,4 @@
-"""Compiles MaxText's training step for 8 H100s, stock and with `rewrite=True`. It needs no GPU.
+"""Compiles MaxText's training step for preview devices, stock and with `rewrite=True`.
 
 `make maxtext` installs MaxText as PyPI has it, and runs this.
 """
@@ -21,20 +21,21 @@ from jax_overlap._measure.traffic import traffic
 from jax_overlap.bench import report
 
 _SETTINGS = """
-    ici_fsdp_parallelism=2 per_device_batch_size=0.5 max_target_length=4096
-    compile_topology=a3 compile_topology_num_slices=1
+    per_device_batch_size=0.5 max_target_length=4096 compile_topology=a3
+    compile_topology_num_slices=1
 """
 
 
-def compile_step(layout: str, settings: list[str], rewrite: bool) -> tuple[Any, Any, float]:
+def compile_step(layout: str, args: argparse.Namespace, rewrite: bool) -> tuple[Any, Any, float]:
     """The step, its traffic over the tensor axis, and the seconds that it took to compile."""
     from maxtext.configs import pyconfig
     from maxtext.trainers.pre_train import train_compile
     from maxtext.utils import maxtext_utils
 
-    arguments = maxtext_offline.arguments(*_SETTINGS.split(), f"{layout}=4", *settings)
+    sizes = f"{layout}={args.ranks}", f"ici_fsdp_parallelism={args.devices // args.ranks}"
+    arguments = maxtext_offline.arguments(*_SETTINGS.split(), *sizes, *args.settings)
     config = pyconfig.initialize(arguments)
-    devices = jax_overlap.preview_devices(8)
+    devices = jax_overlap.preview_devices(args.devices, args.card, args.per_host)
     mesh = Mesh(maxtext_utils.create_device_mesh(config, devices), config.mesh_axes)
     axis = maxtext_offline.axis_of(layout)
 
@@ -46,7 +47,7 @@ def compile_step(layout: str, settings: list[str], rewrite: bool) -> tuple[Any, 
         return steps[-1][0]
 
     with (
-        jax_overlap.initialize(mesh, axis, workspace_bytes=1 << 30, rewrite=rewrite) as group,
+        jax_overlap.initialize(mesh, axis, rewrite=rewrite) as group,
         mock.patch.object(train_compile, "get_topology_mesh", return_value=mesh),
         mock.patch.object(jax.stages.Lowered, "compile", timed),
         contextlib.redirect_stdout(sys.stderr),
@@ -60,18 +61,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", nargs="*", metavar="NAME=VALUE", help="for MaxText")
     parser.add_argument("--layout", choices=maxtext_offline.LAYOUTS, action="append")
+    parser.add_argument("--devices", type=int, default=8, help="default: %(default)s")
+    parser.add_argument("--ranks", type=int, default=4, help="on the tensor axis (default: 4)")
+    parser.add_argument("--per-host", type=int, default=8, help="default: %(default)s")
+    parser.add_argument("--card", default="H100", help="default: %(default)s")
     args = parser.parse_args()
     maxtext_offline.prepare(parser)
     lines = []
     for layout in args.layout or maxtext_offline.LAYOUTS:
         (stock, before, stock_s), (ours, after, ours_s) = (
-            compile_step(layout, args.settings, rewrite) for rewrite in (False, True)
+            compile_step(layout, args, rewrite) for rewrite in (False, True)
         )
-        print(f"\n{layout}=4\n{jax_overlap.explain(ours)}")
+        print(f"\n{layout}={args.ranks}\n{jax_overlap.explain(ours)}")
         memory = [step.memory_analysis().temp_size_in_bytes for step in (stock, ours)]
         ratios = after.total / before.total, memory[1] / memory[0], ours_s / stock_s
         share, stock_gib = f"{after.ours / after.total:.1%}", f"{before.total / 2**30:.1f}"
-        lines.append([f"{layout}=4", stock_gib, share, *(f"{ratio:.2f}x" for ratio in ratios)])
+        lines.append(
+            [f"{layout}={args.ranks}", stock_gib, share, *(f"{ratio:.2f}x" for ratio in ratios)]
+        )
     header = ["", "stock GiB", "in our calls", "bytes", "temporary memory", "compile time"]
     report.print_table(header, lines)
 

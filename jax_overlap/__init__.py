@@ -4,6 +4,7 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from jax_overlap._base.compat import jax_backends as _backends
+from jax_overlap._enabling import enable as enable
 from jax_overlap._engines.choice import FallbackWarning as FallbackWarning
 from jax_overlap._engines.registry import FFI_TARGETS as FFI_TARGETS
 from jax_overlap._launch.joining import distributed_init as distributed_init

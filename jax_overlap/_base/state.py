@@ -2,7 +2,8 @@
 
 Set-up publishes here and the op reads here. Everything is the same on every rank and holds
 nothing specific to a process, so it may shape the HLO. It is part of `jit`'s cache key: a
-function traced before `initialize` is traced again after it.
+function traced before `initialize` is traced again after it. The groups of `enable` are not,
+since the program that opens one would then be compiled twice.
 """
 
 from __future__ import annotations
@@ -99,6 +100,27 @@ class GroupInfo:
     """That of the oldest cuBLASLt among the processes."""
     simulated_gb_s: float = 0.0
     """In a rehearsal, the link's rate."""
+    hosts: int = 1
+    """Each holds an equal run of a group's ranks, and our kernels join only those."""
+
+    @property
+    def host_ranks(self) -> int:
+        return self.ranks // self.hosts
+
+    @property
+    def by_host(self) -> list[list[int]]:
+        """The ranks of each host."""
+        size = self.host_ranks
+        return [list(range(first, first + size)) for first in range(0, self.ranks, size)]
+
+    @property
+    def counterparts(self) -> list[list[int]]:
+        """The ranks that have the same place on their hosts."""
+        return [list(ranks) for ranks in zip(*self.by_host, strict=True)]
+
+    def shifted(self, hosts: int) -> list[tuple[int, int]]:
+        """Each rank, and its counterpart so many hosts on."""
+        return [(r, (r + hosts * self.host_ranks) % self.ranks) for r in range(self.ranks)]
 
     @property
     def rehearses(self) -> bool:
@@ -119,6 +141,7 @@ class GroupInfo:
 
 
 _live = jax.make_user_context(default_value=())
+_unkeyed: tuple[GroupInfo, ...] = ()
 _lock = threading.Lock()
 
 
@@ -128,15 +151,28 @@ def find(mesh_shape: MeshShape, axes: tuple[str, ...]) -> GroupInfo | None:
 
 
 def live() -> tuple[GroupInfo, ...]:
-    return _live.value
+    return _live.value + _unkeyed
 
 
-def publish(info: GroupInfo) -> None:
+def publish(info: GroupInfo, retraces: bool = True) -> None:
+    """Without `retraces`, what JAX has traced and compiled so far stays in its caches."""
+    global _unkeyed
     jax_lowering.patch()
     with _lock:
-        _live.set_global(tuple(sorted({*_live.value, info}, key=lambda g: g.key)))
+        if retraces:
+            _live.set_global(_in_order({*_live.value, info}))
+        else:
+            _unkeyed = _in_order({*_unkeyed, info})
 
 
 def withdraw(info: GroupInfo) -> None:
+    global _unkeyed
     with _lock:
-        _live.set_global(tuple(g for g in _live.value if g != info))
+        _live.set_global(_in_order({*_live.value} - {info}))
+        stale, _unkeyed = info in _unkeyed, _in_order({*_unkeyed} - {info})
+    if stale:
+        jax.clear_caches()
+
+
+def _in_order(groups: set[GroupInfo]) -> tuple[GroupInfo, ...]:
+    return tuple(sorted(groups, key=lambda group: group.key))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
+from jax_overlap._base.axes import groups_along
 from jax_overlap._base.limits import SMS_PER_CLUSTER
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines.problem import Problem
@@ -17,6 +19,8 @@ class Rates(NamedTuple):
     """On operands of 16 bits."""
     memory_bytes: float
     link_bytes: float
+    hosts: tuple[int, ...] = ()
+    """Where an axis spans hosts, on which of them each position of the mesh lies."""
 
 
 # By architecture. The H100's flops were measured, its NVLink rate is ParallelKittens' figure, and
@@ -35,6 +39,10 @@ _KERNEL_START_NS = 2000
 # On 8 H100s, NCCL's all-gather of 2 MiB takes 11 us at best, and its all-reduce of 128 KB 20.3 us.
 _COLLECTIVE_START_NS = 11000
 _ALL_REDUCE_NS_PER_RANK = 1500
+# Between hosts, each GPU is taken to have 400 Gb/s. A ring's steps take as long as NCCL's own model
+# says for LL128. None of this has been measured.
+_NETWORK_BYTES = 45
+_RING_STEP_NS, _NETWORK_STEP_NS = 1900, 4000
 HIDING_TOLL = 0.12
 """The share of a hidden collective's time that a matmul loses: NCCL takes 16 of 132 SMs."""
 # How many times slower than 16 bits, by whether float32 may be multiplied as TF32.
@@ -50,18 +58,30 @@ _TILE_ELEMENTS = 128 * 256
 _WAVES_PER_HOP = 0.85
 
 
+@functools.cache
 def rates_of(group: GroupInfo) -> Rates:
     rates = _RATES[max((a for a in _RATES if a <= group.architecture), default=min(_RATES))]
     link = _PCIE_BYTES if group.link in ("pcie", "host") else rates.link_bytes
-    return rates._replace(link_bytes=group.simulated_gb_s or link)
+    groups = groups_along(group.mesh_shape, group.axes) if group.hosts > 1 else []
+    hosts = {at: rank // group.host_ranks for each in groups for rank, at in enumerate(each)}
+    by_position = tuple(hosts[at] for at in sorted(hosts))
+    return rates._replace(link_bytes=group.simulated_gb_s or link, hosts=by_position)
 
 
 def kernel_ns(flops: float, touched_bytes: float, rates: Rates) -> float:
     return _KERNEL_START_NS + max(flops / rates.flops, touched_bytes / rates.memory_bytes)
 
 
-def collective_ns(name: str, link_bytes: int, ranks: int, rates: Rates) -> float:
-    """One of XLA's, in which a rank receives `link_bytes`."""
+def copy_ns(size_bytes: float, rates: Rates) -> float:
+    return kernel_ns(0, 2 * size_bytes, rates) if size_bytes else 0
+
+
+def collective_ns(name: str, link_bytes: int, ranks: int, rates: Rates, hosts: int = 1) -> float:
+    """One of XLA's, in which a rank receives `link_bytes`. Its rings use every GPU's network."""
+    if hosts > 1:
+        steps = (ranks - hosts) * _RING_STEP_NS + (hosts - 1) * _NETWORK_STEP_NS
+        rate = min(rates.link_bytes if ranks > hosts else math.inf, ranks / hosts * _NETWORK_BYTES)
+        return _COLLECTIVE_START_NS + steps * (2 if name == "all_reduce" else 1) + link_bytes / rate
     hops = _ALL_REDUCE_NS_PER_RANK * max(min(ranks, 8) - 2, 0) * (name == "all_reduce")
     return _COLLECTIVE_START_NS + hops + link_bytes / rates.link_bytes
 
@@ -99,8 +119,10 @@ def in_waves_ns(problem: Problem, group: GroupInfo, matmul: float, transfer: flo
 
 def exchange_ns(problem: Problem, group: GroupInfo) -> float:
     """XLA's collective alone."""
-    name = problem.kind.collective
-    return collective_ns(name, _link_bytes(problem), problem.ranks, rates_of(group)) if name else 0
+    if not (name := problem.kind.collective):
+        return 0
+    hosts = problem.ranks // group.host_ranks
+    return collective_ns(name, _link_bytes(problem), problem.ranks, rates_of(group), hosts)
 
 
 def in_turn_ns(problem: Problem, group: GroupInfo) -> int:

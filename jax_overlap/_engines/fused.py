@@ -60,8 +60,9 @@ class Fused(PeerEngine):
         return bool(self.needs(_to_the_sum(self.share_of(problem)), knobs_for(group, tuning)).lines)
 
     def share_in(self, problem: Problem, group: GroupInfo, tuning: Tuning) -> Problem:
-        own = self.share_of(problem)
-        return own if self.sends_lines(own, group, tuning) else _to_the_sum(own)
+        own = super().share_in(problem, group, tuning)
+        plain = _to_the_sum(own)
+        return own if own == plain or self.sends_lines(own, group, tuning) else plain
 
     def nanoseconds(self, problem: Problem, group: GroupInfo) -> int:
         card = group.architecture, group.clusters

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +12,13 @@ import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jax_overlap._base import extension
+from jax_overlap._base.limits import MOST_RANKS
 from jax_overlap._base.state import GroupInfo, Link, Refusal
-from jax_overlap._engines import cost, passes
+from jax_overlap._engines import cost, identity, passes
+from jax_overlap._engines.arrays import Operands, Traced
+from jax_overlap._engines.division import Division
 from jax_overlap._engines.interface import LARGEST_KNOB, Engine, Launch, Tuning
+from jax_overlap._engines.pieces import MOST_PIECES
 from jax_overlap._engines.problem import Problem
 from jax_overlap._engines.scaling import FP8
 
@@ -83,13 +89,28 @@ class PeerEngine(Engine):
             problem = dataclasses.replace(problem, epilogue=problem.epilogue[:-1])
         return problem
 
+    def divide(self, problem: Problem, group: GroupInfo) -> Division:
+        def fits(piece: Problem) -> bool:
+            refused = self.call_refusal(piece)
+            return not refused and self.needs(piece).workspace_bytes <= group.workspace_bytes
+
+        return Division.of(problem, group, self.share_of, fits)
+
+    def share_in(self, problem: Problem, group: GroupInfo, tuning: Tuning) -> Problem:
+        return self.divide(problem, group).whole
+
     def needs(self, problem: Problem, tuning: Tuning | None = None) -> Any:
         """Its `workspace_bytes`, `scratch_bytes` and route: `one_hop`, `pushes` and `lines`."""
         return extension.load().ENGINES[self.name].needs(problem.attributes(), dict(tuning or {}))
 
+    @abc.abstractmethod
     def nanoseconds(self, problem: Problem, group: GroupInfo) -> int:
-        """An estimate of a call's time."""
-        return cost.overlapped_ns(cost.matmul_ns(problem, group), cost.transfer_ns(problem, group))
+        """An estimate of one call's time."""
+
+    def total_ns(self, problem: Problem, group: GroupInfo) -> float:
+        """The same for all the calls that serve a problem, with what lies between them."""
+        division = self.divide(problem, group)
+        return division.nanoseconds(self.nanoseconds(division.piece, group), group)
 
     def futility(self, problem: Problem, group: GroupInfo) -> str:
         """Why it would gain nothing over XLA on a call that it can serve, or nothing."""
@@ -130,7 +151,9 @@ class PeerEngine(Engine):
             return of_group
         if reason := extension.missing():
             return of_group or Refusal(reason, mendable=True)
-        if reason := self.call_refusal(problem := self.share_of(problem)):
+        if of_group and problem.ranks > MOST_RANKS:
+            return of_group
+        if reason := self.call_refusal(problem := self.divide(problem, group).piece):
             return Refusal(reason)
         if must_gain and group.congested and not problem.kind.local:
             return Refusal(
@@ -143,8 +166,8 @@ class PeerEngine(Engine):
             return of_group
         return Refusal(
             f"this call needs a workspace of {needed} bytes and the group has "
-            f"{group.workspace_bytes}; close the group and pass workspace_bytes={needed} to "
-            "initialize",
+            f"{group.workspace_bytes}, too little even for {MOST_PIECES} pieces of it; close the "
+            f"group and pass workspace_bytes={needed} to initialize",
             mendable=True,
         )
 
@@ -171,6 +194,19 @@ class PeerEngine(Engine):
     def run(self, call: Launch) -> list[jax.Array]:
         extension.register_handlers()
         passes.register()
+        division, places = self.divide(call.problem, call.group), itertools.count()
+        if division.is_one_call:
+            return self._call(call)
+
+        def make(problem: Problem, operands: Operands[jax.Array]) -> list[jax.Array]:
+            own = identity.digest(call.identity, next(places))
+            return self._call(
+                dataclasses.replace(call, problem=problem, operands=operands, identity=own)
+            )
+
+        return division.run(Traced(call.group), call.operands, make)
+
+    def _call(self, call: Launch) -> list[jax.Array]:
         group, problem = call.group, call.problem
         custom = self.describe(group, problem, call.tuning, call.one_stream)
         results = problem.results()

@@ -6,11 +6,16 @@ from typing import Any
 
 from jax_overlap._base import extension
 from jax_overlap._base.state import BLAS_WITH_FINE_SCALES, GroupInfo, Link, Refusal
+from jax_overlap._engines import cost
 from jax_overlap._engines.interface import Tuning
 from jax_overlap._engines.peer import HOPS, PeerEngine, completed
 from jax_overlap._engines.problem import Problem
 
 _HOPPER = 90
+# These are fitted to its times on an H100, on the card and over PCIe.
+_START_NS, _SHARD_NS, _SLOWDOWN = 10000, 2000, 1.04
+_PASSES = 2.5
+"""Over the exchanged array, to stage it, copy it and sum it."""
 
 
 class Pipelined(PeerEngine):
@@ -43,6 +48,14 @@ class Pipelined(PeerEngine):
                 mendable=True,
             )
         return None
+
+    def nanoseconds(self, problem: Problem, group: GroupInfo) -> int:
+        """The link works while all shards but one are multiplied."""
+        matmul, transfer = cost.matmul_ns(problem, group), cost.transfer_ns(problem, group)
+        passes = _PASSES * problem.exchanged_bytes / cost.rates_of(group).memory_bytes
+        work = _SLOWDOWN * matmul + passes + _SHARD_NS * problem.ranks
+        shards = problem.ranks if _layout(problem, {}, group.link).by_shard else 1
+        return round(_START_NS + max(work, transfer + work / shards))
 
     def futility(self, problem: Problem, group: GroupInfo) -> str:
         """Without overlap, it only adds launches to what XLA does."""

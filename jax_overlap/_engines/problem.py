@@ -203,6 +203,12 @@ class Problem:
         return self.exchanged_rows * self.n[0] * self.out.bytes
 
     @property
+    def result_bytes(self) -> int:
+        """Of those that are read."""
+        read = self.results()[: len(self.widths) if self.drops_gathered else None]
+        return sum(y.size * y.dtype.itemsize for y in read)
+
+    @property
     def widths(self) -> tuple[int, ...]:
         """Of the outputs."""
         widths = tuple(

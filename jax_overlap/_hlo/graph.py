@@ -17,6 +17,9 @@ from jax_overlap._hlo.instruction import LOCAL_ID, Instruction, Shape
 from jax_overlap._hlo.schema import InstructionProto
 from jax_overlap._hlo.views import View
 
+EMPTY = "AllocateBuffer"
+"""The custom call that gives memory with anything in it."""
+
 
 @dataclasses.dataclass(eq=False)
 class Node(Instruction):
@@ -51,7 +54,9 @@ class Node(Instruction):
     @property
     def multiplies(self) -> bool:
         """Or may do so."""
-        return self.opcode in ("dot", "convolution", "custom-call", "while")
+        return (
+            self.opcode in ("dot", "convolution", "custom-call", "while") and self.target != EMPTY
+        )
 
     def find_level(self) -> None:
         self.level = max((operand.level for operand in self.operands), default=0) + self.multiplies

@@ -34,6 +34,8 @@ class Placement:
     processes: int
     devices_per_process: int = 1
     reason: str = ""
+    hosts: int = 1
+    """How many the processes count as."""
 
     @property
     def description(self) -> str:
@@ -67,6 +69,8 @@ class Placement:
             # A later flag wins. A value that is no flag names a file of them.
             if (flags := base.get("XLA_FLAGS", "").strip())[:1] in ("", "-"):
                 result["XLA_FLAGS"] = f"{_NO_AUTOTUNING} {flags}".strip()
+        if self.hosts > 1:
+            result["JAX_OVERLAP_HOST"] = f"host-{rank * self.hosts // self.processes}"
         if any(base.get(f"{scheme}_proxy") for scheme in ("grpc", "https", "http")):
             # gRPC would go through the proxy even to reach this machine.
             exempt = base.get("no_grpc_proxy") or base.get("no_proxy")

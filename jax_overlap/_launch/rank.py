@@ -10,22 +10,16 @@ The report has a line for each event: `handles` when the script sets a handler f
 `joining` and `joined` around its first use of a device, and `ended STATUS AFTER_A_FAULT`.
 """
 
-import builtins
 import contextlib
 import faulthandler
 import functools
-import importlib.machinery
 import importlib.util
-import io
 import os
-import pkgutil
 import re
-import runpy
 import signal
 import sys
 import threading
 import traceback
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -33,49 +27,18 @@ from typing import Any
 _FAILED_GROUP = re.compile("jax_overlap: the peer group .* has failed|CUDA_ERROR_LAUNCH_FAILED")
 
 
-def execute(command: list[str]) -> None:
-    """Runs `command` as the interpreter would, in a `__main__` that outlasts its last line.
-
-    runpy's public functions put the old `__main__` back, while threads and exit handlers still
-    need the script's. `_run_module_as_main` is what the interpreter calls.
-    """
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
-    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
-    if not sys.flags.safe_path:
-        del sys.path[0]
-
-    if command[0] == "-m":
-        sys.argv = ["-m", *command[2:]]
-        sys.path[:0] = [] if sys.flags.safe_path else [os.getcwd()]
-        run_module(command[1])
-        return
-    sys.argv, path = command, os.path.join(os.getcwd(), command[0])
-    if pkgutil.get_importer(path):  # A folder or a zip file.
-        sys.path.insert(0, os.path.normpath(path))
-        run_module("__main__", alter_argv=False)
-        return
-    sys.path[:0] = [] if sys.flags.safe_path else [os.path.dirname(os.path.realpath(path))]
-    loader = importlib.machinery.SourceFileLoader("__main__", path)
-    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
-    data = loader.get_data(path)
-    exec(pkgutil.read_code(io.BytesIO(data)) or compile(data, path, "exec"), vars(main))
-
-
 def run(command: list[str]) -> tuple[int, bool]:
     """The exit status of `command`, and whether it failed after a peer group had."""
+    script = sibling("script")
     try:
-        execute(command)
+        script.execute(command)
     except SystemExit as leaving:
         if leaving.code is None or isinstance(leaving.code, int):
             return (leaving.code or 0) & 0xFF, follows_a_fault(leaving)
         print(leaving.code, file=sys.stderr)
         return 1, follows_a_fault(leaving)
     except BaseException as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
-            frames = frames.tb_next
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        script.show(error)
         return 1, follows_a_fault(error)
     return 0, False
 

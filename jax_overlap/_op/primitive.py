@@ -52,7 +52,7 @@ class Spec:
         return dataclasses.replace(self, problem=dataclasses.replace(self.problem, **fields))
 
     def exchange(self, kind: Kind) -> xla.Exchange:
-        return xla.Exchange(kind, self.axes, self.group.ranks, 2 if self.problem.hidden else 1)
+        return xla.Exchange(kind, self.axes, self.problem.ranks, 2 if self.problem.hidden else 1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,10 +25,8 @@ from jax_overlap._peers.errors import PeerError
 from jax_overlap._peers.layout import Layout
 from jax_overlap._peers.links import Links
 from jax_overlap._peers.mirror import Mirror
-from jax_overlap._peers.options import Options
+from jax_overlap._peers.options import DEFAULT_TIMEOUT_S, DEFAULT_WORKSPACE_BYTES, Options
 from jax_overlap._peers.setup import Setup
-
-DEFAULT_WORKSPACE_BYTES = 16384 * 8192 * 2
 
 # JAX reports a failed group or a trap as an error of its own. Any other is not ours to hide.
 _FAULT_IN_JAX = re.compile("jax_overlap: the peer|CUDA_ERROR_LAUNCH_FAILED|launch failure")
@@ -42,7 +40,7 @@ def initialize(
     axis_name: str | tuple[str, ...],
     *,
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
-    timeout_s: float = 600.0,
+    timeout_s: float = DEFAULT_TIMEOUT_S,
     rewrite: bool = False,
     transport: str = "auto",
     reserved_sms: int = 0,
@@ -58,7 +56,7 @@ def initialize(
         mesh: The mesh that `collective_matmul` will run on.
         axis_name: The axis, or tuple of axes, that it will be given.
         workspace_bytes: Memory per device, outside XLA's pool, that all calls share. The
-            default fits 16,384 tokens of 8,192 features in bfloat16.
+            default fits 16,384 tokens of 8,192 features in bfloat16. A larger call runs in pieces.
         timeout_s: How long a rank waits for another, here and in each call.
         rewrite: While the group is open, programs that are compiled for this mesh get our calls
             in place of XLA's collectives over `axis_name` and their matmuls.
@@ -76,29 +74,53 @@ def initialize(
     options = Options.checked(
         workspace_bytes, timeout_s, reserved_sms, rewrite, transport, on_fault
     )
-    device = mesh.devices.flat[0]
-    previewed = preview.facts_of(device)
-    layout = Layout.of(mesh, axis_name, preview.PLATFORM if previewed else machine.platform(device))
+    layout = layout_of(mesh, axis_name)
     with _lock:
-        for other in _open.values():
-            _check_beside(other, layout, options)
-        if layout not in _open:
-            if layout.platform in ("cuda", preview.PLATFORM):
-                jax_lowering.prove_lowering_is_wrapped()
-                passes.register()
-            links: Links | Mirror | None
-            if previewed:
-                info, links = preview.group_info(layout, previewed, options), None
-            elif mock.link_gb_s() and layout.platform == "cuda":
-                info, links = rehearsal.open_group(layout, options)
-            else:
-                info, links = Setup(mesh, layout, options).run()
-            _open[layout] = PeerGroup(layout, info, links, options)
-            _republish(layout)
-            _open[layout]._watch()
-            if rewrite and (why := _why_nothing_is_rewritten(layout, info)):
-                warnings.warn(f"rewrite=True does nothing {why}", FallbackWarning, stacklevel=2)
-        return _open[layout]
+        # A program's own options win over those of `enable`.
+        if (found := _open.get(layout)) and found._options.enabled and found._options != options:
+            found.close()
+        if layout.platform in ("cuda", preview.PLATFORM):
+            jax_lowering.prove_lowering_is_wrapped()
+        check_beside_open(layout, options)
+        return open_group(mesh, layout, options)
+
+
+def layout_of(mesh: Mesh, axis_name: str | tuple[str, ...]) -> Layout:
+    device = mesh.devices.flat[0]
+    if card := preview.facts_of(device):
+        return dataclasses.replace(Layout.of(mesh, axis_name, preview.PLATFORM), card=card.name)
+    return Layout.of(mesh, axis_name, machine.platform(device))
+
+
+def is_open(layout: Layout) -> bool:
+    return layout in _open
+
+
+def check_beside_open(layout: Layout, options: Options) -> None:
+    for other in list(_open.values()):
+        _check_beside(other, layout, options)
+
+
+def open_group(mesh: Mesh, layout: Layout, options: Options) -> PeerGroup:
+    """Or returns the one that is open."""
+    with _lock:
+        if layout in _open:
+            return _open[layout]
+        if layout.platform in ("cuda", preview.PLATFORM):
+            passes.register()
+        links: Links | Mirror | None
+        if previewed := preview.facts_of(mesh.devices.flat[0]):
+            info, links = preview.group_info(layout, previewed, options), None
+        elif mock.link_gb_s() and layout.platform == "cuda":
+            info, links = rehearsal.open_group(layout, options)
+        else:
+            info, links = Setup(mesh, layout, options).run()
+        group = _open[layout] = PeerGroup(layout, info, links, options)
+        _republish(layout)
+        group._watch()
+        if options.rewrite and (why := _why_nothing_is_rewritten(layout, info)):
+            warnings.warn(f"rewrite=True does nothing {why}", FallbackWarning, stacklevel=3)
+        return group
 
 
 class PeerGroup:
@@ -178,6 +200,7 @@ class PeerGroup:
             return f"{head}: closed"
         groups = len(self._layout.groups)
         lines = [f"{head}: {groups} group{'s' * (groups > 1)} of {info.ranks}"]
+        lines[0] += f" on {info.hosts} hosts" * (info.hosts > 1)
         if info.rehearses:
             lines[0] += (
                 f", as a rehearsal: rank 0 runs alone behind a simulated link of "
@@ -256,6 +279,13 @@ def _check_mesh(mesh: object) -> None:
 def _check_beside(other: PeerGroup, layout: Layout, options: Options) -> None:
     """A compiled program knows only a mesh's shape, so it must suit every open mesh of that one."""
     theirs = other._layout
+    hosts = dict(zip(theirs.devices, theirs.processes, strict=True))
+    moved = any(hosts.get(d, p) != p for d, p in zip(layout.devices, layout.processes, strict=True))
+    if theirs.card and layout.card and (theirs.card != layout.card or moved):
+        raise ValueError(
+            f"the peer group {theirs.name} is open on a preview of other cards or hosts, and a "
+            "program cannot tell their devices apart; close it first"
+        )
     if (theirs.mesh_shape, theirs.platform) != (layout.mesh_shape, layout.platform):
         return
     same_axes = theirs.axes == layout.axes
@@ -290,15 +320,17 @@ def _republish(layout: Layout) -> None:
     if stale := state.find(layout.mesh_shape, layout.axes):
         state.withdraw(stale)
     if infos:
-        state.publish(_common(infos))
+        state.publish(_common(infos), retraces=not all(g._options.enabled for g in alike))
 
 
 def _common(infos: list[GroupInfo]) -> GroupInfo:
     if refused := [info for info in infos if all(map(info.refusal, registry.ON_PEERS))]:
         return refused[0]
-    if len({info.key for info in infos}) > 1:
+    if len({(info.key, info.hosts) for info in infos}) > 1:
         refusal = Refusal(
-            "two open meshes of this shape have different GPUs; give their axes other names", True
+            "two open meshes of this shape have different GPUs or hosts; give their axes other "
+            "names",
+            mendable=True,
         )
         return dataclasses.replace(
             infos[0], refusals=tuple((e, refusal) for e in registry.ON_PEERS)

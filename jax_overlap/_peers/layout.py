@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 
+import numpy as np
 from jax.sharding import Mesh
 
 from jax_overlap._base.axes import describe_axes, groups_along
@@ -39,6 +40,10 @@ class Layout:
     devices: tuple[int, ...]
     """By position, as `processes` is."""
     processes: tuple[int, ...]
+    card: str = ""
+    """In a preview."""
+    hosts: int = 1
+    """Into how many groups each one along `axes` is cut. `ranks` counts those of one part."""
 
     @classmethod
     def of(cls, mesh: Mesh, axis_name: str | tuple[str, ...], platform: str) -> Layout:
@@ -57,7 +62,10 @@ class Layout:
 
     @property
     def ranks(self) -> int:
-        return math.prod(size for name, size in self.mesh_shape if name in self.axes)
+        return math.prod(size for name, size in self.mesh_shape if name in self.axes) // self.hosts
+
+    def on_hosts(self, hosts: int) -> Layout:
+        return dataclasses.replace(self, hosts=hosts)
 
     @property
     def name(self) -> str:
@@ -66,9 +74,10 @@ class Layout:
     @functools.cached_property
     def groups(self) -> tuple[tuple[Seat, ...], ...]:
         """Each in rank order, which is that of `lax.axis_index(axes)`."""
+        rows = np.reshape(groups_along(self.mesh_shape, self.axes), (-1, self.ranks)).tolist()
         return tuple(
             tuple(Seat(p, rank, self.devices[p], self.processes[p]) for rank, p in enumerate(row))
-            for row in groups_along(self.mesh_shape, self.axes)
+            for row in rows
         )
 
     @functools.cached_property

@@ -60,7 +60,7 @@ class Links:
                     key=info.key,
                     position=seat.position,
                     rank=seat.rank,
-                    ranks=info.ranks,
+                    ranks=info.host_ranks,
                     workspace_bytes=info.workspace_bytes,
                     timeout_s=self._timeout_s,
                     clusters=info.clusters,

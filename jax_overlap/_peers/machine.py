@@ -39,6 +39,8 @@ def version() -> str:
 
 def boot_id() -> str:
     """Differs between hosts that share a name, and is the same in most containers of one."""
+    if named := os.environ.get("JAX_OVERLAP_HOST"):
+        return named
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:

@@ -48,7 +48,7 @@ class Mirror:
 
     def serve(self, group: GroupInfo) -> None:
         """Starts a fresh group, which also clears a fault."""
-        self._native.open(group.key, group.ranks, group.clusters, group.rehearses)
+        self._native.open(group.key, group.host_ranks, group.clusters, group.rehearses)
         self._serves = True
 
     def connect(self, link: Link) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 
 from jax_overlap._base.limits import LARGEST_WORKSPACE_BYTES
 
+DEFAULT_WORKSPACE_BYTES = 16384 * 8192 * 2
+DEFAULT_TIMEOUT_S = 600.0
 TRANSPORTS = {"auto": ("peer", "host"), "peer": ("peer",), "host": ("host",)}
 """What set-up tries, in order."""
 ON_FAULT = ("raise", "nan")
@@ -22,16 +24,18 @@ class Options:
     rewrite: bool = False
     transport: str = "auto"
     on_fault: str = "raise"
+    enabled: bool = dataclasses.field(default=False, compare=False)
+    """They came from `enable`, so the group opens in the middle of a call of JAX's."""
 
     @classmethod
     def checked(
         cls,
-        workspace_bytes: Any,
-        timeout_s: Any,
-        reserved_sms: Any,
-        rewrite: Any,
-        transport: Any,
-        on_fault: Any,
+        workspace_bytes: Any = DEFAULT_WORKSPACE_BYTES,
+        timeout_s: Any = DEFAULT_TIMEOUT_S,
+        reserved_sms: Any = 0,
+        rewrite: Any = False,
+        transport: Any = "auto",
+        on_fault: Any = "raise",
     ) -> Options:
         if not is_count(workspace_bytes) or workspace_bytes > LARGEST_WORKSPACE_BYTES:
             raise ValueError(

@@ -11,7 +11,7 @@ import jax
 from jax_overlap._base import extension
 from jax_overlap._base.compat import jax_backends, jax_version
 from jax_overlap._base.limits import SMS_PER_CLUSTER
-from jax_overlap._base.state import CallShape, GroupInfo, Link, Refusal, Winner
+from jax_overlap._base.state import CallShape, GroupInfo, Link, Winner
 from jax_overlap._engines import cache
 from jax_overlap._peers import topology
 from jax_overlap._peers.layout import Layout
@@ -34,6 +34,7 @@ class CardFacts:
 
     def target_config(self) -> str:
         major, minor = self.capability
+        features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
         return f"""
             platform_name: "CUDA"
             device_description_str: "{self.name}"
@@ -42,16 +43,35 @@ class CardFacts:
               name: "{self.name}"
               core_count: {self.sms}
               cuda_compute_capability {{
-                major: {major} minor: {minor} feature_extension: ACCELERATED_FEATURES
+                major: {major} minor: {minor} feature_extension: {features}
               }}
               driver_version: "13.0.0" runtime_version: "13.0.0" dnn_version: "9.12.0"
               compile_time_toolkit_version: "13.0.0"
               {self.hardware}
+              {_COMMON_HARDWARE}
             }}
         """
 
 
+_COMMON_HARDWARE = """
+    shared_memory_per_block: 49152 registers_per_core_limit: 65536 registers_per_block_limit: 65536
+    threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+    thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
+    block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+"""
 CARDS = {
+    "A100": CardFacts(
+        "NVIDIA A100-SXM4-80GB",
+        capability=(8, 0),
+        sms=108,
+        link="nvlink",
+        hardware="""
+            clock_rate_ghz: 1.41 fpus_per_core: 64
+            device_memory_size: 85100068864 memory_bandwidth: 2039040000000 l2_cache_size: 41943040
+            device_interconnect_info { active_links: 12 }
+            shared_memory_per_core: 167936 shared_memory_per_block_optin: 166912
+        """,
+    ),
     "H100": CardFacts(
         "NVIDIA H100 80GB HBM3",
         capability=(9, 0),
@@ -61,44 +81,56 @@ CARDS = {
             clock_rate_ghz: 1.98 fpus_per_core: 128
             device_memory_size: 84942979072 memory_bandwidth: 3352320000000 l2_cache_size: 52428800
             device_interconnect_info { active_links: 18 }
-            shared_memory_per_core: 233472
-            shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
-            registers_per_core_limit: 65536 registers_per_block_limit: 65536
-            threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
-            thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
-            block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+            shared_memory_per_core: 233472 shared_memory_per_block_optin: 232448
+        """,
+    ),
+    "B200": CardFacts(
+        "NVIDIA B200",
+        capability=(10, 0),
+        sms=148,
+        link="nvlink",
+        hardware="""
+            clock_rate_ghz: 1.965 fpus_per_core: 128 l2_cache_size: 132644864
+            device_memory_size: 191502876672 memory_bandwidth: 7672320000000
+            device_interconnect_info { active_links: 18 }
+            shared_memory_per_core: 233472 shared_memory_per_block_optin: 232448
         """,
     ),
 }
 
 
-def preview_devices(count: int, card: str = "H100") -> list[jax.Device]:
+def preview_devices(count: int, card: str = "H100", per_host: int = PER_HOST) -> list[jax.Device]:
     """Devices that XLA's GPU compiler compiles for, on a machine that need not have a GPU.
 
     `initialize` accepts a mesh of them. Nothing can be placed or run on them: lower functions
     with `jax.ShapeDtypeStruct`s that have shardings.
 
     Args:
-        count: Up to 8 for one process on one host, or a multiple of 8 for one process a host.
-        card: The kind of GPU.
+        count: Up to `per_host` for one process on one host, or a multiple of it for one process a
+            host.
+        card: `"A100"`, `"H100"` or `"B200"`.
+        per_host: The GPUs of a host.
 
     Raises:
         ImportError: The `preview` extra is not installed.
     """
-    if not is_count(count) or count < 1 or (count > PER_HOST and count % PER_HOST):
+    if not is_count(per_host) or not 1 <= per_host <= PER_HOST:
         raise ValueError(
-            f"count={count!r} must be an integer from 1 to {PER_HOST}, or a multiple of "
-            f"{PER_HOST} for several hosts"
+            f"per_host={per_host!r} must be an integer from 1 to {PER_HOST}, such as 4"
+        )
+    if not is_count(count) or count < 1 or (count > per_host and count % per_host):
+        raise ValueError(
+            f"count={count!r} must be an integer from 1 to {per_host}, or a multiple of "
+            f"{per_host} for several hosts"
         )
     if not isinstance(card, str) or card not in CARDS:
         raise ValueError(f"card={card!r} is unknown; pass one of {tuple(CARDS)}")
-    return list(_devices(int(count), card))
+    return list(_devices(int(count), card, int(min(count, per_host))))
 
 
 @functools.cache
-def _devices(count: int, card: str) -> tuple[jax.Device, ...]:
+def _devices(count: int, card: str, per_host: int) -> tuple[jax.Device, ...]:
     """The same objects every time, so that equal meshes share JAX's caches."""
-    per_host = min(count, PER_HOST)
     config = CARDS[card].target_config()
     return tuple(jax_backends.compile_only_gpus(config, count // per_host, per_host))
 
@@ -130,12 +162,10 @@ def tuned(card: str, verdict: topology.Verdict, layout: Layout) -> dict[CallShap
 def within_hosts(
     verdict: topology.Verdict, layout: Layout, facts: Sequence[topology.Facts]
 ) -> topology.Verdict:
-    """Refuses groups that span hosts. Real set-up learns of that only when mapping fails."""
-    hosts = max(len({facts[seat.process].boot_id for seat in group}) for group in layout.groups)
-    if verdict.refusal or hosts == 1:
-        return verdict
-    reason = "the axis spans hosts; order the mesh so that each group lies on one host"
-    return topology.Verdict(Refusal(reason, mendable=True))
+    """Refuses uneven hosts. Real set-up may learn of them only when mapping fails."""
+    hosts = topology.hosts_of(layout.on_hosts(verdict.hosts), facts)
+    uneven = not verdict.refusal and any(len(set(each)) > 1 for each in hosts)
+    return topology.Verdict(topology.UNEVEN_HOSTS) if uneven else verdict
 
 
 def _verdict(layout: Layout, card: CardFacts) -> topology.Verdict:

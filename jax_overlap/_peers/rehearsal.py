@@ -74,7 +74,7 @@ def open_group(layout: Layout, options: Options) -> tuple[GroupInfo, Mirror | No
     info = dataclasses.replace(info, simulated_gb_s=mock.link_gb_s())
     if verdict.refusal:
         return info, None
-    mirror = Mirror(layout.ranks, options.workspace_bytes, options.timeout_s)
+    mirror = Mirror(info.host_ranks, options.workspace_bytes, options.timeout_s)
     mirror.serve(info)
     mirror.connect(Link.paced(info.simulated_gb_s))
     mirror.fill_with_noise()

@@ -1,4 +1,4 @@
-"""Agreement among all processes, over the key-value store of `jax.distributed`.
+"""Agreement among processes, over the key-value store of `jax.distributed`.
 
 In a vote each process stores a ballot. The last to arrive reads them all, decides, and stores the
 verdict; whoever passes its deadline first stores who was absent instead. The store refuses a key
@@ -11,7 +11,7 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -31,9 +31,11 @@ class Absent(Exception):
 
 
 class Rendezvous:
-    """One call of `initialize` as all processes see it. Values are JSON, and never None."""
+    """One set-up as its `processes` see it. Values are JSON, and never None."""
 
-    def __init__(self, attempt: int, process: int, processes: int, part: str = "") -> None:
+    def __init__(
+        self, attempt: int, process: int, processes: Sequence[int], part: str = ""
+    ) -> None:
         self.attempt, self.process, self.processes, self._part = attempt, process, processes, part
 
     def apart(self, name: str) -> Rendezvous:
@@ -51,7 +53,7 @@ class Rendezvous:
         return f"jax_overlap/{self.attempt}/{self._part}{name}"
 
     def post(self, topic: str, value: Any) -> None:
-        if self.processes > 1:
+        if len(self.processes) > 1:
             self._store.key_value_set(self._key(f"{topic}/{self.process}"), json.dumps(value))
 
     def read(self, topic: str, process: int, seconds: float) -> Any:
@@ -62,10 +64,10 @@ class Rendezvous:
         self, step: str, ballot: Any, decide: Callable[[list[Any]], Any], seconds: float
     ) -> Any:
         """What `decide` makes of all ballots, in process order. It runs on one process."""
-        if self.processes == 1:
+        if len(self.processes) == 1:
             return decide([ballot])
         self.post(f"{step}/ballots", ballot)
-        last = self._store.key_value_increment(self._key(f"{step}/count"), 1) == self.processes
+        last = self._store.key_value_increment(self._key(f"{step}/count"), 1) == len(self.processes)
         outcome = None if last else self._wait_for(self._key(f"{step}/outcome"), seconds)
         outcome = outcome or self._conclude(step, decide)
         if "absent" in outcome:
@@ -78,10 +80,10 @@ class Rendezvous:
             int(name.rpartition("/")[2]): json.loads(text)
             for name, text in self._store.key_value_dir_get(folder)
         }
-        if absent := [process for process in range(self.processes) if process not in ballots]:
+        if absent := [process for process in self.processes if process not in ballots]:
             outcome = json.dumps({"absent": absent})
         else:
-            outcome = json.dumps({"verdict": decide([ballots[p] for p in range(self.processes)])})
+            outcome = json.dumps({"verdict": decide([ballots[p] for p in self.processes])})
         try:
             self._store.key_value_set(key, outcome)
         except jax.errors.JaxRuntimeError as error:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jax.sharding import Mesh
 from jax_overlap._base import extension
 from jax_overlap._base.compat import jax_backends
 from jax_overlap._base.state import GroupInfo, Refusal
-from jax_overlap._engines import cache, registry
+from jax_overlap._engines import cache, identity, registry
 from jax_overlap._peers import links, machine, topology
 from jax_overlap._peers.errors import PeerError
 from jax_overlap._peers.layout import Layout
@@ -24,23 +25,43 @@ from jax_overlap._peers.rendezvous import Absent, Rendezvous
 # Once all have come, a short timeout_s must still leave time to allocate and map.
 _LEAST_STEP_S = 5.0
 
-# Like any collective, the nth set-up of one process meets the nth of the others.
-_attempts = itertools.count()
+# Like any collective, the nth set-up of one process meets the nth of the others. One that `enable`
+# starts has only its mesh's processes, and so counts only among those of that mesh.
+_attempts: dict[Layout | None, Iterator[int]] = collections.defaultdict(itertools.count)
+_FIRST_ENABLED = 1 << 30
+_MISSED = {
+    False: ("call initialize", "Call it on every process, also one with no device in the mesh"),
+    True: (
+        "compile a program for this mesh",
+        "Enable the same axes on every process, and have all of a mesh's processes compile its "
+        "first program",
+    ),
+}
+"""What an absent process did not do, and the remedy, by whether `enable` started the set-up."""
+
+
+def _room_for(layout: Layout, enabled: bool) -> Rendezvous:
+    # TPU hosts find each other without jax.distributed, and have nothing to exchange.
+    if jax_backends.key_value_client() is None:
+        return Rendezvous(next(_attempts[None]), 0, [0])
+    if not enabled:
+        return Rendezvous(next(_attempts[None]), jax.process_index(), range(jax.process_count()))
+    attempt = _FIRST_ENABLED + identity.digest(layout, next(_attempts[layout])) % _FIRST_ENABLED
+    return Rendezvous(attempt, jax.process_index(), sorted(set(layout.processes)))
 
 
 class Setup:
     def __init__(self, mesh: Mesh, layout: Layout, options: Options) -> None:
         self._layout, self._options, self._timeout_s = layout, options, options.timeout_s
-        # TPU hosts find each other without jax.distributed, and have nothing to exchange.
-        joined = jax_backends.key_value_client() is not None
-        place = (jax.process_index(), jax.process_count()) if joined else (0, 1)
-        self._room = Rendezvous(next(_attempts), *place)
+        self._room = _room_for(layout, options.enabled)
         seats = layout.seats_of(self._room.process) if layout.platform == "cuda" else []
         self._ordinals = {s: machine.ordinal(mesh.devices.flat[s.position]) for s in seats}
 
     def run(self) -> tuple[GroupInfo, links.Links | None]:
         """What the groups can serve, and this process's part of them if they use peer memory."""
         found, entries = self._agree_on_verdict()
+        self._layout = self._layout.on_hosts(found.hosts)
+        self._ordinals = {self._layout.seats[s.position]: n for s, n in self._ordinals.items()}
         links.free_leftovers()
         why = found.refusal
         for transport in () if why else TRANSPORTS[self._options.transport]:
@@ -115,9 +136,15 @@ class Setup:
 
     def _agree_on_verdict(self) -> tuple[topology.Verdict, list[cache.Entry]]:
         def decide(ballots: list[Any]) -> Any:
-            if odd := topology.disagreement([ballot["request"] for ballot in ballots]):
+            cast = dict(zip(self._room.processes, ballots, strict=True))
+            if odd := topology.disagreement({p: ballot["request"] for p, ballot in cast.items()}):
                 return {"odd": odd}
-            facts = [topology.Facts.from_json(ballot["facts"]) for ballot in ballots]
+            facts = [
+                topology.Facts.from_json(cast[process]["facts"])
+                if process in cast
+                else topology.Facts()
+                for process in range(max(cast) + 1)
+            ]
             verdict = topology.decide(self._layout, facts)
             cards = {card.name for found in facts for card in found.cards}
             offered = (entry for ballot in ballots for entry in ballot["tuned"])
@@ -133,12 +160,12 @@ class Setup:
         try:
             answer = self._room.vote("entering", ballot, decide, self._timeout_s)
         except Absent as absent:
+            missed, remedy = _MISSED[self._options.enabled]
             raise self._error(
                 absent.processes[0],
-                f"{topology.name_processes(absent.processes)} did not call initialize within "
-                f"timeout_s={self._timeout_s:g}. Call it on every process, also one with no "
-                "device in the mesh, in the same order; if a process is only slow, raise "
-                "timeout_s.",
+                f"{topology.name_processes(absent.processes)} did not {missed} within "
+                f"timeout_s={self._timeout_s:g}. {remedy}, in the same order; if a process is only "
+                "slow, raise timeout_s.",
             ) from None
         if "odd" in answer:
             raise self._error(*answer["odd"])

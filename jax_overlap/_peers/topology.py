@@ -1,7 +1,7 @@
 """Decides whether groups may use peer memory, and says why not. Pure functions of gathered facts.
 
-Cards are known by UUID. Whether two ranks share a host is settled by mapping each other's memory;
-the boot id only chooses the words for a failure.
+Cards are known by UUID, and hosts by their boot ids. A group that these cut into equal runs is
+served host by host. For any other, mapping each other's memory settles whether it has one host.
 """
 
 from __future__ import annotations
@@ -37,6 +37,11 @@ SILENT_REMEDY = (
     "turn off PCIe ACS or put the IOMMU in pass-through mode, and until then set "
     "NCCL_P2P_DISABLE=1, or XLA's own collectives may hang"
 )
+_EVEN_REMEDY = (
+    "order the mesh so that the axis lies on one host, or takes the same number of ranks, two or "
+    "more, from each host in turn"
+)
+UNEVEN_HOSTS = Refusal(f"the axis spans hosts unevenly; {_EVEN_REMEDY}", mendable=True)
 _MIB = 1 << 20
 # In bytes per second. PCIe 5 carries at most 64e9 one way, and an H800's NVLink 200e9.
 _SLOWEST_NVLINK = 100e9
@@ -104,6 +109,8 @@ class Verdict:
     congested: bool = False
     packets: bool = True
     blas_version: int = BLAS_WITH_FINE_SCALES
+    hosts: int = 1
+    """Of each group."""
 
     def through_host(self, why: Refusal | None) -> Verdict:
         """`why` peer memory does not serve, if it was tried."""
@@ -128,7 +135,7 @@ class Verdict:
         return GroupInfo(
             layout.mesh_shape,
             layout.axes,
-            layout.ranks,
+            layout.ranks * layout.hosts,
             options.workspace_bytes,
             tuple(refusals.items()),
             self.link,
@@ -143,6 +150,7 @@ class Verdict:
             self.congested,
             self.packets,
             self.blas_version,
+            hosts=self.hosts,
         )
 
     @classmethod
@@ -170,17 +178,17 @@ class Failure:
         return hidden or self.kind in ("store", "load")
 
 
-def disagreement(requests: Sequence[Mapping[str, str]]) -> tuple[int, str] | None:
+def disagreement(requests: Mapping[int, Mapping[str, str]]) -> tuple[int, str] | None:
     """The first process whose request differs from most, and how. `requests` is by process."""
-    for field in requests[0]:
-        values = [request.get(field) for request in requests]
-        ((usual, _),) = collections.Counter(values).most_common(1)
-        if odd := [process for process, value in enumerate(values) if value != usual]:
+    for field in requests[min(requests)]:
+        values = {process: request.get(field) for process, request in requests.items()}
+        ((usual, _),) = collections.Counter(values.values()).most_common(1)
+        if odd := [process for process, value in values.items() if value != usual]:
             others = f" Also different: {name_processes(odd[1:])}." if odd[1:] else ""
             return odd[0], (
                 f"the processes disagree on {field}: process {odd[0]} has {values[odd[0]]} and "
-                f"process {values.index(usual)} has {usual}.{others} Run the same program, with "
-                "the same versions, on every process."
+                f"process {min(values.keys() - odd)} has {usual}.{others} Run the same program, "
+                "with the same versions, on every process."
             )
     return None
 
@@ -193,6 +201,7 @@ def name_processes(processes: Sequence[int]) -> str:
 
 def decide(layout: Layout, facts: Sequence[Facts]) -> Verdict:
     """One verdict for all groups of the mesh, before the link is timed. `facts` is by process."""
+    layout = layout.on_hosts(_equal_hosts(layout, facts))
     if refusal := _refuse_mesh(layout, facts):
         return Verdict(refusal)
     remaining = [iter(process.cards) for process in facts]
@@ -223,7 +232,26 @@ def decide(layout: Layout, facts: Sequence[Facts]) -> Verdict:
         min(card.sms for card in cards.values()),
         no_access,
         blas_version=min(found.blas_version for found in facts if found.cards),
+        hosts=layout.hosts,
     )
+
+
+def _equal_hosts(layout: Layout, facts: Sequence[Facts]) -> int:
+    """Among how many hosts every group's ranks lie in equal runs of two or more, or else 1."""
+    in_order = [name for name, _ in layout.mesh_shape if name in layout.axes]
+    runs = {
+        tuple(len(list(run)) for _, run in itertools.groupby(hosts))
+        for hosts in hosts_of(layout, facts)
+    }
+    (first, *_), lengths = sorted(runs), {length for each in runs for length in each}
+    apart = all(len(set(hosts)) == len(first) for hosts in hosts_of(layout, facts))
+    fits = len(lengths) == 1 and first[0] > 1 and apart and list(layout.axes) == in_order
+    return len(first) if fits else 1
+
+
+def hosts_of(layout: Layout, facts: Sequence[Facts]) -> list[list[str]]:
+    """For each group, each rank's."""
+    return [[facts[seat.process].boot_id for seat in group] for group in layout.groups]
 
 
 def _blame_card(reason: str, seat: Seat, card: Card) -> Refusal:
@@ -249,10 +277,11 @@ def _refuse_mesh(layout: Layout, facts: Sequence[Facts]) -> Refusal | None:
     if layout.platform != "cuda":
         return Refusal(f"our kernels need NVIDIA GPUs, and the mesh has {layout.platform} devices")
     if layout.ranks > MOST_RANKS:
-        hosts = max(len({facts[seat.process].boot_id for seat in g}) for g in layout.groups)
+        if any(len(set(hosts)) > 1 for hosts in hosts_of(layout, facts)):
+            return UNEVEN_HOSTS
         return Refusal(
             f"our kernels take at most {MOST_RANKS} ranks on one host, and the axis has "
-            f"{layout.ranks}{f' on {hosts} hosts' * (hosts > 1)}; use a smaller axis",
+            f"{layout.ranks} there; use a smaller axis",
             mendable=True,
         )
     for process, found in enumerate(facts):
@@ -299,8 +328,7 @@ def _describe(failure: Failure, seat: Seat, peer: Seat, workspace_bytes: int) ->
         return f"{SILENT_LINK}: {lost} {peer} did not reach {seat}; {SILENT_REMEDY}"
     if not failure.peer_visible and not failure.same_boot:
         return (
-            f"the axis spans hosts: {seat} cannot map the memory of {peer}; order the mesh so "
-            "that each group lies on one host"
+            f"the axis spans hosts unevenly: {seat} cannot map the memory of {peer}; {_EVEN_REMEDY}"
         )
     if not failure.peer_visible:
         return (

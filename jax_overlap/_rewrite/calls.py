@@ -11,6 +11,7 @@ import jax
 
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import choice, cost, registry
+from jax_overlap._engines.arrays import Operands
 from jax_overlap._engines.epilogue import Derivative
 from jax_overlap._engines.kinds import COLLECTIVES
 from jax_overlap._engines.problem import Problem
@@ -19,6 +20,7 @@ from jax_overlap._hlo.instruction import Shape
 from jax_overlap._hlo.views import View
 from jax_overlap._rewrite import fusions, placed, report
 from jax_overlap._rewrite.activations import Fusion
+from jax_overlap._rewrite.arrays import Nodes
 from jax_overlap._rewrite.footprint import Footprint
 from jax_overlap._rewrite.products import Matrix, Product, Unfit
 
@@ -126,27 +128,35 @@ class Call:
     def emit(self, graph: Graph, collective: Node) -> list[Node]:
         """Returns the problem's results. Profiles show the call under its first matmul's name."""
         problem = self.problem
-        operands = [graph.cast(graph.add("partition-id", Shape("uint32", ())), "int32")]
         dtypes = [problem.x.dtype] * len(problem.k) + [problem.w.dtype] * problem.parts
-        for matrix, dtype in zip(self.operands, dtypes, strict=True):
-            operands.append(graph.cast(graph.view(matrix.node, matrix.view), dtype))
+        pairs = zip(self.operands, dtypes, strict=True)
+        flat = [graph.cast(graph.view(matrix.node, matrix.view), dtype) for matrix, dtype in pairs]
         for step in problem.epilogue:
             for node in self.fusion.arrays.get(step.operand, ()) if self.fusion else ():
                 size = math.prod(node.dims)
                 shape = (problem.m, size // problem.m) if isinstance(step, Derivative) else (size,)
-                operands.append(graph.view(node, View.of(shape)))
-        # Matrices, like the results of XLA's matmuls, so that a reader may overwrite a lone one.
-        shapes = [
-            Shape(r.dtype.name, (r.size // r.shape[-1], r.shape[-1])) for r in problem.results()
-        ]
-        engine = registry.ON_PEERS[self.chosen.engine]
-        custom = engine.describe(self.group, problem, dict(self.chosen.knobs))
+                flat.append(graph.view(node, View.of(shape)))
+        engine, known = registry.ON_PEERS[self.chosen.engine], graph.last_id
         notes = {k: v for node in (collective, *self.dots) for k, v in node.attributes.items()}
         notes = {name: notes[name] for name in sorted(notes.keys() - _XLAS_OWN)}
         named = next((dot for dot in self.dots if report.source_of(dot)), collective)
-        call, results = placed.add(graph, custom, operands, shapes, notes, self.gain_ns, named)
-        report.note_reason(call, self.chosen.reason)
-        return [placed.shielded(graph, result) for result in results]
+
+        def add(own: Problem, operands: Operands[Node]) -> list[Node]:
+            position = graph.cast(graph.add("partition-id", Shape("uint32", ())), "int32")
+            # Matrices, as XLA's matmuls return, so that a reader may overwrite a lone one.
+            shapes = [
+                Shape(r.dtype.name, (r.size // r.shape[-1], r.shape[-1])) for r in own.results()
+            ]
+            custom = engine.describe(self.group, own, dict(self.chosen.knobs))
+            arrays = [position, *own.flat(operands)]
+            call, results = placed.add(graph, custom, arrays, shapes, notes, 0, named)
+            report.note_reason(call, self.chosen.reason)
+            return [placed.shielded(graph, result) for result in results]
+
+        nodes = Nodes(graph, self.group, collective)
+        results = engine.divide(problem, self.group).run(nodes, problem.named(flat), add)
+        placed.credit(graph.added_since(known), self.gain_ns)
+        return results
 
 
 def _with_epilogue(
@@ -157,9 +167,9 @@ def _with_epilogue(
         registry.ON_PEERS[chosen.engine],
         dataclasses.replace(problem, epilogue=fusion.steps),
     )
-    if engine.share_of(fused) != fused:
+    if engine.divide(fused, group).whole != fused:
         return None
-    longer = engine.nanoseconds(fused, group) - engine.nanoseconds(problem, group)
+    longer = engine.total_ns(fused, group) - engine.total_ns(problem, group)
     gains = longer <= _spared_ns(fusion, cost.rates_of(group))
     return fused if gains or not must_gain(group) else None
 
@@ -185,14 +195,14 @@ def _gain_ns(
 
     Later gains count in the decision and not in the result, since their rules add them.
     """
-    rates = cost.rates_of(group)
-    ours = registry.ON_PEERS[chosen.engine].nanoseconds(problem, group)
+    rates, engine = cost.rates_of(group), registry.ON_PEERS[chosen.engine]
+    ours = engine.total_ns(problem, group)
     longer = ours - cost.matmul_ns(problem, group)
     exchange = cost.exchange_ns(problem, group)
     if chosen.measured:
         longer = min(longer, exchange - 1)
-    copying = cost.kernel_ns(0, 2 * copied_bytes, rates) if copied_bytes else 0
-    fused = chosen.engine == registry.FUSED.name
+    copying = cost.copy_ns(copied_bytes, rates)
+    fused = engine is registry.FUSED and engine.divide(problem, group).is_one_call
     later = max(gain_ns(problem, level) for gain_ns in stakes.later_gains) if fused else 0
     gain, hidden = stakes.exposed_ns + later, "XLA can hide it behind other matmuls"
     allowed = -DOUBT * ours * stakes.completes

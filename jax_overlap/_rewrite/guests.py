@@ -104,7 +104,7 @@ def _gain_ns(host: Problem, group: GroupInfo, dot: Node) -> float:
     problem = _hosting(host, dot)
     if host.guest or dot.dtype != problem.x.dtype or FUSED.refusal(problem, group):
         return 0.0
-    if FUSED.share_of(problem) != problem or FUSED.needs(host, {"lines": -1}).pushes:
+    if FUSED.divide(problem, group).piece != problem or FUSED.needs(host, {"lines": -1}).pushes:
         return 0.0
     if not calls.must_gain(group):
         return durations.of_dot(dot, cost.rates_of(group))

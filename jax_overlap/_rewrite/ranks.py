@@ -14,7 +14,9 @@ import numpy as np
 
 from jax_overlap._base.axes import Groups, groups_along, rows_along
 from jax_overlap._base.state import GroupInfo
-from jax_overlap._hlo.graph import COMPARISONS, Node
+from jax_overlap._hlo.graph import COMPARISONS, Graph, Node
+from jax_overlap._hlo.instruction import Shape
+from jax_overlap._hlo.views import View
 
 OPCODES = (
     *("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "ragged-all-to-all"),
@@ -26,6 +28,14 @@ GROUP_FIELDS += ["iota_collective_device_list", "mesh_axes_replica_group_list"]
 
 def groups_of(group: GroupInfo) -> Groups:
     return groups_along(group.mesh_shape, group.axes)
+
+
+def own_entry(graph: Graph, group: GroupInfo, by_rank: np.ndarray) -> Node:
+    """An int32 scalar."""
+    table = graph.integers(by_rank[np.argsort(np.ravel(groups_of(group))) % group.ranks])
+    operands = [table, graph.add("partition-id", Shape("uint32", ()))]
+    own = graph.add("dynamic-slice", Shape("int32", (1,)), operands, dynamic_slice_sizes=[1])
+    return graph.view(own, View.of(()))
 
 
 def joined_by(collective: Node) -> Groups:

@@ -76,7 +76,7 @@ def left_over(module: Module, nodes: list[tuple[Node, int]], group: GroupInfo) -
     for node, repeats in nodes:
         transfer = Transfer.begun_by(node, module)
         if transfer and ranks.crosses(transfer.groups, groups):
-            size = transfer.link_bytes(group.ranks)
+            size = transfer.link_bytes(min(transfer.ranks, group.ranks))
             reason = reason_in(node) or "XLA made it out of others, after the pass"
             yield Left(transfer.name, group.axes, size, repeats, source_of(node), reason)
 

@@ -165,14 +165,9 @@ class _Shares:
     def _start(self, tokens: int) -> tuple[Node, Node]:
         """The index of this rank's first token, and a zero."""
         if tokens not in self._starts:
-            graph, count = self._graph, self._group.ranks
-            positions = np.argsort(np.ravel(ranks.groups_of(self._group))) % count
-            table = graph.integers(positions * (tokens // count))
-            operands = [table, graph.add("partition-id", Shape("uint32", ()))]
-            own = graph.add(
-                "dynamic-slice", Shape("int32", (1,)), operands, dynamic_slice_sizes=[1]
-            )
-            self._starts[tokens] = graph.view(own, View.of(())), graph.integers(np.array(0))
+            firsts = np.arange(0, tokens, tokens // self._group.ranks)
+            own = ranks.own_entry(self._graph, self._group, firsts)
+            self._starts[tokens] = own, self._graph.integers(np.array(0))
         return self._starts[tokens]
 
     def _gathered(self, node: Node, source: Node) -> Node:

@@ -60,7 +60,9 @@ class Transfer:
     def nanoseconds(self, rates: cost.Rates) -> float:
         if self.ranks == 1:
             return 0.0
-        return cost.collective_ns(self.name, self.link_bytes(self.ranks), self.ranks, rates)
+        known = [[at for at in each if at < len(rates.hosts)] for each in self.groups]
+        hosts = max(len({rates.hosts[at] for at in each}) for each in known)
+        return cost.collective_ns(self.name, self.link_bytes(self.ranks), self.ranks, rates, hosts)
 
 
 def core_of(node: Node, module: Module) -> Node:

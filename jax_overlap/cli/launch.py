@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import math
-import os
 
 from jax_overlap._launch import ending, placement, supervisor
 from jax_overlap._launch.printer import Printer
+from jax_overlap.cli import _enabling
 
 _USAGE_ERROR = 2
 _OUTPUT_LOST = 74  # EX_IOERR
@@ -48,19 +49,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"{ending.HANDLER_GRACE_S:g} if the script handles SIGTERM)",
     )
     parser.add_argument(
-        "-m", dest="module", action="store_true", help="run a module, as `python -m` does"
+        "--hosts",
+        type=_count,
+        default=1,
+        metavar="N",
+        help="let the processes count as so many hosts, to try an axis that spans them",
     )
-    parser.add_argument(
-        "command", nargs=argparse.PARSER, metavar="SCRIPT", help="the script and its arguments"
-    )
+    _enabling.add_arguments(parser, required=False)
 
 
 def run(args: argparse.Namespace) -> int:
     printer = Printer(args.label)
-    # Whether argparse leaves the "--" that ends our options depends on Python's version.
-    command = args.command[1:] if args.command[0] == "--" else args.command
-    if not args.module and not os.path.exists(command[0]):
-        printer.say(f"there is no script {command[0]!r}; give a Python file, or -m and a module")
+    try:
+        command = _enabling.command_for(args)
+        if args.processes % args.hosts:
+            raise ValueError(f"--hosts {args.hosts} must divide the {args.processes} processes")
+    except (ValueError, TypeError) as error:
+        printer.say(str(error))
         return _USAGE_ERROR
     try:
         chosen = placement.choose(args.processes, args.devices_per_process, cpu=args.cpu)
@@ -69,8 +74,8 @@ def run(args: argparse.Namespace) -> int:
         return _USAGE_ERROR
     printer.say(chosen.description)
     outcome = supervisor.run(
-        ["-m", *command] if args.module else command,
-        chosen,
+        command,
+        dataclasses.replace(chosen, hosts=args.hosts),
         printer,
         timeout_s=args.timeout,
         grace_s=args.grace,

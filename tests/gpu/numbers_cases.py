@@ -9,7 +9,6 @@ import functools
 import hashlib
 import itertools
 import time
-import warnings
 from collections.abc import Callable
 from unittest import mock
 
@@ -24,7 +23,7 @@ from fp8_support import ScaledLayer
 from gpu.numbers_rig import relative_errors
 from jax_overlap import collective_matmul
 from jax_overlap._base import state
-from jax_overlap._engines import choice, peer, registry
+from jax_overlap._engines import peer, registry
 from jax_overlap._engines.epilogue import Bias
 from jax_overlap._engines.kinds import KINDS
 from jax_overlap._engines.problem import Problem
@@ -50,19 +49,27 @@ class Case:
     first_sequence: int
     lines: bool
     """The serving kernel may take its calls. Most are so small that it would take them all."""
+    hosts: int
+    """How many the processes count as."""
 
 
 CASES = {}
 
 
 def case(
-    *fused, pipelined=(2, 4, 8), host=(), workspace_bytes=32 << 20, first_sequence=1, lines=False
+    *fused,
+    pipelined=(2, 4, 8),
+    host=(),
+    workspace_bytes=32 << 20,
+    first_sequence=1,
+    lines=False,
+    hosts=1,
 ):
     """The arguments are the rank counts at which each engine runs the case."""
 
     def register(run):
         ranks = {"fused": fused, "pipelined": pipelined, "host": host}
-        CASES[run.__name__] = Case(run, ranks, workspace_bytes, first_sequence, lines)
+        CASES[run.__name__] = Case(run, ranks, workspace_bytes, first_sequence, lines, hosts)
         return run
 
     return register
@@ -144,12 +151,12 @@ def forward(rig, layer, dtype=BF16, precision=None, engine=None):
 class Batch:
     """Several checks in one program, since compiling costs more than running."""
 
-    def __init__(self, rig, checks, options=None):
+    def __init__(self, rig, checks, options=None, calls=None):
         self.rig, self.checks = rig, checks
         self.compiled = rig.compile(
             lambda inputs: [c.fn(*i) for c, i in zip(checks, inputs, strict=True)],
             self.draw()[1],
-            calls=sum(c.calls for c in checks),
+            calls=calls or sum(c.calls for c in checks),
             options=options,
         )
 
@@ -680,7 +687,7 @@ def shared_buffers(rig):
 
 @case(2, 4, workspace_bytes=1 << 20)
 def token_counts(rig):
-    """One group serves any number of rows that fits. Past that, `auto` warns and takes `xla`."""
+    """One group serves any number of rows."""
 
     def layers(rows):
         return [
@@ -693,19 +700,6 @@ def token_counts(rig):
     for rows in (2048, 256, 2048):
         fitting[rows].run()
 
-    too_large = layers(2304 * rig.ranks)
-    choice._warn_once.cache_clear()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        Batch(rig, [forward(rig, layer, engine="auto") for layer in too_large]).run()
-    remedies = [w for w in caught if w.category is jax_overlap.FallbackWarning]
-    warned = remedies and all("workspace_bytes=" in str(w.message) for w in remedies)
-    rig.expect(warned or rig.dry, f"no warning names the remedy: {[w.message for w in caught]}")
-    for layer in too_large:
-        try:
-            Batch(rig, [forward(rig, layer)])
-        except ValueError as error:
-            rig.expect("workspace_bytes=" in str(error), f"the refusal names no remedy: {error}")
-        else:
-            rig.expect(False, f"{describe(layer)}: the engine took more than the workspace holds")
-    fitting[256].run("after the fallback: ")
+    too_large = [forward(rig, layer) for layer in layers(2304 * rig.ranks)]
+    Batch(rig, too_large, calls=range(2 * len(too_large), 100)).run()
+    fitting[256].run("after the pieces: ")

@@ -1,6 +1,7 @@
 """Imports each module that adds cases to those of numbers_cases.py."""
 
 from gpu import (  # noqa: F401
+    numbers_divided,
     numbers_experts,
     numbers_forms,
     numbers_fp8,

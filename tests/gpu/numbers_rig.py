@@ -51,16 +51,21 @@ class Rig:
         jax_backends.key_value_client().wait_at_barrier(f"numbers/{self.name}/{label}", _MEETING_MS)
 
     @contextlib.contextmanager
-    def group(self, workspace_bytes, first_sequence):
+    def group(self, workspace_bytes, first_sequence, hosts=1):
         """A group of its own keeps one case's fault from the next."""
         self.meet("open")
+        self.hosts = hosts
         if self.dry:
-            with stand_in_group(self.mesh, workspace_bytes=workspace_bytes):
+            with stand_in_group(self.mesh, workspace_bytes=workspace_bytes, hosts=hosts):
                 yield
             return
         native = extension.load()
         numbered = functools.partial(native.Endpoint, first_sequence=first_sequence)
-        with mock.patch.object(native, "Endpoint", side_effect=numbered) as create:
+        host = {"JAX_OVERLAP_HOST": f"host-{self.rank * hosts // self.ranks}"}
+        with (
+            mock.patch.object(native, "Endpoint", side_effect=numbered) as create,
+            mock.patch.dict(os.environ, host),
+        ):
             group = jax_overlap.initialize(
                 self.mesh,
                 "tp",
@@ -72,6 +77,7 @@ class Rig:
         with self.checking_faults(), group:
             self.expect(create.called, f"the calls are not numbered from {first_sequence}")
             self.expect((group._info.link == "host") == (self.transport == "host"), repr(group))
+            self.expect(group._info.hosts == hosts, repr(group))
             self.expect(group._info.packets, "the proof of packets failed")
             group._poison()
             self.meet("poisoned")
@@ -112,13 +118,14 @@ class Rig:
             self.failures.append(message)
 
     def compile(self, fn, *args, calls, options=None):
-        """Compiles `fn`, which must hold `calls` of our custom calls."""
+        """Compiles `fn`, which must hold `calls` of our custom calls, or a number in that range."""
         lowered = jax.jit(fn).lower(*args)
         # Or XLA:CPU keeps in float32 the partial products that a GPU rounds and sends.
         rounding = {"xla_allow_excess_precision": False} if self.on_cpu else {}
         compiled = lowered.compile(rounding | (options or {}))
         found = count_calls(self.text(compiled, fn, *args))
-        self.expect(found == calls, f"the program holds {found} of our calls, not {calls}")
+        allowed = calls if isinstance(calls, range) else [calls]
+        self.expect(found in allowed, f"the program holds {found} of our calls, not {calls}")
         self.count("calls_compiled", found)
         if calls and self.engine == "pipelined":
             forms = set(pipelined_forms(cuda_text(fn, *args) if self.dry else lowered.as_text()))

@@ -39,7 +39,10 @@ def main():
         rig.begin(name, engine)
         try:
             own = CASES[case]
-            with rig.group(own.workspace_bytes, own.first_sequence), rig.sending(own.lines):
+            with (
+                rig.group(own.workspace_bytes, own.first_sequence, own.hosts),
+                rig.sending(own.lines),
+            ):
                 own.run(rig)
         except Exception:
             rig.failures.append(traceback.format_exc(limit=-4)[-2000:])

@@ -19,6 +19,12 @@ _LAUNCHES = {
     },
     "with": functools.partial(_run, "fused", "swapped", "with"),
     "data axis": functools.partial(_run, "fused", "late", processes=4, keep_going=False),
+    **{
+        ("hosts", late): functools.partial(
+            _run, "fused", "late", processes=4, hosts=2, keep_going=False, env={"CULPRIT": late}
+        )
+        for late in (1, 2)
+    },
     "unfinished": functools.partial(_run, "fused", "unfinished"),
     "identities": functools.partial(Batch, 2, CASES, 100, gpu=True),
 }
@@ -47,6 +53,15 @@ def test_nothing_of_a_failed_step_crosses_the_data_axis(launches):
     run = launches["data axis"].result()
     faulting.assert_no_result(run)
     assert run.codes[2] == 1 and "of process 3) did not enter call 3" in run.stderr[2], run.output
+
+
+@pytest.mark.parametrize("late", [1, 2])
+def test_a_late_rank_on_either_of_two_hosts_ends_the_run_in_an_error(launches, late):
+    run = launches["hosts", late].result()
+    faulting.assert_no_result(run)
+    assert run.failure and f"of process {late}) did not enter call 3" in run.stderr[late ^ 1], (
+        run.output
+    )
 
 
 def test_a_script_that_ends_with_a_call_pending_exits_and_says_why(launches):

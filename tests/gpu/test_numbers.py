@@ -12,6 +12,8 @@ from numbers_report import run_worker
 
 def launch_of(ranks, case):
     """Most cases are on 2 ranks, where the fused engine has a launch of its own."""
+    if any(word in case for word in ("pieces_forms", "ten_workspaces", "hosts_")):
+        return f"{ranks}-ranks-divided"
     if ranks == 2:
         return "2-ranks-fused" if case.startswith("fused-") else "2-ranks-pipelined"
     return f"{ranks}-ranks"
@@ -23,7 +25,7 @@ def marks(ranks, case):
     slow |= case.endswith("command_buffers") and (ranks, case) != (2, "fused-command_buffers")
     slow |= case.endswith("mlp_accuracy") or case == "pipelined-mlp_gradients"
     slow |= any(name in case for name in ("experts", "fp8_accuracy", "mlp_exact")) and ranks > 2
-    slow |= "serving" in case and ranks == 8
+    slow |= any(name in case for name in ("serving", "hosts_")) and ranks == 8
     return [pytest.mark.xdist_group(launch_of(ranks, case))] + [pytest.mark.long] * slow
 
 

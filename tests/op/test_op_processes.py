@@ -73,3 +73,21 @@ def test_the_work_around_matmuls_passes_its_number_cases_on_the_emulated_card(ca
     print(report.summary())
     for case in cases:
         report.check(case)
+
+
+@pytest.mark.skipif(bool(extension.missing()), reason="this is a build without CUDA")
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("ranks", "cases"),
+    [
+        (2, "fused-pieces_forms pipelined-pieces_forms"),
+        (4, "fused-hosts_forms pipelined-hosts_forms fused-hosts_in_pieces"),
+    ],
+    ids=["pieces", "hosts"],
+)
+def test_divided_calls_pass_their_number_cases_on_the_emulated_card(ranks, cases):
+    env = {"CUDA_DOUBLE": cuda_double.build(), "NUMBERS_TIMEOUT_S": 60}
+    report = run_worker(ranks, cases.split(), gpu=False, timeout_s=400, env=env)
+    print(report.summary())
+    for case in cases.split():
+        report.check(case)

@@ -3,7 +3,7 @@
     faulting_script.py ENGINE MISHAP [with]
 
 Without `with` it has the README's form, which never checks the group. With `CUDA_DOUBLE` set it
-runs on the double.
+runs on the double. Where the processes count as several hosts, the axis spans them.
 """
 
 import contextlib
@@ -69,7 +69,7 @@ def strand_a_device(group, step):
 
 
 def run(steps):
-    last = jax.process_index() == jax.process_count() - 1
+    last = jax.process_index() == int(os.environ.get("CULPRIT", jax.process_count() - 1))
     report("healthy", [value(step()) for step in steps])
     if MISHAP == "late":
         time.sleep((TIMEOUT_S + 1) * last)
@@ -88,7 +88,8 @@ def main():
     jax_overlap.distributed_init()
     if "CUDA_DOUBLE" in os.environ:
         install_double()
-    mesh = Mesh(np.array(jax.devices()).reshape(-1, 2), ("dp", "tp"))
+    ranks = jax.device_count() if "JAX_OVERLAP_HOST" in os.environ else 2
+    mesh = Mesh(np.array(jax.devices()).reshape(-1, ranks), ("dp", "tp"))
     steps = compile_and_warm_up(mesh)
     group = jax_overlap.initialize(mesh, "tp", workspace_bytes=1 << 20, timeout_s=TIMEOUT_S)
     with group if BLOCK else contextlib.nullcontext():

@@ -107,9 +107,9 @@ def test_what_a_host_calls_itself_changes_no_verdict(boot_id):
 
 def test_the_minority_is_named():
     requests = [{"version": "2", "size": "8"} for _ in range(512)]
-    assert topology.disagreement(requests) is None
+    assert topology.disagreement(dict(enumerate(requests))) is None
     requests[0]["size"] = requests[300]["size"] = "4"
-    culprit, message = topology.disagreement(requests)
+    culprit, message = topology.disagreement(dict(enumerate(requests)))
     assert culprit == 0 and "size: process 0 has 4 and process 1 has 8" in message
     assert "Also different: process 300" in message
 
@@ -242,7 +242,7 @@ def test_a_vote_of_64_processes_costs_each_a_few_requests(store):
 
     def vote(process):
         threading.current_thread().name = str(process)
-        room = Rendezvous(0, process, HOSTS)
+        room = Rendezvous(0, process, range(HOSTS))
         return json.dumps(room.vote("step", dataclasses.asdict(facts[process]), decide, 60))
 
     with concurrent.futures.ThreadPoolExecutor(HOSTS) as pool:
@@ -254,5 +254,5 @@ def test_a_vote_of_64_processes_costs_each_a_few_requests(store):
 def test_a_vote_has_one_outcome_for_the_absent_too(store):
     for process in (1, 0, 2):  # The first gives up before the others come.
         with pytest.raises(Absent) as absent:
-            Rendezvous(0, process, 3).vote("step", 1, sum, 0.01)
+            Rendezvous(0, process, range(3)).vote("step", 1, sum, 0.01)
         assert absent.value.processes == [0, 2]

@@ -17,7 +17,7 @@ PYTHON_ORDER = [
     "_engines",
     "_peers _rewrite",
     "_op",
-    "_layers",
+    "_layers _enabling.py",
     "nnx.py linen.py",
     "__init__.py",
     "_measure",

@@ -73,6 +73,7 @@ def launch(
     *arguments,
     gpu=False,
     devices_per_process=1,
+    hosts=1,
     env=None,
     timeout_s=120.0,
     keep_going=False,
@@ -92,7 +93,7 @@ def launch(
     assert not gpu or chosen.kind != "cpu", f"this test needs a GPU: {chosen.reason}"
     outcome, stdout, stderr = supervisor.capture(
         [str(script), *map(str, arguments)],
-        chosen,
+        dataclasses.replace(chosen, hosts=hosts),
         environment=environment,
         timeout_s=timeout_s,
         keep_going=keep_going,

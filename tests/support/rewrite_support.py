@@ -4,6 +4,7 @@ There the `xla` engine stands in for our custom calls. Every device gets data of
 where the program expects copies. Only the split of tokens may count on those, and its tests say so.
 """
 
+import contextlib
 import dataclasses
 import functools
 from unittest import mock
@@ -28,6 +29,7 @@ from jax_overlap._engines.choice import FallbackWarning
 from jax_overlap._engines.epilogue import Sequel
 from jax_overlap._engines.interface import Launch
 from jax_overlap._engines.problem import Guest, Problem
+from jax_overlap._hlo.graph import EMPTY
 from jax_overlap._hlo.module import Module
 from jax_overlap._op.explain import explain_module
 from jax_overlap._rewrite import hook, report
@@ -162,16 +164,15 @@ def _inline(ctx, code, arguments):
     calls = []
 
     def note(op):
-        if op.name == "stablehlo.custom_call" and "jax_overlap" in str(
-            op.attributes["call_target_name"]
-        ):
+        target = op.name == "stablehlo.custom_call" and str(op.attributes["call_target_name"])
+        if target and ("jax_overlap" in target or EMPTY in target):
             calls.append(op)
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(note)
     for op in calls:
         with ir.InsertionPoint(op):
-            _replace_by_lax(ctx, op)
+            _replace_by_lax(ctx, op) if op.operands else _replace_by_nan(op)
     name = mlir.merge_mlir_modules(ctx.module_context.module, "partitioned", module)
     main = ir.SymbolTable(ctx.module_context.module.operation)[name]
     results = func.CallOp(main, list(arguments)).results
@@ -181,6 +182,12 @@ def _inline(ctx, code, arguments):
     return results
 
 
+def _replace_by_nan(op):
+    aval = _aval(op.results[0].type)
+    op.results[0].replace_all_uses_with(mlir.ir_constant(np.full(aval.shape, np.nan, aval.dtype)))
+    op.erase()
+
+
 def _results(group, problem, operands):
     """The `xla` engine has neither stacks nor guests."""
     (slot,) = operands["slot"] or [None]
@@ -188,7 +195,12 @@ def _results(group, problem, operands):
         picked = [lax.dynamic_index_in_dim(v, slot, 0) for v in operands["preactivation"]]
         operands = operands | {"preactivation": picked}
     plain = dataclasses.replace(problem, slots=0, guest=Guest())
-    ys = registry.FALLBACK.launch(Launch(group, plain, operands, axes=group.axes))
+    on_host = {
+        name: functools.partial(getattr(lax, name), axis_index_groups=group.by_host)
+        for name in ("all_gather", "psum", "psum_scatter")
+    }
+    with mock.patch.multiple(lax, **on_host) if group.hosts > 1 else contextlib.nullcontext():
+        ys = registry.FALLBACK.launch(Launch(group, plain, operands, axes=group.axes))
     for i, stack in enumerate(operands["stack"], 1):
         ys[i] = lax.dynamic_update_index_in_dim(stack, ys[i].reshape(stack.shape[1:]), slot, 0)
     return ys + ([operands["guest"][0].T @ operands["guest"][1]] if problem.guest else [])
@@ -206,7 +218,7 @@ def _replace_by_lax(ctx, op):
     def with_lax(position, *arrays):
         problem = Problem.from_attributes(stated)
         operands = problem.named(arrays)
-        assert problem.ranks == group.ranks and problem.flat(operands) == list(arrays)
+        assert problem.ranks == group.host_ranks and problem.flat(operands) == list(arrays)
         assert problem.on(operands) == problem
         assert {x.dtype.name for x in operands["x"]} == {problem.x.dtype}
         assert {w.dtype.name for w in operands["w"]} == {problem.w.dtype}

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src import (
+    compiler,
     source_info_util,
     traceback_util,
 )
 from jax._src.interpreters import mlir, pxla
 from jax.extend.core import Jaxpr
 from jax.extend.mlir import ir
+from jax.sharding import Mesh
 
 from jax_overlap._base.compat.jax_version import require
 
@@ -27,8 +30,10 @@ traceback_util.register_exclusion(__file__)
 Wrapper = Callable[[Jaxpr, Sequence[jax.Device] | None, Callable[[], Any]], None]
 
 _wrappers: list[Wrapper] = []
+_watchers: list[Callable[[list[Mesh]], None]] = []
 _lock = threading.Lock()
 _DEVICES_LOCAL = "device_assignment"
+_SHARDINGS_LOCALS = "context_mesh", "in_shardings", "out_shardings", "unique_intermediate_shardings"
 _devices_in_trial: list[Sequence[jax.Device] | None] = []
 
 
@@ -39,6 +44,40 @@ def around_lowering(wrapper: Wrapper) -> None:
     that give up `AbstractMesh` and programs on mixed meshes.
     """
     _wrappers.append(wrapper)
+
+
+def before_lowering(watcher: Callable[[list[Mesh]], None]) -> None:
+    """From now on, `watcher` gets the meshes of each program that is about to be lowered."""
+    names = inspect.unwrap(pxla.lower_sharding_computation).__code__
+    known = {*names.co_varnames, *names.co_cellvars}
+    require(known >= {_DEVICES_LOCAL, *_SHARDINGS_LOCALS}, "see a program's meshes")
+    _watchers.append(watcher)
+    patch()
+
+
+def _meshes_in(callers: Mapping[str, Any], devices: Sequence[jax.Device]) -> list[Mesh]:
+    """A sharding may have an abstract mesh, so all get the program's devices."""
+    found = [callers[name] for name in _SHARDINGS_LOCALS]
+    meshes = [found[0], *(getattr(each, "mesh", None) for listed in found[1:] for each in listed)]
+    shapes = dict.fromkeys(m.shape_tuple for m in meshes if m and m.size == len(devices))
+    return [
+        Mesh(np.array(devices).reshape([n for _, n in shape]), [name for name, _ in shape])
+        for shape in shapes
+        if shape
+    ]
+
+
+def after_compiling(watcher: Callable[[Any, Any, Sequence[jax.Device]], None]) -> None:
+    """`watcher` gets each program's MLIR, executable and devices, also on a hit of the cache."""
+    original = compiler.compile_or_get_cached
+
+    @functools.wraps(original)
+    def wrapped(backend: Any, module: Any, devices: Any, *arguments: Any, **options: Any) -> Any:
+        executable = original(backend, module, devices, *arguments, **options)
+        watcher(module, executable, list(devices.flat))
+        return executable
+
+    compiler.compile_or_get_cached = wrapped  # type: ignore[assignment]
 
 
 def patch() -> None:
@@ -59,7 +98,10 @@ def _wrap(wrapper: Wrapper) -> None:
             results.append(original(jaxpr, *arguments, **options))
             return results[0][0]
 
-        devices = sys._getframe(1).f_locals.get(_DEVICES_LOCAL)
+        callers = sys._getframe(1).f_locals
+        devices = callers.get(_DEVICES_LOCAL)
+        for watcher in _watchers:
+            watcher(_meshes_in(callers, devices or ()))
         if inner.debug_info.func_name == "jax_overlap_trial":
             _devices_in_trial.append(devices)
         wrapper(inner, devices, lower)
@@ -107,6 +149,12 @@ def _mlir_context() -> Any:
     return mlir.make_ir_context()
 
 
+def name_of(module: Any) -> str:
+    return str(ir.StringAttr(module.operation.attributes["sym_name"]).value)
+
+
 def hlo_proto(compiled: Any) -> bytes:
-    (module,) = compiled.runtime_executable().hlo_modules()
+    """Of a `jax.stages.Compiled`, or of its executable."""
+    is_stage = isinstance(compiled, jax.stages.Compiled)
+    (module,) = (compiled.runtime_executable() if is_stage else compiled).hlo_modules()
     return module.as_serialized_hlo_module_proto()

@@ -39,6 +39,10 @@ def checks_vma() -> bool:
     return bool(config._check_vma.value)
 
 
+def unchecked_vma() -> AbstractContextManager[Any]:
+    return config._check_vma(False)
+
+
 def traces_for_gpu() -> bool:
     """Whether the mesh being traced holds GPUs. A mesh built with no devices does not say."""
     device = jax.sharding.get_abstract_mesh().abstract_device

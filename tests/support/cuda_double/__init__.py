@@ -4,6 +4,7 @@ A test calls `build()` and passes the path to its workers in `CUDA_DOUBLE`. A wo
 `install()`, after which its CPU devices pass for Hopper cards and calls take our engines.
 """
 
+import dataclasses
 import functools
 import importlib.util
 import os
@@ -17,6 +18,7 @@ import native_build
 from jax_overlap._base import extension
 from jax_overlap._base.compat import jax_tracing
 from jax_overlap._engines import passes
+from jax_overlap._engines.peer import PeerEngine
 from jax_overlap._op import primitive, quantize
 from jax_overlap._peers import machine
 
@@ -43,7 +45,30 @@ def install(cards, first_ordinal=0):
     as_on_cuda = mlir.lower_fun(functools.partial(primitive._lower, cuda=True))
     mlir.register_lowering(primitive.collective_matmul_p, as_on_cuda, platform="cpu")
     mlir.register_lowering(quantize.quantize_p, mlir.lower_fun(quantize.on_cuda), platform="cpu")
+    keep_divided_calls_in_order()
     return native
+
+
+@functools.cache
+def keep_divided_calls_in_order():
+    """A GPU follows the schedule. XLA:CPU starts a call as soon as its operands are there."""
+    run, make, earlier = PeerEngine.run, PeerEngine._call, []
+
+    def run_afresh(engine, call):
+        earlier.clear()
+        return run(engine, call)
+
+    def make_after_the_last(engine, call):
+        if earlier:
+            large = (1 << 20) + (earlier.pop().ravel()[0] > 0)
+            call = dataclasses.replace(
+                call, position=jax.numpy.minimum(call.mesh_position(), large)
+            )
+        results = make(engine, call)
+        earlier.append(results[0])
+        return results
+
+    PeerEngine.run, PeerEngine._call = run_afresh, make_after_the_last
 
 
 @functools.cache
