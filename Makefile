@@ -147,8 +147,7 @@ maxtext-rehearse: $(INSTALLED) cuda-plugin build/maxtext/.installed
 	PYTHONPATH=build/maxtext $(VENV)/bin/python benchmarks/maxtext_rehearse.py $(MAXTEXT_ARGS)
 
 maxtext-train: $(INSTALLED) cuda-plugin build/maxtext/.installed
-	PYTHONPATH=build/maxtext $(VENV)/bin/jax-overlap launch -n 4 --timeout 900 \
-		benchmarks/maxtext_train.py $(MAXTEXT_ARGS)
+	PYTHONPATH=build/maxtext $(VENV)/bin/python benchmarks/maxtext_train.py $(MAXTEXT_ARGS)
 
 clean:
 	rm -rf build dist $(VENV)

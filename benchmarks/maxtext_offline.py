@@ -12,8 +12,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import jax
-
 LAYOUTS = ("ici_tensor_sequence_parallelism", "ici_tensor_parallelism")
 _SETTINGS = """
     model_name=llama3-8b attention=dot_product hardware=gpu dataset_type=synthetic
@@ -58,8 +56,15 @@ def _attribute(name: str) -> Any:
 
 def prepare(parser: argparse.ArgumentParser) -> None:
     """Comes before any import of MaxText."""
+    import jax
+
     if jax.__version_info__ < (0, 11):
         parser.error("rewrite=True needs JAX 0.11; run `make clean`, and pass PYTHON=python3.12")
+    cut_off()
+
+
+def cut_off() -> None:
+    """It does not import JAX, so that an interpreter can call it as it starts."""
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["DECOUPLE_GCLOUD"] = "TRUE"
     sys.meta_path.insert(0, Blank(_UNUSED))

@@ -1,7 +1,8 @@
-"""Trains an MLP on several hosts: tensor parallelism inside each host, data parallelism across.
+"""Trains an MLP on several hosts, with a tensor axis within each host or across them.
 
-    jax-overlap launch -n 4 examples/multihost.py --tensor 2     # on one machine
-    srun python examples/multihost.py --cluster --tensor 8       # under Slurm
+    jax-overlap launch -n 4 examples/multihost.py --tensor 2            # on one machine
+    jax-overlap launch -n 4 --hosts 2 examples/multihost.py --tensor 4  # as if across two
+    srun python examples/multihost.py --cluster --tensor 16             # under Slurm
 
 Every process makes only its own rows of each batch. The mesh is Auto, and `jit` is given the
 shardings, as in code written for `pjit`. The first step is checked against Flax's own layers.
@@ -57,7 +58,7 @@ class StockModel(nn.Module):
 
 
 def make_mesh(ranks: int) -> Mesh:
-    """Launchers number processes host by host, so each row of neighbours shares a host."""
+    """Launchers number processes host by host, so a row takes one host's GPUs after another's."""
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     grid = np.array(devices).reshape(-1, ranks)
     return Mesh(grid, ("data", "tensor"), axis_types=(AxisType.Auto, AxisType.Auto))

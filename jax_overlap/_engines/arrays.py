@@ -77,6 +77,10 @@ class Arrays(abc.ABC, Generic[T]):
         """Adds in float32."""
 
     @abc.abstractmethod
+    def together(self, xs: Sequence[T]) -> list[T]:
+        """The same arrays, of which none is there before all are."""
+
+    @abc.abstractmethod
     def by_host(self, values: Sequence[int]) -> T:
         """The entry for this rank's host."""
 
@@ -134,6 +138,10 @@ def by_rows(problem: Problem) -> list[str]:
 class Traced(Arrays[jax.Array]):
     """Inside `shard_map`."""
 
+    def __init__(self, group: GroupInfo, one_stream: bool) -> None:
+        super().__init__(group)
+        self._one_stream = one_stream
+
     def dims(self, x: jax.Array) -> Dims:
         return x.shape
 
@@ -155,6 +163,12 @@ class Traced(Arrays[jax.Array]):
     def total(self, terms: Sequence[jax.Array], dtype: str) -> jax.Array:
         first, *others = (term.astype(jnp.float32) for term in terms)
         return sum(others, first).astype(dtype)
+
+    def together(self, xs: Sequence[jax.Array]) -> list[jax.Array]:
+        if not self._one_stream:  # XLA cannot compile a barrier on another stream.
+            return list(xs)
+        with jax_tracing.unchecked_vma():
+            return lax.optimization_barrier(list(xs))
 
     def by_host(self, values: Sequence[int]) -> jax.Array:
         host = lax.axis_index(self.group.axes) // self.group.host_ranks

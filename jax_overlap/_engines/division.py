@@ -43,6 +43,14 @@ class Division:
     def is_one_call(self) -> bool:
         return self.whole == self.piece
 
+    @property
+    def held_bytes(self) -> int:
+        """What a gather holds beyond one call: results that are yet to be copied."""
+        if self.is_one_call or not self.whole.kind.gathers:
+            return 0
+        never_whole = self.whole.exchanged_bytes - self.piece.exchanged_bytes
+        return max(self.piece.result_bytes - never_whole * self.whole.drops_gathered, 0)
+
     def run(self, arrays: Arrays[T], operands: Operands[T], call: MakeCall[T]) -> list[T]:
         if self.whole.kind.grouped:
             return self._run_grouped(arrays.group, operands, call)
@@ -73,7 +81,6 @@ class Division:
             return call_ns + across + cost.collective_ns("all_gather", gathered, own.ranks, rates)
         shift_ns = cost.collective_ns("collective_permute", share, 2, rates, hosts=2)
         beside = max(call_ns, shift_ns) + cost.HIDING_TOLL * min(call_ns, shift_ns)
-        copied = group.hosts * own.result_bytes + whole.m * sum(whole.k) * whole.x.bytes * (
-            whole.kind.scatters and not whole.hidden
-        )
+        cut = sum(whole.k) * (sum(whole.n) if whole.hidden else whole.m * whole.kind.scatters)
+        copied = group.hosts * own.result_bytes + cut * whole.x.bytes
         return call_ns + (group.hosts - 1) * beside + cost.copy_ns(copied, rates)

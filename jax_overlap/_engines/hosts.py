@@ -61,14 +61,28 @@ def _arrived(arrays: Arrays[T], operands: Operands[T], shift: int) -> Operands[T
     return {**operands, **{n: [arrays.shift(v, shift) for v in operands[n]] for n in moved}}
 
 
+def _after(arrays: Arrays[T], operands: Operands[T], earlier: list[T]) -> Operands[T]:
+    """Makes a call wait for the `earlier` arrays, which are replaced in their list.
+
+    Left to itself, XLA's scheduler makes all the calls and then all the transfers.
+    """
+    if not earlier:
+        return operands
+    first, *others = operands["x"]
+    first, *earlier[:] = arrays.together([first, *earlier])
+    return {**operands, "x": [first, *others]}
+
+
 def _gather(
     arrays: Arrays[T], whole: Problem, own: Problem, operands: Operands[T], call: MakeCall[T]
 ) -> list[T]:
     results = arrays.empty_results(whole)
     for shift in range(arrays.group.hosts):
         window = {SHARDS: _slab(arrays, -shift, own.ranks)}
-        cut = arrays.rows_of(whole, operands, window, [Derivative.operand])
-        ys = call(own, _arrived(arrays, cut, shift))
+        cut = _arrived(arrays, arrays.rows_of(whole, operands, window, [Derivative.operand]), shift)
+        earlier = results[:1] if shift else []
+        ys = call(own, _after(arrays, cut, earlier))
+        results[: len(earlier)] = earlier
         results = [arrays.paste(*pair, window) for pair in zip(results, ys, strict=True)]
     return results
 
@@ -77,28 +91,34 @@ def _gather_hidden(
     arrays: Arrays[T], whole: Problem, own: Problem, operands: Operands[T], call: MakeCall[T]
 ) -> list[T]:
     """Each slab of K gives a term of the products."""
-    gathered, terms = arrays.empty_results(whole)[-1], []
+    gathered = arrays.empty_results(whole)[-1]
+    sums: list[T] = []
     for shift in range(arrays.group.hosts):
         slab = _slab(arrays, -shift, own.k[0])
         ws = [arrays.cut(w, {int(whole.transposed): slab}) for w in operands["w"]]
-        *ys, x = call(own, {**_arrived(arrays, operands, shift), "w": ws})
+        *ys, x = call(own, _after(arrays, {**_arrived(arrays, operands, shift), "w": ws}, sums))
         gathered = arrays.paste(gathered, x, {COLUMNS: slab})
-        terms.append(ys)
-    return [*(arrays.total(ys, whole.out.dtype) for ys in zip(*terms, strict=True)), gathered]
+        dtype = whole.out.dtype if shift == arrays.group.hosts - 1 else own.out.dtype
+        sums = [arrays.total([y, *sums[i : i + 1]], dtype) for i, y in enumerate(ys)]
+    return [*sums, gathered]
 
 
 def _reduce_scatter(
     arrays: Arrays[T], whole: Problem, own: Problem, operands: Operands[T], call: MakeCall[T]
 ) -> list[T]:
-    terms = []
+    """Each slab's sum travels during the next call."""
+    terms: list[T] = []
+    latest: list[T] = []
     for shift in reversed(range(arrays.group.hosts)):
         if whole.hidden:
             cut = _columns_for(arrays, whole, operands, shift)
         else:
             cut = arrays.rows_of(whole, operands, {SHARDS: _slab(arrays, shift, own.ranks)})
-        (y,) = call(own, cut)
-        terms.append(arrays.shift(y, shift) if shift else y)
-    return [arrays.total(terms, whole.out.dtype)]
+        earlier = [*terms, *latest]
+        cut = _after(arrays, cut, earlier)
+        terms = [*earlier[:-1], *(arrays.shift(y, shift + 1) for y in earlier[-1:])]
+        latest = call(own, cut)
+    return [arrays.total([*terms, *latest], whole.out.dtype)]
 
 
 def _columns_for(

@@ -204,7 +204,7 @@ class PeerEngine(Engine):
                 dataclasses.replace(call, problem=problem, operands=operands, identity=own)
             )
 
-        return division.run(Traced(call.group), call.operands, make)
+        return division.run(Traced(call.group, call.one_stream), call.operands, make)
 
     def _call(self, call: Launch) -> list[jax.Array]:
         group, problem = call.group, call.problem

@@ -32,6 +32,8 @@ class Node(Instruction):
     """Those that it waits for, and does not read."""
     on_devices: np.ndarray | None = None
     """What `ranks.values_of` has found."""
+    stack_order: Sequence[int] = ()
+    """In a slice of a transposed stack, which is not contiguous: that transpose's dimensions."""
     spent: bool = False
     """Another does its work, so it goes once it has no users, whatever it is."""
 

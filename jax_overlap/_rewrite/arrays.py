@@ -52,6 +52,14 @@ class Nodes(Arrays[Node]):
         total = functools.reduce(lambda a, b: graph.add("add", a.shape, [a, b]), wide)
         return graph.cast(total, dtype)
 
+    def together(self, xs: Sequence[Node]) -> list[Node]:
+        graph, shape = self._graph, Shape("tuple", (), tuple(x.shape for x in xs))
+        barrier = graph.add("opt-barrier", shape, [graph.add("tuple", shape, xs)])
+        return [
+            graph.add("get-tuple-element", x.shape, [barrier], tuple_index=index)
+            for index, x in enumerate(xs)
+        ]
+
     def by_host(self, values: Sequence[int]) -> Node:
         return ranks.own_entry(self._graph, self.group, np.repeat(values, self.group.host_ranks))
 

@@ -120,6 +120,7 @@ class Call:
         level = max(product.dot.level for product in products)
         gain_ns = _gain_ns(group, problem, chosen, stakes, copied_bytes, level)
         added = fusions.unfused_bytes(products, rates) + _held_bytes(problem, xs[0].node)
+        added += registry.ON_PEERS[chosen.engine].divide(problem, group).held_bytes
         if must_gain(group) and not stakes.footprint.allows(added, products[0].dot.level):
             raise Unfit(f"a call of ours would add {added:,} bytes, over a tenth, to its memory")
         dots = [product.dot for product in products]

@@ -29,7 +29,8 @@ def prologue_ns(
     passes, touched = 0.0, sum(node.shape.size_bytes for node in (dot, *dot.operands))
     for operand in operands:
         made, _ = operand.origin()
-        if made.opcode in _PROLOGUE and all(user is dot for _, user, _ in made.uses()):
+        computed = made.opcode in _PROLOGUE or made.stack_order
+        if computed and all(user is dot for _, user, _ in made.uses()):
             read = sum(source.shape.size_bytes for source in _sources(made))
             passes += cost.kernel_ns(0, read + made.shape.size_bytes, rates)
             touched += read - made.shape.size_bytes

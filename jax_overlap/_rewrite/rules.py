@@ -22,6 +22,7 @@ from jax_overlap._rewrite import (
     ranks,
     restoring,
     sequels,
+    stacks,
     tokens,
     vectors,
 )
@@ -70,7 +71,9 @@ def rewrite(
     spellings = {g: vectors.as_dots(g, is_sum) for g in graphs.values() if not g.is_ordered}
     footprints = footprint.of(entry, graphs.values())
     exposed_ns = 0.0
-    for graph in graphs.values():
+    loops = stacks.Loops(module)
+    for holder, graph in graphs.items():
+        stacks.mark_slices(graph, holder, loops)
         for group in groups:
             own_ns = collectives.rewrite(graph, group, is_sum, ban, footprints[graph])
             exposed_ns += own_ns * (graph is entry)
@@ -78,6 +81,7 @@ def rewrite(
             _improve(graph, groups, is_sum, footprints[graph])
         placed.credit(graph.nodes, spared_ns * (graph is entry))
         vectors.spell_out(graph, spellings.get(graph, {}))
+        stacks.keep_layouts(graph)
         graph.store()
     ours = [node.attributes for node in entry.nodes if GAIN in node.attributes]
     gain_ns, calls_ns = (sum(int(notes.get(name, 0)) for notes in ours) for name in (GAIN, LATENCY))

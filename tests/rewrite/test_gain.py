@@ -185,3 +185,33 @@ def test_a_program_for_another_order_of_the_devices_gives_a_warning(mesh):
     other = Mesh(np.flip(mesh.devices), ("tp",))
     with pytest.warns(jax_overlap.FallbackWarning, match="pass initialize the mesh"):
         jax.jit(functools.partial(mlp, other)).lower(*mlp_arguments(other))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "calls"), [("float32", 8192, 4), ("bfloat16", 8192, 4), ("bfloat16", 16, 0)]
+)
+def test_a_scan_over_an_inner_dimension_copies_no_stack(dtype, tokens, calls):
+    """MaxText's layers lie so. With few tokens, even a copy of each slice would lose."""
+    mesh, trains = preview_mesh(tp=8), tokens > 16
+
+    def place(x, *spec):
+        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P(*spec)))
+
+    @jax.checkpoint
+    def layer(x, weights):
+        up, down = (w.astype(x.dtype) for w in weights)
+        return x + place(place(jax.nn.gelu(place(x) @ up), None, "tp") @ down, "tp"), None
+
+    def model(stacks, x):
+        return jax.lax.scan(layer, x, [w.swapaxes(0, 1) for w in stacks])[0].sum(dtype="float32")
+
+    up = abstract(mesh, (8192, 8, 28672), None, None, "tp", dtype=dtype)
+    down = abstract(mesh, (28672, 8, 8192), "tp", dtype=dtype)
+    step = jax.jit(jax.grad(model) if trains else model)
+    arguments = [up, down], abstract(mesh, (tokens, 8192), "tp")
+    stock = step.lower(*arguments).compile(QUICK)
+    with jax_overlap.initialize(mesh, "tp", rewrite=True):
+        ours = step.lower(*arguments).compile(QUICK)
+    assert len(jax_overlap.explain(ours)) == calls
+    before, after = (each.memory_analysis().temp_size_in_bytes for each in (stock, ours))
+    assert after <= 1.1 * before

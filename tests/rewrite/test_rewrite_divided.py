@@ -112,7 +112,7 @@ def test_other_cards_get_the_pipelined_engine_where_it_gains(card):
         assert group.engines == ("pipelined", "xla") and card in mesh.devices.flat[0].device_kind
         large, small = (
             jax_overlap.explain(
-                mlp_step(mesh, "tokens", 1, tokens, 8192, 28672, False).compile(QUICK)
+                mlp_step(mesh, "tokens", 1, tokens, 8192, 14336, False).compile(QUICK)
             )
             for tokens in (16384, 64)
         )
