@@ -26,3 +26,4 @@ def strict_promotion():
 def at_any_cost(monkeypatch):
     """The pass replaces all that it can. Programs that are small enough to test gain nothing."""
     monkeypatch.setattr("jax_overlap._rewrite.calls.must_gain", lambda group: False)
+    monkeypatch.setattr("jax_overlap._engines.peer.PeerEngine._loss", lambda *_: "")

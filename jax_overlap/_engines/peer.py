@@ -116,6 +116,17 @@ class PeerEngine(Engine):
         """Why it would gain nothing over XLA on a call that it can serve, or nothing."""
         return ""
 
+    def _loss(self, problem: Problem, group: GroupInfo) -> str:
+        """XLA's ring over several hosts is about as fast as within one, and needs no copies."""
+        dense = not (problem.kind.grouped or problem.kind.local)
+        if not dense or problem.ranks <= group.host_ranks or group.shared:
+            return ""
+        ours, theirs = self.total_ns(problem, group), cost.in_turn_ns(problem, group)
+        return (
+            f"over these hosts our calls would take about {ours / 1e3:.0f} us, and XLA's matmul "
+            f"and collective about {theirs / 1e3:.0f} us"
+        ) * (ours > theirs)
+
     def refusal(self, problem: Problem | Refusal, group: GroupInfo | Refusal) -> Refusal | None:
         return self._refusal(problem, group, must_gain=False)
 
@@ -153,14 +164,15 @@ class PeerEngine(Engine):
             return of_group or Refusal(reason, mendable=True)
         if of_group and problem.ranks > MOST_RANKS:
             return of_group
-        if reason := self.call_refusal(problem := self.divide(problem, group).piece):
+        whole, problem = problem, self.divide(problem, group).piece
+        if reason := self.call_refusal(problem):
             return Refusal(reason)
         if must_gain and group.congested and not problem.kind.local:
             return Refusal(
                 "these GPUs share an uplink, which XLA's ring crosses less often than our pulls "
                 "do; put the axis on GPUs of one PCIe switch, or let `jax-overlap tune` compare"
             )
-        if must_gain and (reason := self.futility(problem, group)):
+        if must_gain and (reason := self.futility(problem, group) or self._loss(whole, group)):
             return Refusal(reason)
         if of_group or (needed := self.needs(problem).workspace_bytes) <= group.workspace_bytes:
             return of_group

@@ -3,5 +3,5 @@
 `placement` chooses the devices. `supervisor` starts and watches each `process`, and `ending` stops
 them. `rank` runs the script in each, and `joining` connects them, at the latest when `first_device`
 sees JAX start. `relay` reads their output and `printer` writes it. The launcher starts no backend.
-`enabled` runs a `script` for `jax-overlap run`.
+`script` runs one as `python` would, also for `jax-overlap run`.
 """

@@ -9,7 +9,8 @@ import runpy
 import sys
 import types
 
-_FOLDER = os.path.dirname(__file__)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_STARTERS = {runpy.__file__, __file__, f"{_PACKAGE}/_launch/rank.py", f"{_PACKAGE}/cli/_enabled.py"}
 
 
 def execute(command: list[str]) -> None:
@@ -44,10 +45,6 @@ def execute(command: list[str]) -> None:
 def show(error: BaseException) -> None:
     """Prints an uncaught error, without the frames before the script's own."""
     frames = error.__traceback__
-    while frames and _is_ours(frames.tb_frame.f_globals.get("__file__", "")):
+    while frames and frames.tb_frame.f_globals.get("__file__") in _STARTERS:
         frames = frames.tb_next
     sys.excepthook(type(error), error.with_traceback(frames), frames)
-
-
-def _is_ours(path: str) -> bool:
-    return path == runpy.__file__ or os.path.dirname(path) == _FOLDER

@@ -29,15 +29,6 @@ _LEAST_STEP_S = 5.0
 # starts has only its mesh's processes, and so counts only among those of that mesh.
 _attempts: dict[Layout | None, Iterator[int]] = collections.defaultdict(itertools.count)
 _FIRST_ENABLED = 1 << 30
-_MISSED = {
-    False: ("call initialize", "Call it on every process, also one with no device in the mesh"),
-    True: (
-        "compile a program for this mesh",
-        "Enable the same axes on every process, and have all of a mesh's processes compile its "
-        "first program",
-    ),
-}
-"""What an absent process did not do, and the remedy, by whether `enable` started the set-up."""
 
 
 def _room_for(layout: Layout, enabled: bool) -> Rendezvous:
@@ -160,17 +151,26 @@ class Setup:
         try:
             answer = self._room.vote("entering", ballot, decide, self._timeout_s)
         except Absent as absent:
-            missed, remedy = _MISSED[self._options.enabled]
-            raise self._error(
-                absent.processes[0],
-                f"{topology.name_processes(absent.processes)} did not {missed} within "
-                f"timeout_s={self._timeout_s:g}. {remedy}, in the same order; if a process is only "
-                "slow, raise timeout_s.",
-            ) from None
+            raise self._error(absent.processes[0], self._describe(absent)) from None
         if "odd" in answer:
             raise self._error(*answer["odd"])
         entries = filter(None, map(cache.Entry.from_json, answer["tuned"]))
         return topology.Verdict.from_json(answer["verdict"]), list(entries)
+
+    def _describe(self, absent: Absent) -> str:
+        names = topology.name_processes(absent.processes)
+        if self._options.enabled:
+            return (
+                f"{names} did not compile a program for this mesh within "
+                f"timeout_s={self._timeout_s:g}. Enable the same axes on every process, and have "
+                "all of a mesh's processes compile its first program; if one is only slow, raise "
+                "timeout_s."
+            )
+        return (
+            f"{names} did not call initialize within timeout_s={self._timeout_s:g}. Call it on "
+            "every process, also one with no device in the mesh, in the same order; if a process "
+            "is only slow, raise timeout_s."
+        )
 
     def _offer_tuned(self, facts: topology.Facts) -> list[dict[str, Any]]:
         """Only the mesh's first process reads its cache, so all ranks get the same entries."""

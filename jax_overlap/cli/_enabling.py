@@ -7,7 +7,7 @@ import json
 import os
 from pathlib import Path
 
-from jax_overlap import _enabling, _launch
+from jax_overlap import _enabling
 from jax_overlap._peers.options import TRANSPORTS
 
 _OPTIONS = ("workspace_bytes", "timeout_s", "reserved_sms", "transport")
@@ -53,5 +53,5 @@ def command_for(args: argparse.Namespace) -> list[str]:
         _enabling.checked_axes([name.strip() for name in each.split(",")]) for each in args.axis
     ]
     _enabling.checked_options(options)
-    starter = Path(_launch.__file__).with_name("enabled.py")
+    starter = Path(__file__).with_name("_enabled.py")
     return [str(starter), json.dumps([axes, options]), *command]

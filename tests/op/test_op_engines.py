@@ -64,7 +64,7 @@ def test_auto_leaves_few_tiles_with_a_long_k_to_xla(on_a_gpu):
 OBSTACLES = {
     "no_group": ({}, None, r"call jax_overlap.initialize\(mesh, 'tp'\)", True),
     "group_on_another_axis": ({}, {"axes": ("dp",)}, "no peer group is open along 'tp'", True),
-    "small_workspace": ({}, {"workspace_bytes": 64}, r"pass workspace_bytes=\d+", True),
+    "small_workspace": ({}, {"workspace_bytes": 32}, r"pass workspace_bytes=\d+", True),
     "no_peer_access": ({}, refusing(Refusal("no access", mendable=True)), "no access", True),
     "spans_hosts": ({}, refusing(Refusal("it spans hosts")), "it spans hosts", False),
     "int8": (dict(dtype=jnp.int8), {}, "float(16|32), not int8; pass dtype=", False),
@@ -162,11 +162,11 @@ def test_falling_back_on_a_cpu_is_silent(mesh):
 
 
 def test_the_workspace_that_the_warning_names_is_enough(mesh):
-    with stand_in_group(mesh, workspace_bytes=64):
+    with stand_in_group(mesh, workspace_bytes=32):
         needed = int(re.search(r"workspace_bytes=(\d+)", trace_call(mesh)[0].reason)[1])
-    for size, engine in (needed, "fused"), (needed - 1, "xla"):
+    for size in needed, needed - 1:  # With less, it runs in pieces.
         with stand_in_group(mesh, workspace_bytes=size):
-            assert trace_call(mesh)[0].engine == engine
+            assert trace_call(mesh)[0].engine == "fused"
 
 
 def test_a_backward_call_that_outgrows_the_workspace(mesh, on_a_gpu):

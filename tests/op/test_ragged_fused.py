@@ -16,7 +16,14 @@ from jax_overlap import all_gather_ragged_dot, ragged_dot_reduce_scatter
 from jax_overlap._base import extension
 from jax_overlap._base.compat import jax_version
 from jax_overlap._base.state import CallShape, Winner
-from op_support import assert_trees_equal, cuda_text, described_calls, make_mesh, stand_in_group
+from op_support import (
+    assert_trees_equal,
+    count_calls,
+    cuda_text,
+    described_calls,
+    make_mesh,
+    stand_in_group,
+)
 from preview_support import abstract, collectives, needs_preview, our_calls, preview_mesh
 
 pytestmark = pytest.mark.skipif(bool(extension.missing()), reason="this is a build without CUDA")
@@ -118,7 +125,7 @@ def test_auto_takes_the_kernel_and_explain_lists_the_weight_gradients_too(mesh):
     [
         ({"dtype": jnp.float32}, 100, "takes bfloat16 and float16, not float32", False),
         ({"features": 12}, 100, "multiple of 8 on each rank, and it is 12; pad it to 16", False),
-        ({}, 100, "pass workspace_bytes=208", True),
+        ({}, 8, "pass workspace_bytes=48", True),
     ],
 )
 def test_what_the_kernel_cannot_take_is_refused_with_the_remedy(
@@ -151,11 +158,11 @@ def test_a_shared_uplink_leaves_the_exchanges_to_xla_unless_tuning_says_otherwis
     ]
 
 
-def test_a_call_with_more_pieces_than_flags_is_refused():
+def test_a_call_with_more_tokens_than_flags_runs_in_pieces():
     mesh = make_mesh(AxisType.Auto, tp=RANKS)
     fn = mapped(mesh, functools.partial(experts, tokens=1 << 23))
-    with stand_in_group(mesh), pytest.raises(ValueError, match=r"too few flags.*split the tokens"):
-        jax.eval_shape(fn, *arrays())
+    with stand_in_group(mesh, workspace_bytes=1 << 40):
+        assert count_calls(cuda_text(fn, *arrays())) > 2
 
 
 @needs_preview

@@ -132,7 +132,9 @@ def test_an_axis_over_hosts_is_told_from_hidden_cards():
     for same_boot, phrase in ((False, "spans hosts"), (True, "CUDA_VISIBLE_DEVICES")):
         failure = Failure("map", 0, 64, "code", peer_visible=False, same_boot=same_boot)
         assert phrase in topology.explain(layout, [failure], 0).reason
-    assert "has 16 on 2 hosts" in topology.decide(*cluster(dp=32, tp=16)).refusal.reason
+    spanning = topology.decide(*cluster(dp=32, tp=16))
+    assert (spanning.refusal, spanning.hosts) == (None, 2)
+    assert topology.decide(*cluster(tp=64, dp=8)).refusal == topology.UNEVEN_HOSTS
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_100", "sm_120"])

@@ -99,8 +99,8 @@ def test_a_bad_count_is_refused(count):
 
 
 def test_an_unknown_card_is_refused():
-    with pytest.raises(ValueError, match=r"card='B200' is unknown.*H100"):
-        jax_overlap.preview_devices(8, card="B200")
+    with pytest.raises(ValueError, match=r"card='V100' is unknown.*H100"):
+        jax_overlap.preview_devices(8, card="V100")
 
 
 @needs_preview
@@ -119,3 +119,14 @@ def test_reserved_sms_are_taken_from_the_fused_kernel(reserved, clusters):
 def test_reserved_sms_out_of_range_are_refused(reserved, remedy):
     with pytest.raises(ValueError, match=f"reserved_sms={reserved} .*{remedy}"):
         jax_overlap.initialize(preview_mesh(tp=8), "tp", reserved_sms=reserved)
+
+
+@needs_preview
+@pytest.mark.parametrize("options", [{"card": "A100"}, {"per_host": 4}])
+def test_previews_whose_devices_share_ids_are_not_open_at_once(options):
+    other = jax.sharding.Mesh(np.array(jax_overlap.preview_devices(8, **options)), ("tp",))
+    with (
+        jax_overlap.initialize(preview_mesh(tp=8), "tp"),
+        pytest.raises(ValueError, match="close it"),
+    ):
+        jax_overlap.initialize(other, "tp")

@@ -54,7 +54,7 @@ def main():
     rig = Rig(install_double() if "CUDA_DOUBLE" in os.environ else None)
     for index, name in enumerate(sys.argv[1:]):
         # Whatever the case before did on each process, they start this one in step.
-        setup._attempts = itertools.count(1000 * index)
+        setup._attempts[None] = itertools.count(1000 * index)
         started, failure = time.monotonic(), None
         case = name.removeprefix("pipelined_").removeprefix("host_")
         transport = "host" if name.startswith("host_") else "auto"

@@ -170,9 +170,9 @@ def test_explain_counts_every_kind_of_collective(mesh):
     }
 
 
-@pytest.mark.parametrize(("size", "remedy"), [(1, "name the axis that splits"), (16, "8")])
+@pytest.mark.parametrize(("size", "remedy"), [(1, "name the axis that splits"), (2, "unevenly")])
 def test_an_axis_that_no_engine_serves_gives_one_warning(size, remedy):
-    mesh = preview_mesh(dp=16 // size, tp=size)
+    mesh = preview_mesh(tp=size, dp=16 // size)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with jax_overlap.initialize(mesh, "tp", rewrite=True):

@@ -258,8 +258,9 @@ def test_engines_are_chosen_as_auto_chooses_them():
     mesh = preview_mesh(tp=4)
     with jax_overlap.initialize(mesh, "tp", rewrite=True, workspace_bytes=1 << 16) as group:
         assert engines(256, jnp.float32) == ["pipelined"] and "too few rows" in engines(8, "f")
-        with pytest.warns(jax_overlap.FallbackWarning, match="needs a workspace of 131072"):
-            assert "workspace" in engines(2048, jnp.bfloat16)
+        assert engines(2048, jnp.bfloat16) == ["fused"] * 2
+        with pytest.warns(jax_overlap.FallbackWarning, match="needs a workspace of 33554432"):
+            assert "workspace" in engines(1 << 19, jnp.bfloat16)
         tuned = {CallShape("all_gather", "bfloat16", False, 4, 64, 32, 32): Winner("xla")}
         state.withdraw(group._info)
         state.publish(dataclasses.replace(group._info, tuned=frozenset(tuned.items())))

@@ -138,3 +138,17 @@ def test_uneven_hosts_go_to_xla_with_a_warning(order):
     ):
         (call,) = jax_overlap.explain(reduce, x)
     assert call.engine == "xla" and len(caught) == 2
+
+
+@pytest.mark.parametrize(("rows", "engine"), [(8192, "fused"), (32, "xla")])
+def test_auto_leaves_to_xla_a_call_that_would_lose_over_hosts(rows, engine):
+    mesh = mesh_of(32)
+
+    @jax.shard_map(mesh=mesh, in_specs=(P("tp"), P(None, "tp")), out_specs=P(None, "tp"))
+    def up(x, w):
+        return jax_overlap.collective_matmul(x, w, axis_name="tp", collective="all_gather")
+
+    with jax_overlap.initialize(mesh, "tp"):
+        x, w = abstract(mesh, (rows, 8192), "tp"), abstract(mesh, (8192, 32 * 7168), None, "tp")
+        (call,) = jax_overlap.explain(up, x, w)
+    assert call.engine == engine and ("over these hosts" in call.reason) == (engine == "xla")

@@ -1,6 +1,6 @@
 """Runs the user's script with `jax_overlap.enable`.
 
-    python enabled.py ARGUMENTS_AS_JSON (SCRIPT | -m MODULE) [ARGUMENT ...]
+    python _enabled.py ARGUMENTS_AS_JSON (SCRIPT | -m MODULE) [ARGUMENT ...]
 
 The package is imported only when JAX starts its backends, so a script can still set JAX's
 environment variables. That is soon enough, since no mesh exists without a device.
@@ -29,7 +29,9 @@ def main() -> None:
             print("jax_overlap: the script used no device of JAX's", file=sys.stderr)
 
     first_device, script = (
-        runpy.run_path(os.path.join(os.path.dirname(__file__), f"{name}.py"))
+        runpy.run_path(
+            os.path.join(os.path.dirname(os.path.dirname(__file__)), "_launch", f"{name}.py")
+        )
         for name in ("first_device", "script")
     )
     first_device["before_backends_start"](enable)
