@@ -125,7 +125,7 @@ def test_auto_takes_the_kernel_and_explain_lists_the_weight_gradients_too(mesh):
     [
         ({"dtype": jnp.float32}, 100, "takes bfloat16 and float16, not float32", False),
         ({"features": 12}, 100, "multiple of 8 on each rank, and it is 12; pad it to 16", False),
-        ({}, 8, "pass workspace_bytes=48", True),
+        ({}, 50, "pass workspace_bytes=208", True),
     ],
 )
 def test_what_the_kernel_cannot_take_is_refused_with_the_remedy(
