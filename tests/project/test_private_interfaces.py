@@ -8,7 +8,7 @@ import textwrap
 import jax
 import jax.numpy as jnp
 import pytest
-from jax._src import shard_map
+from jax._src import compiler, shard_map
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax import parallel
 from jax._src.numpy import einsum
@@ -63,6 +63,12 @@ def test_initialize_refuses_a_jax_whose_lowering_hides_the_devices(monkeypatch, 
         rename_local(monkeypatch, pxla, "lower_sharding_computation", "device_assignment")
     with pytest.raises(RuntimeError, match=_CHANGED):
         jax_overlap.initialize(preview_mesh(tp=8), "tp").close()
+
+
+def test_a_compiler_whose_arguments_have_changed_is_refused(monkeypatch):
+    rename_local(monkeypatch, compiler, "compile_or_get_cached", "executable_devices")
+    with pytest.raises(RuntimeError, match=_CHANGED):
+        jax_lowering.after_compiling(print)
 
 
 def test_importing_the_package_leaves_lowering_as_it_is():

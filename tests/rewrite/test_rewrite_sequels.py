@@ -5,7 +5,6 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import linen as nn
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -39,6 +38,7 @@ def spelled_out_offset(x, scale):
 
 
 def flax(x, scale):
+    nn = pytest.importorskip("flax.linen")
     return nn.RMSNorm(EPSILON, dtype=x.dtype).apply({"params": {"scale": scale}}, x)
 
 

@@ -34,6 +34,7 @@ _watchers: list[Callable[[list[Mesh]], None]] = []
 _lock = threading.Lock()
 _DEVICES_LOCAL = "device_assignment"
 _SHARDINGS_LOCALS = "context_mesh", "in_shardings", "out_shardings", "unique_intermediate_shardings"
+_COMPILE_ARGUMENTS = "computation", "executable_devices"
 _devices_in_trial: list[Sequence[jax.Device] | None] = []
 
 
@@ -70,11 +71,16 @@ def _meshes_in(callers: Mapping[str, Any], devices: Sequence[jax.Device]) -> lis
 def after_compiling(watcher: Callable[[Any, Any, Sequence[jax.Device]], None]) -> None:
     """`watcher` gets each program's MLIR, executable and devices, also on a hit of the cache."""
     original = compiler.compile_or_get_cached
+    signature = inspect.signature(original)
+    require(signature.parameters.keys() >= {*_COMPILE_ARGUMENTS}, "see a program being compiled")
 
     @functools.wraps(original)
-    def wrapped(backend: Any, module: Any, devices: Any, *arguments: Any, **options: Any) -> Any:
-        executable = original(backend, module, devices, *arguments, **options)
-        watcher(module, executable, list(devices.flat))
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        executable = original(*arguments, **options)
+        module, devices = map(
+            signature.bind(*arguments, **options).arguments.get, _COMPILE_ARGUMENTS
+        )
+        watcher(module, executable, list(devices or ()))
         return executable
 
     compiler.compile_or_get_cached = wrapped  # type: ignore[assignment]
