@@ -13,6 +13,7 @@ from jax_overlap._op.checkpoint import checkpoint_policy as checkpoint_policy
 from jax_overlap._op.experts import all_gather_ragged_dot as all_gather_ragged_dot
 from jax_overlap._op.experts import ragged_dot_reduce_scatter as ragged_dot_reduce_scatter
 from jax_overlap._op.explain import explain as explain
+from jax_overlap._op.mixture import mixture_of_experts as mixture_of_experts
 from jax_overlap._op.mlp import collective_mlp as collective_mlp
 from jax_overlap._op.op import collective_matmul as collective_matmul
 from jax_overlap._peers.errors import PeerError as PeerError

@@ -14,10 +14,10 @@ from jax.sharding import AbstractMesh
 
 from jax_overlap._base import varying
 from jax_overlap._base.compat import jax_collectives
-from jax_overlap._engines.epilogue import Activation
 from jax_overlap._layers import layout, mapping, nesting
 from jax_overlap._layers.options import Entries, LayerOptions, spec_of
-from jax_overlap._op.experts import dispatch_tokens, ragged_dot_reduce_scatter
+from jax_overlap._op.arguments import check_one_of
+from jax_overlap._op.mixture import mixture_of_experts
 
 Parameters = dict[str, jax.Array]
 Results = tuple[jax.Array, jax.Array]
@@ -43,8 +43,7 @@ class Mixture:
     options: LayerOptions
 
     def __post_init__(self) -> None:
-        if self.split not in tuple(_SPLITS):
-            raise ValueError(f"split={self.split!r} is unknown; pass one of {tuple(_SPLITS)}")
+        check_one_of("split", self.split, _SPLITS)
         if not 1 <= self.top_k <= self.experts:
             raise ValueError(
                 f"top_k={self.top_k} is out of range; pass 1 to experts={self.experts}"
@@ -136,67 +135,25 @@ def _on_shards(
     mixture: Mixture, x: jax.Array, parameters: Parameters, shared: bool = False
 ) -> Results:
     flat = x.reshape(-1, mixture.features)
-    logits = _logits(flat, parameters)
-    y = (_run_on_shared_tokens if shared else _run_experts)(mixture, flat, logits, parameters)
+    logits, dtype = _logits(flat, parameters), mixture.computes_in(x, parameters)
+    best, chosen = lax.top_k(logits, mixture.top_k)
+    # Before the cast, so that gradients are summed over the mesh in the parameters' dtype.
+    gate_up, down = (varying.cast(parameters[name], varying.of(x)) for name in ("gate_up", "down"))
+    y = mixture_of_experts(
+        flat.astype(dtype),
+        chosen,
+        jax.nn.softmax(best),
+        gate_up.astype(dtype),
+        down.astype(dtype),
+        axis_name=mixture.options.axis_name,
+        split=mixture.split,
+        shared_tokens=shared,
+        engine=mixture.options.engine,
+    )
     return y.reshape(x.shape), logits.reshape(*x.shape[:-1], mixture.experts)
-
-
-def _run_on_shared_tokens(
-    mixture: Mixture, x: jax.Array, logits: jax.Array, parameters: Parameters
-) -> jax.Array:
-    """Every rank holds every token, as in decoding. Each takes a share of them as its own."""
-    axes = mixture.options.tensor_axes
-    ranks = lax.axis_size(axes)
-    share = -(-len(x) // ranks)
-    start = lax.axis_index(axes) * share
-
-    def own(array: jax.Array) -> jax.Array:
-        padded = jnp.pad(array, ((0, share * ranks - len(x)), (0, 0)))
-        return lax.dynamic_slice_in_dim(varying.cast(padded, varying.of(start)), start, share)
-
-    y = _run_experts(mixture, own(x), own(logits), parameters)
-    placed = lax.dynamic_update_slice_in_dim(jnp.tile(jnp.zeros_like(y), (ranks, 1)), y, start, 0)
-    return lax.psum(placed, axes)[: len(x)]
 
 
 def _logits(x: jax.Array, parameters: Parameters) -> jax.Array:
     """In full float32: rounding would change which experts a token gets."""
     operands = (operand.astype(jnp.float32) for operand in (x, parameters["router"]))
     return jnp.dot(*operands, precision=lax.Precision.HIGHEST)
-
-
-def _run_experts(
-    mixture: Mixture, x: jax.Array, logits: jax.Array, parameters: Parameters
-) -> jax.Array:
-    dtype = mixture.computes_in(x, parameters)
-    # Before the cast, so that gradients are summed over the mesh in the parameters' dtype.
-    gate_up, down = (
-        varying.cast(parameters[name], varying.of(x)).astype(dtype) for name in ("gate_up", "down")
-    )
-    here, hidden, features = down.shape
-    rows, sizes, gates = _route(mixture, logits, here)
-    options: dict[str, Any] = {
-        "axis_name": mixture.options.axis_name,
-        "engine": mixture.options.engine,
-    }
-    w = gate_up.reshape(here, features, 2 * hidden)
-    h = dispatch_tokens(x.astype(dtype), w, rows, sizes, Activation("silu", gated=True), **options)
-    return ragged_dot_reduce_scatter(h, down, rows, sizes, tokens=len(x), gates=gates, **options)
-
-
-def _route(mixture: Mixture, logits: jax.Array, here: int) -> tuple[jax.Array, ...]:
-    """The rows, group sizes and gates of the `here` experts on this rank. No token is dropped."""
-    axes = mixture.options.tensor_axes
-    best, chosen = lax.top_k(logits, mixture.top_k)
-    gates, chosen = (
-        lax.all_gather(each, axes, tiled=True).ravel() for each in (jax.nn.softmax(best), chosen)
-    )
-    if mixture.split == "experts":
-        chosen -= lax.axis_index(axes) * here
-        chosen = jnp.where((chosen >= 0) & (chosen < here), chosen, here)
-    most_rows = len(chosen) // mixture.top_k * min(mixture.top_k, here)
-    # Under a vmap with spmd_axis_name, JAX cannot sort by `chosen` what does not depend on it.
-    places = jnp.arange(len(chosen), dtype=chosen.dtype) + 0 * chosen
-    order = lax.sort_key_val(chosen, places)[1][:most_rows]
-    sizes = jax.ops.segment_sum(jnp.ones_like(chosen), chosen, here + 1)[:here]
-    return order // mixture.top_k, sizes, gates[order]

@@ -107,7 +107,7 @@ class Explanation:
         form += f", {self.experts} experts on {self.tokens} tokens," * bool(self.experts)
         steps = f" with {' and '.join(self.epilogue)}" * bool(self.epilogue)
         steps += ", beside m={} n={} k={}".format(*self.guest) if self.guest else ""
-        moved = f", {self.bytes:,} bytes" + f" x {self.repeats}" * (self.repeats > 1)
+        moved = f", {self.bytes:,} bytes" + f" x {self.repeats}" * (self.repeats != 1)
         moved = f"{moved} in {self.source}" * bool(self.source)
         return (
             f"{self.collective or 'local matmul'} over {describe_axes(self.axes)} "

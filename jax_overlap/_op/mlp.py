@@ -55,12 +55,8 @@ def collective_mlp(
     """
     choice.check_name(engine)
     quantized.check_recipe(quantize)
-    for name, value, known in (
-        ("activation", activation, ACTIVATIONS),
-        ("collective", collective, _BEFORE),
-    ):
-        if not isinstance(value, str) or value not in known:
-            raise ValueError(f"{name}={value!r} is unknown; pass one of {tuple(known)}")
+    arguments.check_one_of("activation", activation, ACTIVATIONS)
+    arguments.check_one_of("collective", collective, _BEFORE)
     arguments.resolve_axes(axis_name, "collective_mlp")
     step = Activation(activation, gated=isinstance(w_up, tuple | list))
     _check_weights(w_up, w_down, step.gated)

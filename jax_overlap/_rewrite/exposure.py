@@ -11,7 +11,7 @@ from jax_overlap._engines import cost
 from jax_overlap._hlo.graph import Node
 from jax_overlap._hlo.instruction import CALLERS
 from jax_overlap._hlo.module import Module
-from jax_overlap._rewrite import durations
+from jax_overlap._rewrite import durations, report
 from jax_overlap._rewrite.transfers import Transfer
 
 
@@ -21,7 +21,7 @@ class _Times(NamedTuple):
 
 
 def exposed_ns(module: Module, rates: cost.Rates) -> float:
-    """A loop of unknown length counts once, and a conditional as its longest branch."""
+    """A conditional counts as its longest branch."""
     return _follow(module, module.entry, rates).exposed if module.is_scheduled else 0.0
 
 
@@ -42,9 +42,9 @@ def _follow(module: Module, computation: int, rates: cost.Rates) -> _Times:
                 waited = link_free - busy
         elif node.opcode in CALLERS:
             inner = max((_follow(module, called, rates) for called in node.called), key=sum)
-            busy += inner.busy * (node.trip_count or 1)
-            waited += inner.exposed * (node.trip_count or 1)
-            on_link += inner.exposed * (node.trip_count or 1)
+            busy += inner.busy * report.turns(node)
+            waited += inner.exposed * report.turns(node)
+            on_link += inner.exposed * report.turns(node)
         elif node.opcode != "async-done":
             busy += durations.of_scheduled(node, module, rates)
     return _Times(busy, waited + cost.HIDING_TOLL * max(on_link - waited, 0))

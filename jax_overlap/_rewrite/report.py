@@ -19,6 +19,8 @@ from jax_overlap._hlo.module import Module
 from jax_overlap._rewrite import ranks
 from jax_overlap._rewrite.transfers import Transfer
 
+SELDOM = "jax_overlap_seldom"
+"""The name of a scope whose loops usually make no turn."""
 _PREFIX = b"jax_overlap: "
 
 
@@ -37,7 +39,7 @@ class Left:
 
     def __str__(self) -> str:
         axes = describe_axes(self.axes)
-        size = f"{self.bytes:,} bytes" + f" x {self.repeats}" * (self.repeats > 1)
+        size = f"{self.bytes:,} bytes" + f" x {self.repeats}" * (self.repeats != 1)
         source = f" in {self.source}" * bool(self.source)
         return f"{self.collective} over {axes}, {size}{source}: xla ({self.reason})"
 
@@ -56,8 +58,13 @@ def source_of(node: Node) -> str:
     return node.proto.metadata.op_name.decode(errors="replace")
 
 
+def turns(node: Node) -> int:
+    """How often it runs what it calls. A loop of unknown length counts once, unless `SELDOM`."""
+    return node.trip_count or int(not source_of(node).endswith(f"{SELDOM}/while"))
+
+
 def in_order(module: Module) -> list[tuple[Node, int]]:
-    """Each node, and how often one run reaches it. A loop of unknown length counts once.
+    """Each node, and how often one run reaches it.
 
     A collective that is wrapped to run beside others is listed, and not its wrapper.
     """
@@ -66,7 +73,7 @@ def in_order(module: Module) -> list[tuple[Node, int]]:
         for node in module.graph(computation).nodes:
             yield from [(node, repeats)] * (node.opcode != "async-start")
             for called in () if node.opcode == "async-done" else node.called:
-                yield from visit(called, repeats * (node.trip_count or 1))
+                yield from visit(called, repeats * turns(node))
 
     return list(visit(module.entry, 1))
 

@@ -17,9 +17,9 @@ from jax_overlap._base import state
 from jax_overlap._engines import registry
 from jax_overlap._engines.epilogue import Activation, Bias
 from jax_overlap._engines.interface import Launch
-from jax_overlap._engines.kinds import ALL_GATHER
+from jax_overlap._engines.kinds import ALL_GATHER, DISPATCH
 from jax_overlap._engines.problem import Problem
-from jax_overlap._op.experts import dispatch_tokens
+from jax_overlap._op.grouped import Form
 from op_support import cuda_text, described_calls, put
 
 _erfc = np.vectorize(math.erfc)
@@ -117,8 +117,8 @@ def activation_forms(rig):
         rig.expect_exact(f"{step} {knobs}", y, expected)
 
     def dispatch(routing, x, w):
-        arrays, step = (x[0], w[0], routing[0][0], routing[1][0]), Activation("relu", True)
-        return dispatch_tokens(*arrays, step, axis_name="tp", engine=rig.engine)[None]
+        form, rows = Form(("tp",), rig.ranks, rig.engine, x.shape[1]), [each[0] for each in routing]
+        return form.run(DISPATCH, x[0], w[0], rows, steps=(Activation("relu", True),))[0][None]
 
     fn = jax.shard_map(dispatch, mesh=rig.mesh, in_specs=ROWS, out_specs=ROWS)
     for layer in Experts(40, 300, 5, 136, 656), Experts(33, 140, 2, 72, 16, dtype=F16):
