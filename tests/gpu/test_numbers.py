@@ -24,7 +24,8 @@ def marks(ranks, case):
     slow = not case.startswith("fused-") and ranks > 3
     slow |= case.endswith("command_buffers") and (ranks, case) != (2, "fused-command_buffers")
     slow |= case.endswith("mlp_accuracy") or case == "pipelined-mlp_gradients"
-    slow |= any(name in case for name in ("experts", "fp8_accuracy", "mlp_exact")) and ranks > 2
+    costly = "experts", "mixture", "fp8_accuracy", "mlp_exact"
+    slow |= any(name in case for name in costly) and ranks > 2
     slow |= any(name in case for name in ("serving", "hosts_")) and ranks == 8
     return [pytest.mark.xdist_group(launch_of(ranks, case))] + [pytest.mark.long] * slow
 

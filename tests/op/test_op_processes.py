@@ -42,11 +42,14 @@ def test_every_form_of_fp8_is_exact_on_the_cuda_double():
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("ranks", "names"),
-    [(2, ["exact", "accuracy", "bad_sizes"]), (4, ["skewed", "bad_row"])],
+    [
+        (2, "experts_exact experts_accuracy experts_bad_sizes mixture_accuracy mixture_bad_expert"),
+        (4, "experts_skewed experts_bad_row mixture_exact"),
+    ],
     ids=["2-ranks", "4-ranks"],
 )
 def test_the_grouped_kernels_pass_their_number_cases_on_the_emulated_card(ranks, names):
-    cases = [f"fused-experts_{name}" for name in names]
+    cases = [f"fused-{name}" for name in names.split()]
     env = {"CUDA_DOUBLE": cuda_double.build(), "NUMBERS_TIMEOUT_S": 120}
     report = run_worker(ranks, cases, gpu=False, timeout_s=600, env=env)
     print(report.summary())

@@ -1,5 +1,6 @@
 """`jax-overlap bench --model`, on CPU devices and through XLA's GPU compiler."""
 
+import dataclasses
 import importlib.util
 import json
 import sys
@@ -141,6 +142,19 @@ def test_a_layer_of_experts_is_timed_beside_its_dense_matmuls():
         (step, variant) for step in ("forward", "training", "serving") for variant in variants
     ]
     assert rows[2]["over_floor"] == pytest.approx(rows[2]["block_us"] / rows[0]["block_us"])
+
+
+@needs_flax
+def test_the_benchmarks_experts_get_uneven_loads_and_its_ranks_even_ones():
+    from jax_overlap.bench.model import experts
+
+    model = dataclasses.replace(sizes.TINY_EXPERTS, experts=64, top_k=4)
+    mesh = jax.sharding.Mesh(jax.devices()[:4], ("tensor",))
+    (weights,), x = experts.steps_of(model, sizes.Workload(batch=2), mesh)[0].draw()
+    logits = np.float32(x) @ np.float32(weights["router"])
+    loads = np.bincount(np.argsort(-logits)[:, :4].ravel(), minlength=64)
+    by_rank = loads.reshape(4, -1).sum(1)
+    assert np.log(loads).std() > 0.35 and by_rank.max() < 1.2 * by_rank.mean()
 
 
 def test_the_file_of_an_earlier_release_opens_whole(capsys):

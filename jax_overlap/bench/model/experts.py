@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
@@ -20,6 +22,11 @@ try:
     from jax_overlap.linen import MixtureOfExperts
 except ImportError as error:
     raise flax_import_error("--model", error) from error
+
+_BIAS = 0.3
+"""Its deviation. That of the logits themselves is 1."""
+_CONSTANT = 4
+"""So large that a residual hardly changes it."""
 
 
 def steps_of(model: Experts, work: Workload, mesh: Mesh) -> list[Step]:
@@ -66,7 +73,22 @@ def steps_of(model: Experts, work: Workload, mesh: Mesh) -> list[Step]:
     for tokens in work.decode_batch:
         x = array_type(mesh, (tokens, 1, model.hidden), P())
         steps.append(Step(SERVE, tokens, 1, serve, weights, (x,), {"y": x}, work.decode_blocks))
-    return [dataclasses.replace(step, floor=_matmuls(model, step, mesh)) for step in steps]
+    uneven = functools.partial(_with_favourites, model, mesh.size)
+    return [
+        dataclasses.replace(step, floor=_matmuls(model, step, mesh), adjust=uneven)
+        for step in steps
+    ]
+
+
+def _with_favourites(
+    model: Experts, ranks: int, blocks: list[Any], x: jax.Array, *rest: jax.Array
+) -> tuple[Any, ...]:
+    """A constant feature gives each expert's logit a bias. Every rank's experts get the same."""
+    owners = ranks if model.split == "experts" else 1
+    bias = np.tile(np.random.default_rng(0).normal(0, _BIAS, model.experts // owners), owners)
+    first = jnp.asarray(bias / _CONSTANT, DTYPE)
+    blocks = [block | {"router": block["router"].at[0].set(first)} for block in blocks]
+    return blocks, x.at[..., 0].set(_CONSTANT), *rest
 
 
 def _matmuls(model: Experts, step: Step, mesh: Mesh) -> Step:

@@ -85,6 +85,8 @@ class Step:
     blocks: int
     floor: Step | None = None
     """Its matmuls alone, where stock XLA is far from them."""
+    adjust: Callable[..., tuple[Any, ...]] | None = None
+    """Changes the drawn arguments."""
 
     def lower(self, variant: Variant, shared: bool = False) -> jax.stages.Lowered:
         flags: dict[str, Any] = dict(SHARED_CARD_FLAGS) if shared else {}
@@ -112,7 +114,11 @@ class Step:
             return noise(leaf, next(seeds), inputs**-0.5)
 
         blocks = [jax.tree.map(weight, self.block_type) for _ in range(self.blocks)]
-        return blocks, *(noise(leaf, next(seeds)) for leaf in self.token_types)
+        drawn = blocks, *(noise(leaf, next(seeds)) for leaf in self.token_types)
+        if not self.adjust:
+            return drawn
+        shardings = _shardings(self._argument_types())
+        return tuple(jax.jit(self.adjust, out_shardings=shardings, donate_argnums=0)(*drawn))
 
     def lower_comparison(self) -> jax.stages.Lowered:
         """From two results to the `worst_row` of each pair of arrays, on every device."""
