@@ -40,7 +40,7 @@ endif
 
 PYTEST = $(VENV)/bin/pytest -n auto --maxprocesses 8 --dist loadfile --durations 10 -rfEs $(LEFT_OUT)
 
-.PHONY: demo test test-every-jax lint spin cuda-plugin pins raise-pins test-gpu test-gpu-long \
+.PHONY: demo test test-slow test-every-jax lint spin cuda-plugin pins raise-pins test-gpu test-gpu-long \
 	prebuilt test-install test-reference maxtext maxtext-rehearse maxtext-train hidden-values clean
 
 demo: $(INSTALLED) cuda-plugin
@@ -54,7 +54,10 @@ cuda-plugin: $(INSTALLED)
 		"jax[$$cuda]==$$($(VENV)/bin/python -c 'import jax; print(jax.__version__)')"
 
 test: $(INSTALLED) spin
-	$(PYTEST) $(PYTEST_ARGS)
+	$(PYTEST) -m 'not slow and not gpu and not reference' $(PYTEST_ARGS)
+
+test-slow: $(INSTALLED) spin
+	$(PYTEST) -m slow $(PYTEST_ARGS)
 
 test-every-jax: $(INSTALLED)
 	$(PYTEST) -m 'every_jax and not gpu and not reference' $(PYTEST_ARGS)

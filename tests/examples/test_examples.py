@@ -107,6 +107,7 @@ def test_training_on_a_named_file_writes_the_plot(tmp_path):
 
 
 @pytest.mark.parametrize("split", ["features", "experts"])
+@pytest.mark.slow
 def test_the_mixture_of_experts_trains_within_1_percent_of_plain_jax(split):
     printed = launch(EXAMPLES / "train_moe.py", 2, "--split", split, "--steps", 80).stdout[0]
     first, last = map(float, re.search(r"jax_overlap: loss ([\d.]+) -> ([\d.]+)", printed).groups())

@@ -46,6 +46,7 @@ def test_the_quickstart_runs_four_fused_calls():
     assert re.findall(r"over 'tp' \(size 2\).*?: (\w+) \(", printed) == ["fused"] * 4
 
 
+@pytest.mark.slow
 def test_multihost_with_4_processes():
     printed = run_on_double("fused", 4, "multihost", "--tensor", 2, "--steps", 15)
     check_multihost(printed, 4, "fused")
@@ -57,6 +58,7 @@ def test_the_mixture_of_experts_trains_on_the_grouped_kernels():
     assert float(re.search(r"largest difference ([\d.]+)%", printed)[1]) < 1
 
 
+@pytest.mark.slow
 def test_float32_decoding_on_the_pipelined_engine_gives_the_tokens_of_the_xla_engine(tmp_path):
     folder = write_random_checkpoint(tmp_path)
     options = "--model", folder, "--dtype", "float32", "--tokens", 32, "--no-stop", "--json"

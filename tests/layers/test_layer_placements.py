@@ -34,6 +34,7 @@ def is_our_refusal(error):
 
 
 @pytest.mark.timeout(300 + 5 * COUNT)
+@pytest.mark.slow
 def test_random_placements():
     computed = 0
     for seed in range(COUNT):

@@ -13,7 +13,10 @@ _THIN = ("einsum", "hidden", "rotary", "decoding")
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.every_jax] * (name in _THIN)) for name in MODELS],
+    [
+        pytest.param(name, marks=pytest.mark.every_jax if name in _THIN else pytest.mark.slow)
+        for name in MODELS
+    ],
 )
 def test_our_calls_carry_the_tensor_axis_and_change_no_result(name):
     mesh, fn, arguments = build(name, jax_overlap.preview_devices(8))

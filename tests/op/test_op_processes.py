@@ -29,6 +29,7 @@ def test_the_accuracy_case_passes_on_the_lax_lowering():
 
 @pytest.mark.skipif(bool(extension.missing()), reason="this is a build without CUDA")
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_every_form_of_fp8_is_exact_on_the_cuda_double():
     cases = ["fused-fp8_forms", "pipelined-fp8_forms"]
     report = run_worker(
@@ -44,7 +45,7 @@ def test_every_form_of_fp8_is_exact_on_the_cuda_double():
     ("ranks", "names"),
     [
         (2, "experts_exact experts_accuracy experts_bad_sizes mixture_accuracy mixture_bad_expert"),
-        (4, "experts_skewed experts_bad_row mixture_exact"),
+        pytest.param(4, "experts_skewed experts_bad_row mixture_exact", marks=pytest.mark.slow),
     ],
     ids=["2-ranks", "4-ranks"],
 )
@@ -88,6 +89,7 @@ def test_the_work_around_matmuls_passes_its_number_cases_on_the_emulated_card(ca
     ],
     ids=["pieces", "hosts"],
 )
+@pytest.mark.slow
 def test_divided_calls_pass_their_number_cases_on_the_emulated_card(ranks, cases):
     env = {"CUDA_DOUBLE": cuda_double.build(), "NUMBERS_TIMEOUT_S": 60}
     report = run_worker(ranks, cases.split(), gpu=False, timeout_s=400, env=env)

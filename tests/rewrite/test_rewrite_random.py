@@ -72,6 +72,7 @@ def test_a_random_program_compiles_and_keeps_its_results(seed):
 
 
 @pytest.mark.timeout(0)
+@pytest.mark.slow
 def test_random_programs_and_near_misses_keep_their_results():
     calls, steps, reasons, misses = (collections.Counter() for _ in range(4))
     for seed in sorted({*_SEEDS, *range(int(os.environ.get("JAX_OVERLAP_TEST_PROGRAMS", 0)))}):

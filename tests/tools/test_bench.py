@@ -97,6 +97,7 @@ def test_the_hidden_form_is_checked_and_timed_beside_the_token_form(double, caps
 
 
 @pytest.mark.parametrize("scales", ["tensor", "row", "block"])
+@pytest.mark.slow
 def test_fp8_is_checked_and_timed_beside_xlas_fp8_matmul(double, capsys, scales):
     Path("shapes.csv").write_text(SHAPES + "deep,all_gather,2,8,144+16,272,big\n")
     flags = "--only", "big,wide,decode", "--link", "card", "--dtype", "float8_e4m3fn"

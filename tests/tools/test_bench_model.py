@@ -177,6 +177,7 @@ def test_the_check_sees_one_wrong_tile(value, least):
 
 @needs_flax
 @needs_preview
+@pytest.mark.slow
 def test_llama3_8b_compiles_for_one_process_of_8_h100s():
     from jax_overlap.bench.model import block, programs, rows
 

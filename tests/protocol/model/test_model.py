@@ -116,9 +116,14 @@ def name_of(value):
     return value
 
 
+def sized(model, size):
+    is_large = model == "protocol" and size.keys() & {"CLUSTERS", "RANKS"}
+    return pytest.param(model, size, marks=[pytest.mark.slow] if is_large else [])
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    ("model", "size"), [(m, size) for m in SIZES for size in SIZES[m]], ids=name_of
+    ("model", "size"), [sized(m, size) for m in SIZES for size in SIZES[m]], ids=name_of
 )
 def test_no_deadlock_no_wrong_read_and_no_numbers_from_a_mismatch(tmp_path, model, size):
     report = verify(tmp_path, model, size, optimize=True)
