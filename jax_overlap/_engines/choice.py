@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import warnings
 
+from jax_overlap._base.names import check_one_of
 from jax_overlap._base.state import GroupInfo, Knobs, Refusal
 from jax_overlap._engines.problem import Problem
 from jax_overlap._engines.registry import ENGINES, FALLBACK, ON_PEERS
@@ -40,8 +41,7 @@ class Choice:
 
 
 def check_name(engine: str) -> None:
-    if engine not in NAMES:
-        raise ValueError(f"engine={engine!r} is unknown; pass one of {NAMES}")
+    check_one_of("engine", engine, NAMES)
 
 
 def choose(requested: str, problem: Problem | Refusal, group: GroupInfo | Refusal) -> Choice:

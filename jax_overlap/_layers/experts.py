@@ -14,9 +14,9 @@ from jax.sharding import AbstractMesh
 
 from jax_overlap._base import varying
 from jax_overlap._base.compat import jax_collectives
+from jax_overlap._base.names import check_one_of
 from jax_overlap._layers import layout, mapping, nesting
 from jax_overlap._layers.options import Entries, LayerOptions, spec_of
-from jax_overlap._op.arguments import check_one_of
 from jax_overlap._op.mixture import mixture_of_experts
 
 Parameters = dict[str, jax.Array]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -135,11 +135,6 @@ def check(
         if addend is not None:
             _check_bias(call, weight, addend, "bias" + name)
     return call
-
-
-def check_one_of(name: str, value: Any, known: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in known:
-        raise ValueError(f"{name}={value!r} is unknown; pass one of {tuple(known)}")
 
 
 def as_array(name: str, value: Any) -> jax.Array:

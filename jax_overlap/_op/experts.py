@@ -15,7 +15,7 @@ from jax_overlap._engines.kinds import COMBINE, DISPATCH
 from jax_overlap._engines.routing import Routing, gated
 from jax_overlap._op import checkpoint, explain
 from jax_overlap._op.arguments import as_array, as_integer, resolve_axes
-from jax_overlap._op.grouped import Form, Rows, require_own_tokens, sum_dtype
+from jax_overlap._op.grouped import Form, Rows, in_one_float_type, require_own_tokens, sum_dtype
 
 
 def all_gather_ragged_dot(
@@ -101,16 +101,14 @@ def ragged_dot_reduce_scatter(
         return checkpoint.saveable(_combine(form, *operands))
 
 
-def _operands(name: str, x: Any, w: Any) -> tuple[jax.Array, jax.Array]:
+def _operands(name: str, x: Any, w: Any) -> list[jax.Array]:
     x, w = as_array(name, x), as_array("w", w)
     if x.ndim != 2 or w.ndim != 3 or x.shape[1] != w.shape[1] or not len(w):
         raise ValueError(
             f"{name} is {x.shape} and w is {w.shape} on this device; pass {name} as [rows, K] and "
             "w as [experts, K, N], with at least one expert, and shard their K alike"
         )
-    if not jnp.issubdtype(dtype := jnp.result_type(x, w), jnp.floating):
-        raise TypeError(f"{name} and w are {dtype}; cast them to a floating-point type")
-    return x.astype(dtype), w.astype(dtype)
+    return in_one_float_type(f"{name} and w", x, w)
 
 
 def _routing(rows: Any, group_sizes: Any, experts: int) -> Rows:

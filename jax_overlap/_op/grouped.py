@@ -98,6 +98,12 @@ def require_own_tokens(op: str, x: jax.Array, axes: tuple[Any, ...], remedy: str
         )
 
 
+def in_one_float_type(names: str, *arrays: jax.Array) -> list[jax.Array]:
+    if not jnp.issubdtype(dtype := jnp.result_type(*arrays), jnp.floating):
+        raise TypeError(f"{names} are {dtype}; cast them to a floating-point type")
+    return [array.astype(dtype) for array in arrays]
+
+
 def sum_dtype(x: jax.Array) -> Any:
     return jnp.float64 if x.dtype == jnp.float64 else jnp.float32
 

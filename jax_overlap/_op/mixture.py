@@ -13,13 +13,14 @@ from jax.typing import ArrayLike
 
 from jax_overlap._base import varying
 from jax_overlap._base.axes import describe_axes
+from jax_overlap._base.names import check_one_of
 from jax_overlap._engines import choice
 from jax_overlap._engines.epilogue import ACTIVATIONS, Activation
 from jax_overlap._engines.kinds import COMBINE, DISPATCH
 from jax_overlap._engines.routing import gated
 from jax_overlap._op import checkpoint, explain
-from jax_overlap._op.arguments import as_array, check_one_of, resolve_axes
-from jax_overlap._op.grouped import Form, require_own_tokens, sum_dtype
+from jax_overlap._op.arguments import as_array, resolve_axes
+from jax_overlap._op.grouped import Form, in_one_float_type, require_own_tokens, sum_dtype
 from jax_overlap._op.rounds import NONE, Round, Rounds
 
 SPLITS = "features", "experts"
@@ -89,11 +90,7 @@ def mixture_of_experts(
 
 
 def _operands(x: Any, gate_up: Any, down: Any) -> list[jax.Array]:
-    arrays = x, gate_up, down = (
-        as_array("x", x),
-        as_array("gate_up", gate_up),
-        as_array("down", down),
-    )
+    x, gate_up, down = as_array("x", x), as_array("gate_up", gate_up), as_array("down", down)
     fits = x.ndim == 2 and down.ndim == 3 and len(down) > 0
     if not fits or gate_up.shape != (len(down), x.shape[1], 2, down.shape[1]):
         raise ValueError(
@@ -101,9 +98,7 @@ def _operands(x: Any, gate_up: Any, down: Any) -> list[jax.Array]:
             "pass them as [tokens, K], [experts, K, 2, F] and [experts, F, N], with at least one "
             "expert, and shard both weights alike"
         )
-    if not jnp.issubdtype(dtype := jnp.result_type(*arrays), jnp.floating):
-        raise TypeError(f"x, gate_up and down are {dtype}; cast them to a floating-point type")
-    return [array.astype(dtype) for array in arrays]
+    return in_one_float_type("x, gate_up and down", x, gate_up, down)
 
 
 def _choices(chosen: Any, gates: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jax_overlap._base.names import check_one_of
 from jax_overlap._engines import choice
 from jax_overlap._engines.epilogue import ACTIVATIONS, Activation
 from jax_overlap._engines.scaling import FP8
@@ -55,8 +56,8 @@ def collective_mlp(
     """
     choice.check_name(engine)
     quantized.check_recipe(quantize)
-    arguments.check_one_of("activation", activation, ACTIVATIONS)
-    arguments.check_one_of("collective", collective, _BEFORE)
+    check_one_of("activation", activation, ACTIVATIONS)
+    check_one_of("collective", collective, _BEFORE)
     arguments.resolve_axes(axis_name, "collective_mlp")
     step = Activation(activation, gated=isinstance(w_up, tuple | list))
     _check_weights(w_up, w_down, step.gated)

@@ -28,11 +28,11 @@ from jax_overlap._peers.mirror import Mirror
 from jax_overlap._peers.options import DEFAULT_TIMEOUT_S, DEFAULT_WORKSPACE_BYTES, Options
 from jax_overlap._peers.setup import Setup
 
-# JAX reports a failed group or a trap as an error of its own. Any other is not ours to hide.
 _OR_CHOSEN = (
     " In mixture_of_experts the cause is that chosen names an expert that does not exist: keep it "
     "between -1 and the number of all ranks' experts less one."
 )
+# JAX reports a failed group or a trap as an error of its own. Any other is not ours to hide.
 _FAULT_IN_JAX = re.compile("jax_overlap: the peer|CUDA_ERROR_LAUNCH_FAILED|launch failure")
 
 _lock = threading.RLock()

@@ -8,6 +8,7 @@ import numbers
 from typing import Any
 
 from jax_overlap._base.limits import LARGEST_WORKSPACE_BYTES
+from jax_overlap._base.names import check_one_of
 
 DEFAULT_WORKSPACE_BYTES = 16384 * 8192 * 2
 DEFAULT_TIMEOUT_S = 600.0
@@ -52,10 +53,8 @@ class Options:
             )
         if not isinstance(rewrite, bool):
             raise ValueError(f"rewrite={rewrite!r} must be True or False")
-        if not isinstance(transport, str) or transport not in TRANSPORTS:
-            raise ValueError(f"transport={transport!r} is unknown; pass one of {tuple(TRANSPORTS)}")
-        if on_fault not in ON_FAULT:
-            raise ValueError(f"on_fault={on_fault!r} is unknown; pass one of {ON_FAULT}")
+        check_one_of("transport", transport, TRANSPORTS)
+        check_one_of("on_fault", on_fault, ON_FAULT)
         sizes = int(workspace_bytes), float(timeout_s), int(reserved_sms)
         return cls(*sizes, rewrite, transport, on_fault)
 

@@ -11,6 +11,7 @@ import jax
 from jax_overlap._base import extension
 from jax_overlap._base.compat import jax_backends, jax_version
 from jax_overlap._base.limits import SMS_PER_CLUSTER
+from jax_overlap._base.names import check_one_of
 from jax_overlap._base.state import CallShape, GroupInfo, Link, Winner
 from jax_overlap._engines import cache
 from jax_overlap._peers import topology
@@ -123,8 +124,7 @@ def preview_devices(count: int, card: str = "H100", per_host: int = PER_HOST) ->
             f"count={count!r} must be an integer from 1 to {per_host}, or a multiple of "
             f"{per_host} for several hosts"
         )
-    if not isinstance(card, str) or card not in CARDS:
-        raise ValueError(f"card={card!r} is unknown; pass one of {tuple(CARDS)}")
+    check_one_of("card", card, CARDS)
     return list(_devices(int(count), card, int(min(count, per_host))))
 
 
