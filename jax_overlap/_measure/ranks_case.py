@@ -19,7 +19,7 @@ from jax_overlap._base import extension, varying
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines.problem import Problem
 from jax_overlap._engines.xla import Exchange
-from jax_overlap._measure import fp8, grouped_reference, reference
+from jax_overlap._measure import fp8, grouped_reference, reference, together
 from jax_overlap._measure.results import FORWARD, Row, TraceKey
 from jax_overlap._measure.session import Lowerings, Options, Programs
 from jax_overlap._measure.shapes import Shape
@@ -143,14 +143,14 @@ class RanksCase:
         }
 
         got = jax.block_until_ready(programs["measured"](*operands["measured"]))
-        self.group.check()
+        together.check(self.group)
         expected = programs["sequence"](*operands["sequence"])
         if difference := self._difference(got, expected):
             return [row.failed(difference)]
         del got, expected
 
         timings = self.stopwatch.interleave(bursts, *options.sampling)
-        self.group.check()
+        together.check(self.group)
         memory = programs["measured"].memory_analysis()
         row = dataclasses.replace(
             row,

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from jax_overlap._measure import compile_cache, text
+from jax_overlap._measure import compile_cache, text, together
 from jax_overlap._measure.mirror import PACED_GB_S
 from jax_overlap._measure.results import Row, TraceKey, write_rows, write_traces
 from jax_overlap._measure.shapes import Shape
@@ -48,12 +48,15 @@ Lowerings = Mapping[Hashable, Callable[[], jax.stages.Lowered]]
 
 
 class Programs:
-    """A shape's compiled programs. One that failed to compile raises when it is asked for."""
+    """A shape's compiled programs. One that failed on any process raises when it is asked for."""
 
     def __init__(self) -> None:
         self._futures: dict[Hashable, concurrent.futures.Future[jax.stages.Compiled]] = {}
+        self._errors: dict[Hashable, BaseException | None] = {}
 
     def __getitem__(self, key: Hashable) -> Any:
+        if error := self._errors[key]:
+            raise error
         return self._futures[key].result()
 
 
@@ -111,6 +114,10 @@ def compile_all(
         except KeyboardInterrupt:
             pool.shutdown(cancel_futures=True)
             raise
+    every = [(each, key) for each in programs for key in each._futures]
+    errors = together.shared([each._futures[key].exception() for each, key in every])
+    for (each, key), error in zip(every, errors, strict=True):
+        each._errors[key] = error
     return programs
 
 

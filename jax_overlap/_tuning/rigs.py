@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jax_overlap._base.state import GroupInfo, Winner
+from jax_overlap._measure import together
 from jax_overlap._measure.mirror import HOST, LINKS, PACED_ENGINE, refusals
 from jax_overlap._measure.mirror_case import Variant, mirror_cases
 from jax_overlap._measure.ranks_case import RanksCase, ranks_cases
@@ -152,14 +153,14 @@ class _Rivals(RanksCase):
         expected: Any = jax.block_until_ready(bursts[Winner("xla")].enqueue())
         for rival in self.rivals:
             found: Any = jax.block_until_ready(bursts[rival].enqueue())
-            self.group.check()
+            together.check(self.group)
             if difference := self._difference(found, expected):
                 rows[rival] = rows[rival].failed(difference)
                 del bursts[rival]
         del found, expected
 
         timings = self.stopwatch.interleave(bursts, *options.sampling)
-        self.group.check()
+        together.check(self.group)
         for rival, timing in timings.items():
             rows[rival] = dataclasses.replace(
                 rows[rival],

@@ -66,6 +66,7 @@ _TWO = [
     "float32_follows_the_precision",
     "ranks_with_different_caches_agree",
     "tune_on_real_ranks_guides_auto",
+    "tune_goes_on_when_one_process_fails",
     "pipelined_program_outlives_its_group",
     "pipelined_rank_skips_a_call",
     "host_rank_skips_a_call",

@@ -1,6 +1,7 @@
 """Cases of `jax-overlap tune` and its cache among two processes, on the CUDA double."""
 
 import contextlib
+import io
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from jax_overlap._base.state import Winner
 from jax_overlap._engines import cache
 from jax_overlap._measure import native
 from jax_overlap._measure.results import Timing
+from jax_overlap._tuning import rigs
 from op_support import with_gradients
 from peers.double_cases import changed
 from peers.pipelined_cases import matmuls_of
@@ -63,20 +65,46 @@ class _Stopwatch:
         return {key: Timing((50.0 if key == favourite else 100.0,) * rounds) for key in bursts}
 
 
+def _tune(path, patch, *more_shapes):
+    patch.setattr(jax_overlap, "distributed_init", lambda: None)
+    patch.setattr(native, "require_gpu", lambda: None)
+    patch.setattr("jax_overlap._measure.ranks_case.Stopwatch", _Stopwatch)
+    # XLA:CPU runs independent calls in any order.
+    patch.setattr("jax_overlap._measure.stopwatch._MOST_CALLS", 1)
+    shapes = path.with_name("shapes.csv")
+    shapes.write_text(
+        "\n".join(["name,collective,ranks,m,n,k", "up,all_gather,2,16,64,64", *more_shapes])
+    )
+    return cli.main(["tune", "--shapes", str(shapes), "--backward"])
+
+
 def tune_on_real_ranks_guides_auto(rig):
     with own_cache() as (path, patch):
-        patch.setattr(jax_overlap, "distributed_init", lambda: None)
-        patch.setattr(native, "require_gpu", lambda: None)
-        patch.setattr("jax_overlap._measure.ranks_case.Stopwatch", _Stopwatch)
-        # XLA:CPU runs independent calls in any order.
-        patch.setattr("jax_overlap._measure.stopwatch._MOST_CALLS", 1)
-        shapes = path.with_name("shapes.csv")
-        shapes.write_text(
-            "name,collective,ranks,m,n,k\nup,all_gather,2,16,64,64\nthree,all_reduce,3,8,8,8\n"
-        )
-        assert cli.main(["tune", "--shapes", str(shapes), "--backward"]) == 1
+        assert _tune(path, patch, "three,all_reduce,3,8,8,8") == 1
         stored = [(e.card, e.link, str(e.winner)) for e in cache.read(path)]
         winners = ("pipelined by_shard=1", "xla") * (rig.process == 0)
         assert stored == [("Test double", "nvlink", winner) for winner in winners], stored
         with rig.group(rig.mesh()):
             assert engines_of(rig, rig.mesh()) == ["pipelined", "xla"]
+
+
+def tune_goes_on_when_one_process_fails(rig):
+    """The first shape does not compile on the last process, and the second faults there."""
+    call = rigs._Rivals._call
+
+    def fail_to_compile(case, *arguments):
+        assert case.job.transposed, "no room"
+        return call(case, *arguments)
+
+    def fault(group):
+        raise jax_overlap.PeerError("too late", group, rank=1)
+
+    with own_cache() as (path, patch), contextlib.redirect_stderr(io.StringIO()) as printed:
+        patch.setattr(rigs, "candidates", lambda *_: [Winner("fused"), Winner("xla")])
+        if rig.is_last:
+            patch.setattr(rigs._Rivals, "_call", fail_to_compile)
+            patch.setattr(jax_overlap.PeerGroup, "check", fault)
+        assert _tune(path, patch) == 1
+    if not rig.is_last:
+        assert "up was not tuned: on process 1: no room" in printed.getvalue()
+        assert "up (dx) was not tuned: on process 1: too late" in printed.getvalue()

@@ -9,6 +9,7 @@ import functools
 import importlib.util
 import os
 import sysconfig
+import threading
 from pathlib import Path
 
 import jax
@@ -52,20 +53,20 @@ def install(cards, first_ordinal=0):
 @functools.cache
 def keep_divided_calls_in_order():
     """A GPU follows the schedule. XLA:CPU starts a call as soon as its operands are there."""
-    run, make, earlier = PeerEngine.run, PeerEngine._call, []
+    run, make, earlier = PeerEngine.run, PeerEngine._call, threading.local()
 
     def run_afresh(engine, call):
-        earlier.clear()
+        earlier.result = None
         return run(engine, call)
 
     def make_after_the_last(engine, call):
-        if earlier:
-            large = (1 << 20) + (earlier.pop().ravel()[0] > 0)
+        if earlier.result is not None:
+            large = (1 << 20) + (earlier.result.ravel()[0] > 0)
             call = dataclasses.replace(
                 call, position=jax.numpy.minimum(call.mesh_position(), large)
             )
         results = make(engine, call)
-        earlier.append(results[0])
+        earlier.result = results[0]
         return results
 
     PeerEngine.run, PeerEngine._call = run_afresh, make_after_the_last
