@@ -25,6 +25,8 @@ from jax_overlap._engines.scaling import FP8
 _OLDEST_WITH_FP8 = 89
 LATENCY, GAIN = "latency_metadata", "jax_overlap_gain"
 """A call's frontend attributes: the nanoseconds that it takes, and that the step gains by it."""
+ON_LINK = "jax_overlap_on_link"
+"""Another: for how many of those nanoseconds it uses the link."""
 
 HOPS: list[Tuning] = [{"hop_bytes": -1}, {"hop_bytes": LARGEST_KNOB}]
 """An all-reduce with the fewest bytes, and with the fewest waits."""
@@ -195,12 +197,14 @@ class PeerEngine(Engine):
         knobs = knobs_for(group, tuning)
         own = {"group": group.key, "tuning": knobs, "identity": 0, "traced": False}
         scratch, ns = self.needs(problem, knobs).scratch_bytes, self.nanoseconds(problem, group)
+        gain_ns = cost.in_turn_ns(problem, group) - ns
+        on_link = min(round(cost.transfer_ns(problem, group)), ns)
         return CustomCall(
             self.target(group, one_stream),
             own | problem.attributes(),
             [jax.ShapeDtypeStruct((scratch,), jnp.uint8)] * bool(scratch),
             # XLA's scheduler would take the call for free, and hide no other collective behind it.
-            {LATENCY: str(ns), GAIN: str(cost.in_turn_ns(problem, group) - ns)},
+            {LATENCY: str(ns), GAIN: str(gain_ns), ON_LINK: str(on_link)},
         )
 
     def run(self, call: Launch) -> list[jax.Array]:

@@ -116,8 +116,8 @@ def compile_all(
             raise
     every = [(each, key) for each in programs for key in each._futures]
     errors = together.shared([each._futures[key].exception() for each, key in every])
-    for (each, key), error in zip(every, errors, strict=True):
-        each._errors[key] = error
+    for (compiled, key), error in zip(every, errors, strict=True):
+        compiled._errors[key] = error
     return programs
 
 

@@ -12,6 +12,7 @@ import jax
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import choice, cost, registry
 from jax_overlap._engines.arrays import Operands
+from jax_overlap._engines.division import Division
 from jax_overlap._engines.epilogue import Derivative
 from jax_overlap._engines.kinds import COLLECTIVES
 from jax_overlap._engines.problem import Problem
@@ -41,8 +42,10 @@ class Stakes:
     exposed_ns: float
     """Their cost if they stay."""
     footprint: Footprint
-    later_gains: tuple[Callable[[Problem, int], float], ...]
-    """What a call at some level would gain once it is placed, by a guest or by a sequel."""
+    guests_ns: Callable[[Division, int], float]
+    """What calls from some level on would gain by guests, once they are placed."""
+    sequel_ns: Callable[[Problem, int], float] = lambda *_: 0.0
+    """The same for a lone call's sequel."""
     unfused_ns: float = 0.0
     """The passes that XLA would have fused into its matmuls."""
     moved_results: int = 0
@@ -203,8 +206,10 @@ def _gain_ns(
     if chosen.measured:
         longer = min(longer, exchange - 1)
     copying = cost.copy_ns(copied_bytes, rates)
-    fused = engine is registry.FUSED and engine.divide(problem, group).is_one_call
-    later = max(gain_ns(problem, level) for gain_ns in stakes.later_gains) if fused else 0
+    later, division = 0.0, engine.divide(problem, group)
+    if engine is registry.FUSED:
+        sequel = stakes.sequel_ns(problem, level) if division.is_one_call else 0
+        later = max(stakes.guests_ns(division, level), sequel)
     gain, hidden = stakes.exposed_ns + later, "XLA can hide it behind other matmuls"
     allowed = -DOUBT * ours * stakes.completes
     for price, reason in (

@@ -9,7 +9,16 @@ from jax_overlap._base.axes import Groups
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import cost, registry
 from jax_overlap._hlo.graph import Graph, Node
-from jax_overlap._rewrite import calls, exchanges, gathers, guests, ranks, reductions, report
+from jax_overlap._rewrite import (
+    calls,
+    exchanges,
+    gathers,
+    guests,
+    placed,
+    ranks,
+    reductions,
+    report,
+)
 from jax_overlap._rewrite.cover import Cover
 from jax_overlap._rewrite.footprint import Footprint
 from jax_overlap._rewrite.sequels import Finder
@@ -73,15 +82,22 @@ def _replace(
         nodes = list(collectives)
         side_work = [dot for node in nodes for dot in cover.side_work(node)]
         hosting = functools.partial(guests.foreseen_gain_ns, side_work, group)
-        return calls.Stakes(sum(map(cover.cost_ns, nodes)), footprint, (hosting,))
+        return calls.Stakes(sum(map(cover.cost_ns, nodes)), footprint, hosting)
 
-    sequels = Finder(graph, group, is_sum)
+    sequels, known = Finder(graph, group, is_sum), graph.last_id
     passed = reductions.rewrite(sums, sequels, stakes_of)
     left |= gathers.rewrite(graph, live("all-gather"), group, stakes_of)
-    # A gather may since have taken over the activation before them, which changes their stakes.
+    stock = {node: cover.cost_ns(node) for node in open_}
+    stayed = [node for node in open_ if node.users]
+    if len(stayed) == len(open_):
+        return left | passed, sum(stock.values())
+    # Our calls change the others' stakes: they use the link, and may apply an activation.
+    cover.deal_again()
     again = [added for added in sums if added[0].collective in passed]
     left |= reductions.rewrite(again, sequels, stakes_of)
-    return left, sum(map(cover.cost_ns, open_))
+    left |= gathers.rewrite(graph, live("all-gather"), group, stakes_of)
+    placed.credit(graph.added_since(known), sum(stock[n] - cover.cost_ns(n) for n in stayed))
+    return left, sum(stock.values())
 
 
 def objection(collective: Node, ours: Groups, is_sum: Callable[[int], bool]) -> str:

@@ -29,31 +29,48 @@ class Cover:
         """`merged` has what XLA would yet make of some collectives, which may be nothing."""
         order = graph.in_order()
         transfers = {n: transfer for n in order if (transfer := merged.get(n, Transfer.of(n)))}
-        spare = {node: durations.of_dot(node, rates) for node in order if node.opcode == "dot"}
-        bit = {node: 1 << place for place, node in enumerate([*transfers, *spare])}
-        sources = _sources(order, bit) | {graph.caller: 0}
-        levels = {dot: dot.level for dot in spare} | {graph.caller: max(n.level for n in order) + 1}
-        readers: dict[Node, Node] = {}
+        self._dots = {n: durations.of_dot(n, rates) for n in order if n.opcode == "dot"}
+        self._bit = {node: 1 << place for place, node in enumerate([*transfers, *self._dots])}
+        self._sources = _sources(order, self._bit) | {graph.caller: 0}
+        self._end = graph.caller
+        self._levels = {node: node.level for node in (*transfers, *self._dots)}
+        self._levels[self._end] = max(node.level for node in order) + 1
+        self._readers: dict[Node, Node] = {}
         for node in reversed(order):
-            onward = (user if user in levels else readers[user] for user in node.users)
-            readers[node] = min(onward, key=levels.__getitem__, default=graph.caller)
-        by_level = collections.defaultdict(list)
-        for dot in spare:
-            by_level[dot.level].append(dot)
-
+            onward = (u if u in self._dots else self._readers.get(u, u) for u in node.users)
+            self._readers[node] = min(onward, key=self._levels.__getitem__, default=self._end)
+        self._by_level = collections.defaultdict(list)
+        for dot in self._dots:
+            self._by_level[dot.level].append(dot)
+        by_need = sorted(transfers, key=lambda node: self._levels[self._readers[node]])
+        self._durations = {node: transfers[node].nanoseconds(rates) for node in by_need}
         self._costs: dict[Node, float] = dict.fromkeys(merged, 0.0)
-        self._side_work: dict[Node, list[Node]] = collections.defaultdict(list)
-        due = (1 << len(transfers)) - 1
-        for node in sorted(transfers, key=lambda node: levels[readers[node]]):
-            reader, hidden = readers[node], 0.0
-            last = reader is graph.caller
-            whole = left = transfers[node].nanoseconds(rates)
+        self._side_work: dict[Node, list[Node]] = {}
+        self._deal(self._durations, dict(self._dots))
+
+    def deal_again(self) -> None:
+        """After some collectives have become calls, whose matmuls now share the link with them."""
+        spare = dict(self._dots)
+        for node, left in self._durations.items():
+            at = self._readers[node] if node.opcode == "all-gather" else node
+            for dot in self._by_level[self._levels[at]]:
+                if not (node.users or dot.users):
+                    taken = min(left, spare[dot])
+                    left, spare[dot] = left - taken, spare[dot] - taken
+        self._deal({node: ns for node, ns in self._durations.items() if node.users}, spare)
+
+    def _deal(self, transfers: Mapping[Node, float], spare: dict[Node, float]) -> None:
+        bit, sources, levels = self._bit, self._sources, self._levels
+        due = sum(bit[node] for node in transfers)
+        for node, whole in transfers.items():
+            reader, hidden, left = self._readers[node], 0.0, whole
+            last, self._side_work[node] = reader is self._end, []
             for level in range(levels[reader], levels[reader] - _WINDOW, -1):
-                for dot in by_level[level]:
+                for dot in self._by_level[level]:
                     if not (sources[node] & bit[dot] or sources[dot] & due):
                         taken = min(left, spare[dot])
                         left, spare[dot] = left - taken, spare[dot] - taken
-                        needed = sources[reader] & bit[dot] or (last and dot.level > node.level)
+                        needed = sources[reader] & bit[dot] or (last and level > levels[node])
                         hidden += taken * (1 if needed else ODDS_OF_SIDE_WORK)
                         self._side_work[node] += [dot] * (taken > 0 and not needed)
             self._costs[node] = whole - (1 - cost.HIDING_TOLL) * hidden

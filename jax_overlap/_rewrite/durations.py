@@ -6,7 +6,7 @@ import json
 import math
 
 from jax_overlap._engines import cost
-from jax_overlap._engines.peer import LATENCY
+from jax_overlap._engines.peer import LATENCY, ON_LINK
 from jax_overlap._hlo.graph import Node
 from jax_overlap._hlo.instruction import Shape
 from jax_overlap._hlo.module import Module
@@ -43,6 +43,12 @@ def of_scheduled(node: Node, module: Module, rates: cost.Rates) -> float:
     touched = sum(_read_bytes(each) for each in inner.nodes if each.opcode == "parameter")
     touched += _written_bytes(*inner.caller.operands)
     return cost.kernel_ns(sum(map(_flops, inner.nodes)), touched, rates)
+
+
+def on_link(node: Node, module: Module) -> int:
+    """For how long such an instruction uses the link, if it is a call of ours or holds one."""
+    inner = module.graph(node.called[0]).nodes if node.opcode == "fusion" else [node]
+    return sum(int(each.attributes.get(ON_LINK, 0)) for each in inner)
 
 
 def multiplies(node: Node, module: Module) -> bool:

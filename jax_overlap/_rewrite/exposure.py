@@ -1,6 +1,7 @@
 """Estimates how long a compiled program would wait for XLA's collectives.
 
-It follows XLA's own schedule with two clocks, one for the GPU and one for the link.
+It follows XLA's own schedule with two clocks, one for the GPU and one for the link. A call
+of ours holds up the collectives that are on the link with it.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ def _follow(module: Module, computation: int, rates: cost.Rates) -> _Times:
     graph = module.graph(computation)
     busy = waited = link_free = on_link = 0.0
     arrivals: dict[Node, float] = {}
+    within_a_host = set()
     for node in graph.in_sequence(module.sequence(computation)):
         if node.operands and node.operands[0] in arrivals:
             waited += max(arrivals.pop(node.operands[0]) - busy - waited, 0)
@@ -38,6 +40,7 @@ def _follow(module: Module, computation: int, rates: cost.Rates) -> _Times:
             link_free = max(link_free, busy + waited) + duration
             if _has_an_end(node):
                 arrivals[node] = link_free
+                within_a_host |= {node} if transfer.ranks > transfer.hosts(rates) else set()
             else:
                 waited = link_free - busy
         elif node.opcode in CALLERS:
@@ -46,6 +49,10 @@ def _follow(module: Module, computation: int, rates: cost.Rates) -> _Times:
             waited += inner.exposed * report.turns(node)
             on_link += inner.exposed * report.turns(node)
         elif node.opcode != "async-done":
+            for start in within_a_host.intersection(arrivals):
+                if arrivals[start] > busy + waited:
+                    arrivals[start] += durations.on_link(node, module)
+                    link_free = max(link_free, arrivals[start])
             busy += durations.of_scheduled(node, module, rates)
     return _Times(busy, waited + cost.HIDING_TOLL * max(on_link - waited, 0))
 

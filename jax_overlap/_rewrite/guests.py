@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from jax_overlap._base.axes import Groups
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import cost
+from jax_overlap._engines.division import Division
 from jax_overlap._engines.problem import Guest, Problem
 from jax_overlap._engines.registry import FUSED
 from jax_overlap._hlo.graph import Graph, Node
@@ -44,13 +45,14 @@ def rewrite(graph: Graph, hosts: Sequence[Placed], footprint: Footprint) -> None
             graph.replace({dot: placed.shielded(graph, results[-1])})
 
 
-def foreseen_gain_ns(dots: Sequence[Node], group: GroupInfo, host: Problem, level: int) -> float:
-    """Of the best guest among `dots`, for a call that is not yet placed.
+def foreseen_gain_ns(dots: Sequence[Node], group: GroupInfo, hosts: Division, level: int) -> float:
+    """Of the best guests among `dots`, for calls that are not yet placed.
 
-    Memory or another host may yet keep the guest away, so it has the odds of XLA's own side work.
+    Memory or another host may yet keep a guest away, so it has the odds of XLA's own side work.
     """
-    ready = (dot for dot in dots if level - 1 <= dot.level <= level and _is_weight_gradient(dot))
-    return ODDS_OF_SIDE_WORK * max((_gain_ns(host, group, dot) for dot in ready), default=0.0)
+    ready = {dot for dot in dots if level - 1 <= dot.level <= level and _is_weight_gradient(dot)}
+    gains = sorted((_gain_ns(hosts.piece, group, dot) for dot in ready), reverse=True)
+    return ODDS_OF_SIDE_WORK * sum(gains[: 1 if hosts.is_one_call else 2])
 
 
 def _is_weight_gradient(node: Node) -> bool:

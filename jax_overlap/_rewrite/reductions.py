@@ -202,7 +202,7 @@ def _replace(reductions: Sequence[Reduction], sequels: Finder, stakes_of: Stakes
     stakes = stakes_of(reduction.collective for reduction in reductions)
     if len(reductions) == 1:
         foreseen = functools.partial(sequels.foreseen_gain_ns, first.result)
-        stakes = dataclasses.replace(stakes, later_gains=(*stakes.later_gains, foreseen))
+        stakes = dataclasses.replace(stakes, sequel_ns=foreseen)
     terms, call = first_fit(_choices(addable), lambda terms: _call(first, terms, group, stakes))
     to_sum = terms[0].form.to_sum
     (result,) = call.emit(graph, first.collective)

@@ -57,12 +57,16 @@ class Transfer:
         kind = COLLECTIVES.get(self.name, REDUCE_SCATTER)  # An all-to-all receives as much.
         return kind.link_bytes(self.sent_bytes * (among if kind.gathers else 1), among)
 
+    def hosts(self, rates: cost.Rates) -> int:
+        """How many each group spans, as far as is known."""
+        known = [[at for at in each if at < len(rates.hosts)] for each in self.groups]
+        return max((len({rates.hosts[at] for at in each}) for each in known), default=0)
+
     def nanoseconds(self, rates: cost.Rates) -> float:
         if self.ranks == 1:
             return 0.0
-        known = [[at for at in each if at < len(rates.hosts)] for each in self.groups]
-        hosts = max(len({rates.hosts[at] for at in each}) for each in known)
-        return cost.collective_ns(self.name, self.link_bytes(self.ranks), self.ranks, rates, hosts)
+        size = self.link_bytes(self.ranks)
+        return cost.collective_ns(self.name, size, self.ranks, rates, self.hosts(rates))
 
 
 def core_of(node: Node, module: Module) -> Node:

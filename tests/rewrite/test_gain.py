@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_overlap
 from jax_overlap._hlo.module import Module
-from jax_overlap._rewrite import deferred, footprint
+from jax_overlap._rewrite import cover, deferred, footprint
 from preview_support import abstract, preview_mesh
 from rewrite_support import QUICK, needs_rewrite, rewritten
 
@@ -78,6 +78,33 @@ def test_weight_gathers_that_xla_hides_stay_with_it(mesh):
     report = rewritten(jax.jit(layers).lower(x, [w] * 4)).report
     assert not report and len(report.left) == 4
     assert all("gathers only weights" in left.reason for left in report.left)
+
+
+def two_gathers(mesh, columns):
+    """The first one's matmul gives the second's weight, so XLA runs it under the second."""
+
+    def step(x, other, up):
+        h = place(mesh, place(mesh, x) @ up, None, "tp")
+        w = place(mesh, h.reshape(HIDDEN, 8, -1)[:, :, :1024].reshape(HIDDEN, -1), None, "tp")
+        return place(mesh, place(mesh, other) @ w, None, "tp")
+
+    x, up = (
+        abstract(mesh, (HIDDEN, HIDDEN), "tp"),
+        abstract(mesh, (HIDDEN, 8 * columns), None, "tp"),
+    )
+    return jax_overlap.explain(jax.jit(step).lower(x, x, up).compile(QUICK))
+
+
+@pytest.mark.parametrize(("columns", "calls"), [(2048, 2), (8192, 1)])
+def test_a_call_hides_another_gather_only_while_it_leaves_the_link_free(mesh, columns, calls):
+    report = two_gathers(mesh, columns)
+    assert (len(report), len(report.left)) == (calls, 2 - calls)
+
+
+def test_a_gather_of_xlas_waits_while_a_call_uses_the_link(mesh, monkeypatch):
+    monkeypatch.setattr(cover.Cover, "deal_again", lambda _: None)
+    totals = two_gathers(mesh, 2048).totals
+    assert totals.exposed_us > 0.5 * totals.left_bytes / 340e3 > 0
 
 
 def test_an_epilogue_that_cublas_would_run_counts_against_the_call(mesh, monkeypatch):
