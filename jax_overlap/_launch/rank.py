@@ -13,9 +13,9 @@ The report has a line for each event: `handles` when the script sets a handler f
 import contextlib
 import faulthandler
 import functools
-import importlib.util
 import os
 import re
+import runpy
 import signal
 import sys
 import threading
@@ -31,14 +31,14 @@ def run(command: list[str]) -> tuple[int, bool]:
     """The exit status of `command`, and whether it failed after a peer group had."""
     script = sibling("script")
     try:
-        script.execute(command)
+        script["execute"](command)
     except SystemExit as leaving:
         if leaving.code is None or isinstance(leaving.code, int):
             return (leaving.code or 0) & 0xFF, follows_a_fault(leaving)
         print(leaving.code, file=sys.stderr)
         return 1, follows_a_fault(leaving)
     except BaseException as error:
-        script.show(error)
+        script["show"](error)
         return 1, follows_a_fault(error)
     return 0, False
 
@@ -48,13 +48,9 @@ def follows_a_fault(error: BaseException) -> bool:
     return any(map(_FAILED_GROUP.search, traceback.format_exception(error)))
 
 
-def sibling(name: str) -> Any:
-    """A file of this folder, without the package around it."""
-    spec = importlib.util.spec_from_file_location(name, f"{os.path.dirname(__file__)}/{name}.py")
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def sibling(name: str) -> dict[str, Any]:
+    """The names in a file of this folder, without the package around it."""
+    return runpy.run_path(f"{os.path.dirname(__file__)}/{name}.py")
 
 
 def note_sigterm_handlers(tell: Callable[[str], None]) -> None:
@@ -80,11 +76,11 @@ def join_before_first_device(tell: Callable[[str], None]) -> None:
             return
         with lock:
             tell("joining")
-            joining.join_unasked(at_start)
+            joining["join_unasked"](at_start)
             tell("joined")
             joined.set()
 
-    sibling("first_device").before_backends_start(join)
+    sibling("first_device")["before_backends_start"](join)
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ jax.config.update("jax_platforms", "cpu")
 _FOLDER = Path(__file__).parent
 _ROUND = os.environ.get("JAX_OVERLAP_TEST_ROUND")
 # The longest groups start first, so that the round does not end with one of them on its own.
-_FIRST = ["2-ranks-fused", "2-ranks-pipelined", "test_examples", "test_peers", "fp8_training"]
+_FIRST = ["2-ranks-fused", "2-ranks-pipelined", "test_examples", "test_peers"]
 _FIRST += ["3-ranks", "4-ranks", "test_rehearsal", "test_rewrite", "test_faults"]
 
 if _ROUND == "shared":

@@ -58,6 +58,7 @@ def test_200_steps_on_a_2x2_mesh_stay_within_1_percent_of_the_stock_layers(train
     check_losses(ours[0][0]["losses"], stock[0])
 
 
+@pytest.mark.long
 @pytest.mark.xdist_group("fp8_training")
 def test_200_steps_with_each_fp8_recipe_stay_within_3_percent_of_bfloat16():
     recipes = "tensor", "row", "block"
