@@ -15,6 +15,7 @@ from jax import lax
 
 from jax_overlap._base import varying
 from jax_overlap._base.axes import describe_axes
+from jax_overlap._base.names import check_one_of
 from jax_overlap._engines.kinds import COLLECTIVES, Kind
 from jax_overlap._engines.scaling import Scaled
 
@@ -106,8 +107,7 @@ def check(
     preferred_element_type: Any = None,
     save_gathered: bool = True,
 ) -> Call:
-    if collective not in _NAMES:
-        raise ValueError(f"collective={collective!r} is unknown; pass one of {_NAMES}")
+    check_one_of("collective", collective, _NAMES)
     axes, ranks = resolve_axes(axis_name)
     x = as_array("x", x)
     ws, biases = _weights_and_biases(w, bias, collective)

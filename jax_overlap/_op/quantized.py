@@ -22,6 +22,7 @@ from jax import lax
 from jax_overlap._base import limits, varying
 from jax_overlap._base.compat import jax_tracing
 from jax_overlap._base.limits import SCALE_BLOCK
+from jax_overlap._base.names import check_one_of
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import scaling, xla
 from jax_overlap._engines.epilogue import add_bias
@@ -43,8 +44,7 @@ _LEFT, _RIGHT = 0, 1
 
 
 def check_recipe(recipe: Any) -> None:
-    if recipe is not None and (not isinstance(recipe, str) or recipe not in RECIPES):
-        raise ValueError(f"quantize={recipe!r} is unknown; pass one of {(*RECIPES, None)}")
+    check_one_of("quantize", recipe, (*RECIPES, None))
 
 
 def run(call: Call, engine: str, recipe: str) -> list[jax.Array]:

@@ -35,9 +35,9 @@ class Cover:
         self._end = graph.caller
         self._levels = {node: node.level for node in (*transfers, *self._dots)}
         self._levels[self._end] = max(node.level for node in order) + 1
-        self._readers: dict[Node, Node] = {}
+        self._readers = {self._end: self._end}
         for node in reversed(order):
-            onward = (u if u in self._dots else self._readers.get(u, u) for u in node.users)
+            onward = (u if u in self._dots else self._readers[u] for u in node.users)
             self._readers[node] = min(onward, key=self._levels.__getitem__, default=self._end)
         self._by_level = collections.defaultdict(list)
         for dot in self._dots:
@@ -51,13 +51,16 @@ class Cover:
     def deal_again(self) -> None:
         """After some collectives have become calls, whose matmuls now share the link with them."""
         spare = dict(self._dots)
+        stayed = {node: ns for node, ns in self._durations.items() if node.users}
         for node, left in self._durations.items():
+            if node in stayed:
+                continue
             at = self._readers[node] if node.opcode == "all-gather" else node
             for dot in self._by_level[self._levels[at]]:
-                if not (node.users or dot.users):
+                if not dot.users:
                     taken = min(left, spare[dot])
                     left, spare[dot] = left - taken, spare[dot] - taken
-        self._deal({node: ns for node, ns in self._durations.items() if node.users}, spare)
+        self._deal(stayed, spare)
 
     def _deal(self, transfers: Mapping[Node, float], spare: dict[Node, float]) -> None:
         bit, sources, levels = self._bit, self._sources, self._levels

@@ -40,7 +40,8 @@ def _follow(module: Module, computation: int, rates: cost.Rates) -> _Times:
             link_free = max(link_free, busy + waited) + duration
             if _has_an_end(node):
                 arrivals[node] = link_free
-                within_a_host |= {node} if transfer.ranks > transfer.hosts(rates) else set()
+                if transfer.ranks > transfer.hosts(rates):
+                    within_a_host.add(node)
             else:
                 waited = link_free - busy
         elif node.opcode in CALLERS:

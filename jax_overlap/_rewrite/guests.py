@@ -45,14 +45,17 @@ def rewrite(graph: Graph, hosts: Sequence[Placed], footprint: Footprint) -> None
             graph.replace({dot: placed.shielded(graph, results[-1])})
 
 
-def foreseen_gain_ns(dots: Sequence[Node], group: GroupInfo, hosts: Division, level: int) -> float:
+def foreseen_gain_ns(
+    dots: Sequence[Node], group: GroupInfo, division: Division, level: int
+) -> float:
     """Of the best guests among `dots`, for calls that are not yet placed.
 
     Memory or another host may yet keep a guest away, so it has the odds of XLA's own side work.
+    A divided call counts on two: over hosts, only its first two calls are near enough in level.
     """
     ready = {dot for dot in dots if level - 1 <= dot.level <= level and _is_weight_gradient(dot)}
-    gains = sorted((_gain_ns(hosts.piece, group, dot) for dot in ready), reverse=True)
-    return ODDS_OF_SIDE_WORK * sum(gains[: 1 if hosts.is_one_call else 2])
+    gains = sorted((_gain_ns(division.piece, group, dot) for dot in ready), reverse=True)
+    return ODDS_OF_SIDE_WORK * sum(gains[: 1 if division.is_one_call else 2])
 
 
 def _is_weight_gradient(node: Node) -> bool:
