@@ -70,7 +70,9 @@ std::string Endpoint::fault_message(const Fault& fault) const {
     case FaultKind::kBadSizes:
       text << "in call " << fault.call << ", group_sizes on " << who(fault.rank)
            << " has a negative entry, or sums past len(rows). Count each expert's rows, and give "
-              "rows room for all of them.";
+              "rows room for all of them. In mixture_of_experts the cause is that chosen names an "
+              "expert that does not exist: keep it between -1 and the number of all ranks' experts "
+              "less one.";
       break;
     default:
       text << "the kernel of " << who(fault.rank) << " stalled in call " << fault.call

@@ -15,6 +15,10 @@ class Kind:
     grouped: bool = False
     local: bool = False
     """It involves no peer, as a weight's gradient does not."""
+    routed: bool = False
+    """It is grouped, and its rows name tokens."""
+    sums_rows: bool = False
+    """It gives a matrix for each expert, from that expert's rows."""
 
     @property
     def shares_x(self) -> bool:
@@ -51,10 +55,13 @@ ALL_REDUCE = Kind("all_reduce")
 COLLECTIVES = {kind.name: kind for kind in (ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE)}
 MATMUL = Kind("matmul", local=True)
 
-DISPATCH = Kind("dispatch", gathers=True, transpose="combine", grouped=True)
-COMBINE = Kind("combine", scatters=True, transpose="dispatch", grouped=True)
-TOKENS_BY_ROWS = Kind("tokens_by_rows", grouped=True, local=True)
-ROWS_BY_TOKENS = Kind("rows_by_tokens", grouped=True, local=True)
+DISPATCH = Kind("dispatch", gathers=True, transpose="combine", grouped=True, routed=True)
+COMBINE = Kind("combine", scatters=True, transpose="dispatch", grouped=True, routed=True)
+RAGGED = Kind("ragged", grouped=True, local=True)
+ROWS_BY_ROWS = Kind("rows_by_rows", grouped=True, local=True, sums_rows=True)
+TOKENS_BY_ROWS = dataclasses.replace(ROWS_BY_ROWS, name="tokens_by_rows", routed=True)
+ROWS_BY_TOKENS = dataclasses.replace(TOKENS_BY_ROWS, name="rows_by_tokens")
 KINDS = COLLECTIVES | {
-    k.name: k for k in (MATMUL, DISPATCH, COMBINE, TOKENS_BY_ROWS, ROWS_BY_TOKENS)
+    kind.name: kind
+    for kind in (MATMUL, DISPATCH, COMBINE, RAGGED, ROWS_BY_ROWS, TOKENS_BY_ROWS, ROWS_BY_TOKENS)
 }

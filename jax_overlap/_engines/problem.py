@@ -129,7 +129,8 @@ class Problem:
         k = tuple(x.shape[-1] * (self.ranks if self.hidden and kind.gathers else 1) for x in xs)
         sizes: dict[str, Any]
         if kind.grouped:
-            sizes = {"rows": operands["rows"][0].shape[0], "experts": operands["sizes"][0].shape[0]}
+            by_row = operands["rows"] if kind.routed else xs
+            sizes = {"rows": by_row[0].shape[0], "experts": operands["sizes"][0].shape[0]}
         else:
             outer, rows, _ = xs[0].shape
             owners = self.ranks if kind.scatters and not self.hidden else 1
@@ -226,8 +227,8 @@ class Problem:
         counts["guest"] = 2 * bool(self.guest)
         counts["x_scale"] = self.x_scaling != "none"
         counts["w_scale"] = self.parts * (self.w_scaling != "none")
-        grouped = self.kind.grouped
-        counts |= {"rows": grouped, "sizes": grouped, "gates": self.kind == COMBINE}
+        kind = self.kind
+        counts |= {"rows": kind.routed, "sizes": kind.grouped, "gates": kind == COMBINE}
         return counts | {"slot": self.slots > 0}
 
     def named(self, flat: Sequence[T]) -> dict[str, list[T]]:
@@ -242,10 +243,10 @@ class Problem:
         kind = self.kind
         rows = self.rows * (self.ranks if kind.gathers and not self.hidden else 1)
         leading: tuple[int, ...] = self.outer, rows
-        if kind.local and kind.grouped:
+        if kind.sums_rows:
             leading = self.experts, *self.k
         elif kind.grouped:
-            leading = (self.rows if kind.gathers else self.tokens,)
+            leading = (self.tokens if kind.scatters else self.rows,)
         results = [jax.ShapeDtypeStruct((*leading, n), self.out.dtype) for n in self.widths]
         if self.slots and self.keeps:
             results[1:] = (y.update(shape=(self.slots, *y.shape)) for y in results[1:])

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_overlap._engines import ragged
-from jax_overlap._engines.kinds import DISPATCH, TOKENS_BY_ROWS
+from jax_overlap._engines.kinds import DISPATCH, ROWS_BY_TOKENS, TOKENS_BY_ROWS
 from jax_overlap._engines.problem import Problem
 
 
@@ -71,14 +71,18 @@ def expression(
     problem: Problem, axes: tuple[Any, ...], operands: Mapping[str, Sequence[jax.Array]]
 ) -> list[jax.Array]:
     """A grouped call's results, before its epilogue."""
-    x, w, rows, sizes = (operands[name][0] for name in ("x", "w", "rows", "sizes"))
-    routing = Routing.checked(rows, sizes, problem.exchanged_rows)
-    if problem.kind == TOKENS_BY_ROWS:
-        return [routing.outer_products(routing.take(x), w)]
-    if problem.kind.local:
-        return [routing.outer_products(x, routing.take(w))]
+    kind, (x, w, sizes) = problem.kind, (operands[name][0] for name in ("x", "w", "sizes"))
+    if kind.routed:
+        routing = Routing.checked(operands["rows"][0], sizes, problem.exchanged_rows)
+    else:
+        routing = Routing.checked(jnp.zeros(len(x), jnp.int32), sizes, 1)
+    if kind.sums_rows:
+        x = routing.take(x) if kind == TOKENS_BY_ROWS else x
+        return [routing.outer_products(x, routing.take(w) if kind == ROWS_BY_TOKENS else w)]
     w = w.mT if problem.transposed else w
-    if problem.kind == DISPATCH:
+    if kind.local:
+        return [routing.multiply(x, w)]
+    if kind == DISPATCH:
         gathered = lax.all_gather(x, axes, tiled=True)
         return [routing.multiply(routing.take(gathered), w), gathered]
     partial = routing.add(gated(operands["gates"][0], routing.multiply(x, w)))

@@ -98,6 +98,7 @@ _MESSAGES: dict[str, dict[int, str]] = {
         1: "lhs_contracting_dimensions [int64]",
         2: "rhs_contracting_dimensions [int64]",
         3: "lhs_batch_dimensions [int64]",
+        4: "rhs_batch_dimensions [int64]",
     },
     "Precision": {1: "operand_precision [int64]", 2: "algorithm int64"},
     "Pair": {1: "source int64", 2: "target int64"},

@@ -104,7 +104,8 @@ class Explanation:
 
     def __str__(self) -> str:
         form = ", hidden dimension" * self.hidden + f", {self.dtype}" + " to float32" * self.widens
-        form += f", {self.experts} experts on {self.tokens} tokens," * bool(self.experts)
+        tokens = f" on {self.tokens} tokens" * bool(self.tokens)
+        form += f", {self.experts} experts{tokens}," * bool(self.experts)
         steps = f" with {' and '.join(self.epilogue)}" * bool(self.epilogue)
         steps += ", beside m={} n={} k={}".format(*self.guest) if self.guest else ""
         moved = f", {self.bytes:,} bytes" + f" x {self.repeats}" * (self.repeats != 1)

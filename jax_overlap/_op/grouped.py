@@ -56,11 +56,11 @@ class Form:
     ) -> list[jax.Array]:
         operands: dict[str, Sequence[jax.Array]]
         operands = {"x": [x], "w": [w], "rows": routing[:1], "sizes": routing[1:], "gates": gates}
-        transposed = self.transposed and not kind.local
+        transposed, tokens = self.transposed and not kind.sums_rows, self.tokens * kind.routed
         problem = Problem.of(
-            kind, self.ranks, operands, transposed=transposed, tokens=self.tokens, epilogue=steps
+            kind, self.ranks, operands, transposed=transposed, tokens=tokens, epilogue=steps
         )
-        sizes = problem.tokens, problem.rows, problem.experts, *problem.n, *problem.k
+        sizes = self.tokens, problem.rows, problem.experts, *problem.n, *problem.k
         group = dispatch.find_group(self.axes)
         if self.ranks == 1 or 0 in sizes:
             chosen = choice.Choice.fallback("there is nothing to exchange")
@@ -78,7 +78,7 @@ class Form:
             chosen.warn_if_mendable(grouped=True)
         first, *rest = expression(problem, self.axes, operands)
         found = explain.Explanation.of(problem, self.axes, chosen, explain.current_note())
-        first = first if kind.local else explain.mark(first, found)
+        first = first if kind.sums_rows else explain.mark(first, found)
         return [*finish(steps, [first], operands), *rest]
 
     def weight_gradient(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,12 +17,12 @@ from jax_overlap._base.axes import describe_axes
 from jax_overlap._base.names import check_one_of
 from jax_overlap._engines import choice
 from jax_overlap._engines.epilogue import ACTIVATIONS, Activation
-from jax_overlap._engines.kinds import COMBINE, DISPATCH
 from jax_overlap._engines.routing import gated
 from jax_overlap._op import checkpoint, explain
 from jax_overlap._op.arguments import as_array, resolve_axes
 from jax_overlap._op.grouped import Form, in_one_float_type, require_own_tokens, sum_dtype
 from jax_overlap._op.rounds import NONE, Round, Rounds
+from jax_overlap._op.routes import Exchanged, Shared
 
 SPLITS = "features", "experts"
 _NAME = "mixture_of_experts"
@@ -72,21 +73,19 @@ def mixture_of_experts(
     else:
         require_own_tokens(_NAME, x, axes, ", or pass shared_tokens=True")
     here, hidden, _ = down.shape
-    tokens = len(x)
     if not chosen.size:  # XLA gathers no empty array.
-        return jnp.zeros_like(x, shape=(tokens, down.shape[2]))
-    form = Form(axes, ranks, engine, -(-tokens // ranks) if shared_tokens else tokens)
-    rounds = Rounds(form, chosen.shape[1], here, split == "experts", 2 * hidden * x.dtype.itemsize)
+        return jnp.zeros_like(x, shape=(len(x), down.shape[2]))
+    form, owners = Form(axes, ranks, engine, len(x)), 1 if shared_tokens else ranks
+    row_bytes = max(2 * hidden, down.shape[2] * shared_tokens) * x.dtype.itemsize
+    rounds = Rounds(form, owners, chosen.shape[1], here, split == "experts", row_bytes)
+    layer = _Layer(rounds, Activation(activation, gated=True), shared_tokens)
     gate_up = gate_up.reshape(here, x.shape[1], 2 * hidden)
     with jax.named_scope(_NAME):
         x, chosen, gates, *weights = form.alike(x, chosen, gates, gate_up, down)
-        if shared_tokens:
-            x, chosen, gates = _own_share(rounds, x, chosen, gates)
-        else:
+        if not shared_tokens:
             chosen, gates = (lax.all_gather(each, axes, tiled=True) for each in (chosen, gates))
-        arrays = _Arrays(x, jnp.ravel(gates), *weights)
-        y = _mixture(rounds, Activation(activation, gated=True), arrays, chosen)
-        return checkpoint.saveable(_all_shares(form, y)[:tokens] if shared_tokens else y)
+        y = _mixture(layer, _Arrays(x, jnp.ravel(gates), *weights), chosen)
+        return checkpoint.saveable(lax.psum(y, axes) if shared_tokens else y)
 
 
 def _operands(x: Any, gate_up: Any, down: Any) -> list[jax.Array]:
@@ -123,27 +122,17 @@ def _require_shared(axes: tuple[Any, ...], **arrays: jax.Array) -> None:
             )
 
 
-def _own_share(rounds: Rounds, x: jax.Array, chosen: jax.Array, gates: jax.Array) -> Any:
-    """Of x alone. Each rank routes all the tokens by itself."""
-    form = rounds.form
+@dataclasses.dataclass(frozen=True)
+class _Layer:
+    rounds: Rounds
+    step: Activation
+    shared: bool
 
-    def padded(array: jax.Array, value: int = 0) -> jax.Array:
-        missing = form.ranks * form.tokens - len(array)
-        return jnp.pad(array, ((0, missing), (0, 0)), constant_values=value)
+    def route(self, own: Round) -> Exchanged:
+        return (Shared if self.shared else Exchanged)(self.rounds.form, own, self.rounds.top_k)
 
-    def own(array: jax.Array) -> jax.Array:
-        return lax.dynamic_slice_in_dim(array, lax.axis_index(form.axes) * form.tokens, form.tokens)
-
-    chosen = padded(chosen, NONE)
-    if rounds.may_repeat:  # Routers that differ in a last bit must not differ in their rounds.
-        chosen = lax.all_gather(own(chosen), form.axes, tiled=True)
-    return own(padded(x)), chosen, padded(gates)
-
-
-def _all_shares(form: Form, y: jax.Array) -> jax.Array:
-    start = lax.axis_index(form.axes) * form.tokens
-    zeros = jnp.tile(jnp.zeros_like(y), (form.ranks, 1))
-    return lax.psum(lax.dynamic_update_slice_in_dim(zeros, y, start, 0), form.axes)
+    def hidden(self, products: jax.Array) -> jax.Array:
+        return self.step.apply([products.astype(sum_dtype(products))], ())[0]
 
 
 class _Arrays(NamedTuple):
@@ -156,77 +145,60 @@ class _Arrays(NamedTuple):
     down: jax.Array
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _mixture(rounds: Rounds, step: Activation, arrays: _Arrays, chosen: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _mixture(layer: _Layer, arrays: _Arrays, chosen: jax.Array) -> jax.Array:
     def result(own: Round) -> jax.Array:
-        h, _ = rounds.form.run(DISPATCH, arrays.x, arrays.gate_up, own.rows, steps=(step,))
-        return _combined(rounds.form, arrays, own, h)
+        h, _ = layer.route(own).spread(arrays.x, arrays.gate_up, layer.step)
+        return _collected(layer, arrays, own, h)
 
-    first = rounds.first(chosen)
-    return rounds.after(first, chosen, lambda own, y: y + result(own), result(first))
+    first = layer.rounds.first(chosen)
+    return layer.rounds.after(first, chosen, lambda own, y: y + result(own), result(first))
 
 
-def _forward(rounds: Rounds, step: Activation, arrays: _Arrays, chosen: jax.Array) -> Any:
+def _forward(layer: _Layer, arrays: _Arrays, chosen: jax.Array) -> Any:
     """It keeps the first round's products. The backward pass computes those of the others again."""
 
     def add(own: Round, y: jax.Array) -> jax.Array:
-        products, _ = _dispatched(rounds.form, arrays, own)
-        return y + _combined(rounds.form, arrays, own, _hidden(step, products))
+        products, _ = layer.route(own).spread(arrays.x, arrays.gate_up)
+        return y + _collected(layer, arrays, own, layer.hidden(products))
 
-    first = rounds.first(chosen)
-    kept = [*map(checkpoint.saveable, _dispatched(rounds.form, arrays, first))]
-    y = _combined(rounds.form, arrays, first, _hidden(step, kept[0]))
-    return rounds.after(first, chosen, add, y), (arrays, chosen, first, kept)
+    first = layer.rounds.first(chosen)
+    kept = [*map(checkpoint.saveable, layer.route(first).spread(arrays.x, arrays.gate_up))]
+    y = _collected(layer, arrays, first, layer.hidden(kept[0]))
+    return layer.rounds.after(first, chosen, add, y), (arrays, chosen, first, kept)
 
 
-def _backward(rounds: Rounds, step: Activation, saved: Any, dy: jax.Array) -> Any:
-    form, (arrays, chosen, first, kept) = rounds.form, saved
+def _backward(layer: _Layer, saved: Any, dy: jax.Array) -> Any:
+    arrays, chosen, first, kept = saved
 
     def add(own: Round, sums: _Arrays) -> _Arrays:
-        terms = _gradients(form, step, arrays, own, dy, *_dispatched(form, arrays, own))
-        return _Arrays(*map(jnp.add, sums, terms))
+        again = layer.route(own).spread(arrays.x, arrays.gate_up)
+        return _Arrays(*map(jnp.add, sums, _gradients(layer, arrays, own, dy, *again)))
 
     with explain.note("a derivative"):
-        sums = _gradients(form, step, arrays, first, dy, *kept)
-        return rounds.after(first, chosen, add, sums), None
+        sums = _gradients(layer, arrays, first, dy, *kept)
+        return layer.rounds.after(first, chosen, add, sums), None
 
 
 _mixture.defvjp(_forward, _backward)
 
 
-def _dispatched(form: Form, arrays: _Arrays, own: Round) -> list[jax.Array]:
-    """The activation's inputs, and the gathered x."""
-    return form.run(DISPATCH, arrays.x, arrays.gate_up, own.rows)
-
-
-def _hidden(step: Activation, products: jax.Array) -> jax.Array:
-    return step.apply([products.astype(sum_dtype(products))], ())[0]
-
-
-def _combined(form: Form, arrays: _Arrays, own: Round, h: jax.Array) -> jax.Array:
-    h = h.astype(arrays.x.dtype)
-    return form.run(COMBINE, h, arrays.down, own.rows, arrays.gates[own.places])[0]
+def _collected(layer: _Layer, arrays: _Arrays, own: Round, h: jax.Array) -> jax.Array:
+    return layer.route(own).collect(h.astype(arrays.x.dtype), arrays.down, arrays.gates[own.places])
 
 
 def _gradients(
-    form: Form,
-    step: Activation,
-    arrays: _Arrays,
-    own: Round,
-    dy: jax.Array,
-    products: jax.Array,
-    gathered: jax.Array,
+    layer: _Layer, arrays: _Arrays, own: Round, dy: jax.Array, products: jax.Array, x: jax.Array
 ) -> _Arrays:
     """The gates join the hidden values, so that one pass over those serves all four."""
-    gates = arrays.gates[own.places]
-    ungated, gathered_dy = form.flipped.run(DISPATCH, dy, arrays.down, own.rows)
-    h, pullback = jax.vjp(functools.partial(_hidden, step), products)
+    route, gates = layer.route(own), arrays.gates[own.places]
+    ungated, spread_dy = route.flipped.spread(dy, arrays.down)
+    h, pullback = jax.vjp(layer.hidden, products)
     (dproducts,) = pullback(gated(gates, ungated))
     dgates = jnp.where(own.is_used, (h * ungated.astype(h.dtype)).sum(1), 0)
-    by_row = gated(gates, h).astype(dy.dtype)
     return _Arrays(
-        form.flipped.run(COMBINE, dproducts, arrays.gate_up, own.rows, jnp.ones_like(gates))[0],
+        route.flipped.collect(dproducts, arrays.gate_up, jnp.ones_like(gates)),
         jnp.zeros_like(arrays.gates).at[own.places].set(dgates, unique_indices=True),
-        form.weight_gradient(gathered, dproducts, own.rows, tokens_enter=True),
-        form.weight_gradient(gathered_dy, by_row, own.rows, tokens_enter=False),
+        route.weight_gradient(x, dproducts, enters=True),
+        route.weight_gradient(spread_dy, gated(gates, h).astype(dy.dtype), enters=False),
     )

@@ -31,7 +31,7 @@ class Round(NamedTuple):
     """For each row: its place among all ranks' choices. No two are equal, even in padding."""
     rows: Rows
     end: jax.Array
-    """Each rank's first token that it leaves to later rounds."""
+    """Each owner's first token that it leaves to later rounds."""
 
     @property
     def is_used(self) -> jax.Array:
@@ -43,6 +43,8 @@ class Rounds:
     """Its methods take all ranks' `chosen`, and give every rank the same rounds."""
 
     form: Form
+    owners: int
+    """How many have `form.tokens` of their own: the ranks, or one where they share all."""
     top_k: int
     here: int
     """The experts of one rank."""
@@ -53,14 +55,15 @@ class Rounds:
     @property
     def most_rows(self) -> int:
         """A token may choose one expert many times."""
-        return self.form.ranks * self.form.tokens * self.top_k
+        return self.owners * self.form.tokens * self.top_k
 
     @property
     def room(self) -> int:
         """The rows of a call."""
         if not (self.by_experts and isinstance(self.most_rows, int)):
             return self.most_rows
-        room = max(3 * self.form.tokens // 2, self.form.ranks) * self.top_k
+        even = self.owners * self.form.tokens // self.form.ranks
+        room = max(3 * even // 2, self.owners) * self.top_k
         spared = (self.most_rows - room) * self.row_bytes
         return room if spared > CHEAP_PADDING_BYTES else self.most_rows
 
@@ -85,7 +88,7 @@ class Rounds:
 
     def _from(self, chosen: jax.Array, start: jax.Array) -> Round:
         form, here = self.form, self.here
-        chosen = chosen.reshape(form.ranks, form.tokens, self.top_k)
+        chosen = chosen.reshape(self.owners, form.tokens, self.top_k)
         experts = here * (form.ranks if self.by_experts else 1)
         own = chosen - (lax.axis_index(form.axes) * here if self.by_experts else 0)
         wanted, end = (own >= 0) & (own < here), start
@@ -102,7 +105,7 @@ class Rounds:
         return Round(places, (places // self.top_k, sizes), end)
 
     def _end(self, chosen: jax.Array, start: jax.Array) -> jax.Array:
-        """One token of each rank always fits, so every round gets further."""
+        """One token of each owner always fits, so every round gets further."""
         loads = _count(chosen // self.here, self.form.ranks, (0, 2))
         begun = lax.broadcasted_iota(jnp.int32, loads.shape, 0) >= start
         fits = jnp.cumsum(jnp.where(begun, loads, 0), 0) <= self.room

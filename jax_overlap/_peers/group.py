@@ -28,10 +28,6 @@ from jax_overlap._peers.mirror import Mirror
 from jax_overlap._peers.options import DEFAULT_TIMEOUT_S, DEFAULT_WORKSPACE_BYTES, Options
 from jax_overlap._peers.setup import Setup
 
-_OR_CHOSEN = (
-    " In mixture_of_experts the cause is that chosen names an expert that does not exist: keep it "
-    "between -1 and the number of all ranks' experts less one."
-)
 # JAX reports a failed group or a trap as an error of its own. Any other is not ours to hide.
 _FAULT_IN_JAX = re.compile("jax_overlap: the peer|CUDA_ERROR_LAUNCH_FAILED|launch failure")
 
@@ -160,7 +156,6 @@ class PeerGroup:
         for endpoint in self._endpoints:
             if fault := endpoint.fault():
                 message = endpoint.fault_message(fault)
-                message += _OR_CHOSEN * ("group_sizes on" in message)
                 raise PeerError(message, self, fault.rank, fault.peer, fault.call)
         if isinstance(self._links, Mirror) and (message := self._links.fault()):
             raise PeerError(message, self, rank=0)

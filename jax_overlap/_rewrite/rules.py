@@ -19,6 +19,7 @@ from jax_overlap._rewrite import (
     guests,
     in_place,
     placed,
+    ragged,
     ranks,
     restoring,
     sequels,
@@ -37,9 +38,10 @@ class Estimate(NamedTuple):
 
 
 def holders(module: Module) -> set[int]:
-    """The computations with a collective, or with a fused call."""
+    """The computations with a collective, a fused call, or what may be a ragged dot's mask."""
     ours = (holder for holder, call in module.find("custom-call") if call.target in FUSED.targets)
-    return {*ours, *(holder for holder, _ in module.find(*ranks.OPCODES))}
+    masks = (holder for holder, iota in module.find("iota") if len(iota.shape.dims) == 3)
+    return {*ours, *masks, *(holder for holder, _ in module.find(*ranks.OPCODES))}
 
 
 def _is_sum(module: Module, computation: int) -> bool:
@@ -68,6 +70,9 @@ def rewrite(
     is_sum = functools.partial(_is_sum, module)
     graphs = {holder: module.graph(holder, names) for holder in sorted(holders(module))}
     entry = graphs.get(module.entry) or module.graph(module.entry)
+    for graph in graphs.values():
+        if not (ban or graph.is_ordered):
+            ragged.rewrite(graph, groups)
     spellings = {g: vectors.as_dots(g, is_sum) for g in graphs.values() if not g.is_ordered}
     footprints = footprint.of(entry, graphs.values())
     exposed_ns = 0.0

@@ -99,7 +99,9 @@ std::string check_sizes(const Problem& problem, const std::string& engine) {
     }
   }
   if (reason.empty() && is_grouped(problem.kind)) {
-    reason = check_extent(engine, "the number of tokens", problem.all_tokens());
+    if (is_routed(problem.kind)) {
+      reason = check_extent(engine, "the number of tokens", problem.all_tokens());
+    }
     return reason.empty() ? check_extent(engine, "the number of experts", problem.experts) : reason;
   }
   if (!reason.empty() || !problem.hidden) return reason;

@@ -100,7 +100,7 @@ constexpr Operands lay_out(const Problem& problem, Input input, Result result) {
   for (int i = 0; i < problem.parts; ++i) {
     in(operands.w_scale[i], problem.w_scales(i) * sizeof(float));
   }
-  in(operands.rows, is_grouped(problem.kind) * problem.rows * sizeof(int));
+  in(operands.rows, is_routed(problem.kind) * problem.rows * sizeof(int));
   in(operands.sizes, problem.experts * sizeof(int));
   in(operands.gates, problem.is(Kind::kCombine) * problem.rows * sizeof(float));
   in(operands.slot, (problem.slots > 0) * sizeof(int));

@@ -17,19 +17,25 @@ enum class Kind : int {
   kMatmul,
   kDispatch,
   kCombine,
+  kRagged,
   kTokensByRows,
-  kRowsByTokens
+  kRowsByTokens,
+  kRowsByRows
 };
 
-constexpr std::array<std::string_view, 8> names_of(Kind) {
-  return {"all_gather", "reduce_scatter", "all_reduce",     "matmul",
-          "dispatch",   "combine",        "tokens_by_rows", "rows_by_tokens"};
+constexpr std::array<std::string_view, 10> names_of(Kind) {
+  return {"all_gather", "reduce_scatter", "all_reduce",     "matmul",         "dispatch",
+          "combine",    "ragged",         "tokens_by_rows", "rows_by_tokens", "rows_by_rows"};
 }
 
 JO_HOST_DEVICE constexpr bool is_grouped(Kind kind) { return kind >= Kind::kDispatch; }
 JO_HOST_DEVICE constexpr bool sums_rows(Kind kind) { return kind >= Kind::kTokensByRows; }
 JO_HOST_DEVICE constexpr bool is_local(Kind kind) {
-  return kind == Kind::kMatmul || sums_rows(kind);
+  return kind == Kind::kMatmul || kind >= Kind::kRagged;
+}
+// Its rows name tokens.
+JO_HOST_DEVICE constexpr bool is_routed(Kind kind) {
+  return is_grouped(kind) && kind != Kind::kRagged && kind != Kind::kRowsByRows;
 }
 
 // A second matmul, whose tiles run while a dense call would wait for the link. It has the form of a
@@ -82,11 +88,13 @@ struct Guest {
 //
 //   dispatch        x [tokens, k], w [experts, k, n] -> out [rows, n], gathered [all tokens, k]
 //   combine         x [rows, k], w [experts, k, n], gates [rows] -> out [tokens, n]
+//   ragged          x [rows, k], w [experts, k, n] -> out [rows, n]
 //   tokens_by_rows  x [all tokens, k], w [rows, n] -> out [experts, k, n]
 //   rows_by_tokens  x [rows, k], w [all tokens, n] -> out [experts, k, n]
+//   rows_by_rows    x [rows, k], w [rows, n] -> out [experts, k, n]
 //
-// The last two sum outer products over each expert's rows, for the weight's gradient. They involve
-// no peer. A dispatch writes only those tokens of `gathered` that its rows name.
+// The last four involve no peer. The last three sum outer products over each expert's rows, for the
+// weight's gradient. A dispatch writes only those tokens of `gathered` that its rows name.
 struct Problem {
   JO_HOST_DEVICE constexpr bool is(Kind other) const { return kind == other; }
   JO_HOST_DEVICE constexpr bool gathers() const { return is(Kind::kAllGather); }
@@ -125,7 +133,7 @@ struct Problem {
     return is(Kind::kTokensByRows) ? all_tokens() : gathers() ? outer * rows : gemm_rows();
   }
   JO_HOST_DEVICE constexpr std::int64_t weight_rows(int part) const {
-    if (sums_rows(kind)) return is(Kind::kTokensByRows) ? rows : all_tokens();
+    if (sums_rows(kind)) return is(Kind::kRowsByTokens) ? all_tokens() : rows;
     return k_of(part) * (is_grouped(kind) ? experts : 1);
   }
   JO_HOST_DEVICE constexpr std::int64_t output_rows() const {

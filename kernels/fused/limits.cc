@@ -20,7 +20,7 @@ int panels_per_strip(const Problem& problem) {
 }
 
 bool has_enough_counters(const grouped::Plan& plan) {
-  const int64_t experts = plan.experts, blocks = is_local(plan.kind)
+  const int64_t experts = plan.experts, blocks = sums_rows(plan.kind)
                                                      ? experts * ceil_div(plan.k, kBlockRows)
                                                      : experts + plan.rows / kBlockRows;
   return blocks <= kMaxQueue / plan.columns && experts * plan.k <= kMaxQueue &&
@@ -36,8 +36,9 @@ std::string check_epilogue(const Problem& problem) {
   if (epilogue.follows_sum()) return serving::can_take(problem) ? "" : unknown;
   if (epilogue.is_plain()) return epilogue.biased && problem.is(Kind::kMatmul) ? unknown : "";
   const bool gated = epilogue.gated, deferred = finish_for(problem) == Finish::kDeferred;
-  if (!(problem.gathers() || (problem.is(Kind::kDispatch) && gated && !deferred)) ||
-      problem.x.bytes() != 2 || problem.widens() || (deferred && !gated && problem.parts > 1) ||
+  const bool gates_rows = problem.is(Kind::kDispatch) || problem.is(Kind::kRagged);
+  if (!(problem.gathers() || (gates_rows && gated && !deferred)) || problem.x.bytes() != 2 ||
+      problem.widens() || (deferred && !gated && problem.parts > 1) ||
       (deferred && epilogue.derives() == (epilogue.activation != Activation::kNone))) {
     return unknown;
   }

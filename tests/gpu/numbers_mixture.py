@@ -22,8 +22,8 @@ def in_rounds(rig):
     """On the CUDA double, independent calls start in any order. So there dy waits for x."""
     gradients = mixture._gradients
 
-    def in_order(form, step, arrays, own, dy, products, gathered):
-        return gradients(form, step, arrays, own, dy + 0 * products[:1, :1], products, gathered)
+    def in_order(layer, arrays, own, dy, products, x):
+        return gradients(layer, arrays, own, dy + 0 * products[:1, :1], products, x)
 
     with (
         mock.patch.object(rounds, "CHEAP_PADDING_BYTES", 0),
@@ -80,6 +80,7 @@ def mixture_exact(rig):
     """Each program serves every routing. The lopsided ones take several rounds."""
     base = Mixture(20 * rig.ranks, 16, 3, 72, 8 * rig.ranks)
     layers = [base, dataclasses.replace(base, split="features", experts=3, tokens=21, shared=True)]
+    layers += [dataclasses.replace(base, tokens=37, shared=True)]
     layers += [Mixture(1024, 16, 2, 520, 264)] * (not rig.on_cpu)
     for layer in layers:
         found, expected = ours(rig, layer), plain(rig, layer, F32)

@@ -8,6 +8,7 @@ from gpu import (  # noqa: F401
     numbers_mixture,
     numbers_mlp,
     numbers_quantizer,
+    numbers_ragged,
     numbers_serving,
     numbers_training,
 )

@@ -91,7 +91,7 @@ def test_replicas_may_differ_in_their_rounds():
 @pytest.mark.usefixtures("in_rounds")
 @pytest.mark.parametrize(("routing", "expected"), [("even", 1), ("one_expert", 3)])
 def test_every_rank_counts_the_same_rounds(routing, expected):
-    plan = rounds.Rounds(Form(("tp",), 4, "xla", 12), 3, 2, True, 1)
+    plan = rounds.Rounds(Form(("tp",), 4, "xla", 12), 4, 3, 2, True, 1)
 
     @jax.shard_map(mesh=make_mesh(AxisType.Auto, tp=4), in_specs=P(), out_specs=P("tp"))
     def count(chosen):
@@ -222,7 +222,7 @@ def test_a_small_layer_has_no_loop_and_shared_tokens_gather_nothing():
         text = cuda_text(layer.mapped(mesh), chosen, *operands)
         training = cuda_text(with_gradients(layer.mapped(mesh)), chosen, dy, *operands)
     steps = [(call["kind"], call["epilogue_activation"]) for _, call, _ in described_calls(text)]
-    assert steps == [("dispatch", "relu"), ("combine", "none")]
+    assert steps == [("ragged", "relu"), ("ragged", "none")]
     counts = [text.count(f"stablehlo.{op}") for op in ("while", "all_gather", "all_reduce")]
     assert counts == [0, 0, 1]
     assert len(list(described_calls(training))) == 6

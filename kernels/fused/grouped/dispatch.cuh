@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/fused/grouped/mover.cuh"
+#include "kernels/fused/grouped/padding.cuh"
 
 namespace jax_overlap::grouped {
 
@@ -16,9 +17,10 @@ class DispatchMover : Mover {
     if (stages && !serve(job_.group->next_stage, plan_.slices * plan_.chunks, stage)) return;
     if (!pulls || !Indexer<Kind::kDispatch>(job_, call_, census_.rows).build()) return;
     const int chunks = ceil_div(census_.rows, kChunk), tickets = chunks * plan_.slices;
-    const int padding = ceil_div(plan_.rows - census_.rows, kChunk);
-    serve(job_.group->next_transfer, tickets + padding, [&](int ticket) {
-      return ticket < tickets ? pull_chunk(ticket, chunks) : clear_padding(ticket - tickets);
+    serve(job_.group->next_transfer, tickets + padding_chunks(job_, census_), [&](int ticket) {
+      if (ticket < tickets) return pull_chunk(ticket, chunks);
+      clear_chunk(job_, census_, ticket - tickets);
+      return true;
     });
   }
 
@@ -91,16 +93,6 @@ class DispatchMover : Mover {
     __syncwarp();
     // Pairs with the fence in await_slice().
     if (ptx::lane() == 0) within_rank(index.pulled()[chunk]).fetch_or(1u << slice, kRelease);
-    __syncwarp();
-    return true;
-  }
-
-  JO_DEVICE bool clear_padding(int chunk) const {
-    const u64 pitch = plan_.out_columns * kElementBytes, first = census_.rows + chunk * kChunk;
-    const u64 end = lesser<u64>(first + kChunk, plan_.rows) * pitch;
-    for (u64 byte = first * pitch + ptx::lane() * kVectorBytes; byte < end; byte += kSliceBytes) {
-      ptx::store_result(static_cast<std::byte*>(job_.operands.out[0]) + byte, {});
-    }
     __syncwarp();
     return true;
   }

@@ -27,7 +27,7 @@ Plan outline(const Problem& problem) {
   Plan plan{.kind = problem.kind,
             .epilogue = problem.epilogue,
             .ranks = problem.ranks,
-            .tokens = Divisor::of(int(problem.tokens)),
+            .tokens = Divisor::of(std::max(int(problem.tokens), 1)),
             .all_tokens = int(problem.all_tokens()),
             .rows = int(problem.rows),
             .experts = int(problem.experts),

@@ -95,9 +95,9 @@ class TileQueue {
 
     const int row = (kSideways ? place.across : place.down) * kBlockRows;
     const int column = (first_column_ + (kSideways ? place.down : place.across)) * kTileColumns;
-    const int rows = min(kBlockRows, (is_local(kKind) ? plan_.k : size) - row);
+    const int rows = min(kBlockRows, (sums_rows(kKind) ? plan_.k : size) - row);
     const int out_rows = place.idle ? 0 : rows;
-    if constexpr (is_local(kKind)) {
+    if constexpr (sums_rows(kKind)) {
       // An expert with no rows takes one step of zeros.
       const int steps = max(1, ceil_div(size, kStepDepth));
       return {steps,    expert,      first, size, row, column, expert * plan_.k + row,
@@ -112,7 +112,7 @@ class TileQueue {
   static constexpr bool kSideways = kKind == Kind::kRowsByTokens;
 
   JO_DEVICE Pairing grid_of(int size) const {
-    const int blocks = ceil_div(is_local(kKind) ? plan_.k : size, kBlockRows);
+    const int blocks = ceil_div(sums_rows(kKind) ? plan_.k : size, kBlockRows);
     const int columns = min(plan_.band_columns, plan_.columns - first_column_);
     return kSideways ? Pairing{columns, blocks} : Pairing{blocks, columns};
   }

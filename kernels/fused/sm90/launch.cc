@@ -9,7 +9,7 @@
 #include "kernels/launch/device_code.h"
 
 namespace jax_overlap::device_code {
-extern DeviceCode half, activated, deferred, hosting, serving_calls, fp8, experts;
+extern DeviceCode half, activated, deferred, hosting, serving_calls, fp8, experts, ragged;
 }
 
 namespace jax_overlap::sm90 {
@@ -27,6 +27,7 @@ struct Listed {
 #define JO_IN_SERVING(name, variant) {variant, {device_code::serving_calls, #name, kSharedBytes}},
 #define JO_IN_FP8(name, variant) {variant, {device_code::fp8, #name, kSharedBytes}},
 #define JO_IN_EXPERTS(name, variant) {variant, {device_code::experts, #name, kSharedBytes}},
+#define JO_IN_RAGGED(name, variant) {variant, {device_code::ragged, #name, kSharedBytes}},
 // clang-format off
 constinit Listed kernels[] = {
     JO_HALF_KERNELS(JO_IN_HALF)
@@ -35,7 +36,8 @@ constinit Listed kernels[] = {
     JO_HOSTING_KERNELS(JO_IN_HOSTING)
     JO_SERVING_KERNELS(JO_IN_SERVING)
     JO_FP8_KERNELS(JO_IN_FP8)
-    JO_EXPERTS_KERNELS(JO_IN_EXPERTS)};
+    JO_EXPERTS_KERNELS(JO_IN_EXPERTS)
+    JO_RAGGED_KERNELS(JO_IN_RAGGED)};
 // clang-format on
 
 Grid grid_of(int clusters) { return {dim3(clusters * kClusterCtas), kCtaThreads}; }

@@ -31,6 +31,11 @@
   JO_PAIR(KERNEL, combine_transposed,  Kind::kCombine,      kColumnMajor, k16Bit, kPlain)        \
   JO_PAIR(KERNEL, tokens_by_rows,      Kind::kTokensByRows, kRowMajor,    k16Bit, kPlain)        \
   JO_PAIR(KERNEL, rows_by_tokens,      Kind::kRowsByTokens, kRowMajor,    k16Bit, kPlain)
+#define JO_RAGGED_KERNELS(KERNEL)                                                                \
+  JO_PAIR(KERNEL, ragged,              Kind::kRagged,       kRowMajor,    k16Bit, kPlain)        \
+  JO_PAIR(KERNEL, ragged_transposed,   Kind::kRagged,       kColumnMajor, k16Bit, kPlain)        \
+  JO_PAIR(KERNEL, ragged_gated,        Kind::kRagged,       kRowMajor,    k16Bit, kGated)        \
+  JO_PAIR(KERNEL, rows_by_rows,        Kind::kRowsByRows,   kRowMajor,    k16Bit, kPlain)
 
 #define JO_PAIR(KERNEL, name, ...)                          \
   KERNEL(name##_bf16, (JO_VARIANT(kBFloat16, __VA_ARGS__))) \

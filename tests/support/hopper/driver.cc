@@ -36,8 +36,8 @@ CUresult encode(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t dimension
 }  // namespace
 
 namespace device_code {
-DeviceCode half({}), activated({}), deferred({}), hosting({}), serving_calls({}), fp8({}),
-    experts({}), quantizer({});
+DeviceCode half({}), activated({}), deferred({}), hosting({}), ragged({}), serving_calls({}),
+    fp8({}), experts({}), quantizer({});
 }
 
 void* find_in_driver(const char*) {

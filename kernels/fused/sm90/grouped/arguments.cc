@@ -7,18 +7,18 @@ GroupedArguments make_arguments(const Problem& problem, const grouped::Job& job)
   GroupedArguments arguments{{}, job};
   arguments.box_rows = lesser(job.plan.rows, kBlockRows);
   const u64 rows = problem.rows, n = problem.n[0], k = problem.k[0];
-  const bool local = is_local(problem.kind), flipped = problem.transposed();
+  const bool sums = sums_rows(problem.kind), flipped = problem.transposed();
   const bool combines = problem.is(Kind::kCombine);
   const void* out = combines ? job.operands.scratch + job.plan.products_at : job.operands.out[0];
   bool& encoded = arguments.encoded = encode_windows(
-      arguments.out, out, local ? problem.output_rows() : rows, job.plan.out_columns, kBlockRows);
-  if (combines || problem.is(Kind::kRowsByTokens)) {
+      arguments.out, out, sums ? problem.output_rows() : rows, job.plan.out_columns, kBlockRows);
+  if (!problem.is(Kind::kDispatch) && !problem.is(Kind::kTokensByRows)) {
     encoded &=
-        encode(arguments.x, job.operands.x[0], rows, k, local ? kStepDepth : arguments.box_rows, 1);
+        encode(arguments.x, job.operands.x[0], rows, k, sums ? kStepDepth : arguments.box_rows, 1);
   }
-  if (problem.is(Kind::kTokensByRows)) {
+  if (sums && !problem.is(Kind::kRowsByTokens)) {
     encoded &= encode(arguments.w, job.operands.w[0], rows, n, kStepDepth, 1);
-  } else if (!local) {
+  } else if (!sums) {
     encoded &= encode(arguments.w, job.operands.w[0], flipped ? n : k, flipped ? k : n, kStepDepth,
                       problem.experts);
   }

@@ -14,7 +14,8 @@ struct GroupedMaps {
 };
 
 struct GroupedArguments : GroupedMaps, grouped::Job {
-  int box_rows;  // Of a combine's x. Fewer than a block's where the whole call has fewer.
+  int box_rows;  // Of x, where TMA loads blocks of it. Fewer than a block's where the whole call
+                 // has fewer.
   bool encoded;  // The driver took every map.
 };
 

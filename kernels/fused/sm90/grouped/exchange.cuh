@@ -37,6 +37,8 @@ struct GroupedExchange {
     } else if constexpr (kCombines) {
       grouped::CombineMover<K::kOut>(job, shared().exchange, memory<K>().exchange)
           .run(joins || second || !pulls);
+    } else if constexpr (K::kKind == Kind::kRagged) {
+      grouped::clear_padding(job, memory<K>().exchange);
     }
   }
 

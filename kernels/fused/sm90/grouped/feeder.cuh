@@ -39,7 +39,7 @@ class RowFeeder {
   JO_DEVICE Feed locate(const grouped::Tile& tile, int slot) const {
     Feed feed{slot, 0};
     auto& loader = memory<K>().loader;
-    if constexpr (K::kKind != Kind::kCombine) {
+    if constexpr (is_routed(K::kKind) && K::kKind != Kind::kCombine) {
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) {
         feed.tokens[i] = in_range(job_.plan, token_of(job_, tile, 32 * i + ptx::lane()));

@@ -27,10 +27,10 @@ class RowLoader {
 
   // One warp could not keep up with dw, whose rows change in every step. There the movers, which
   // have no transfers, copy for the loader.
-  static constexpr int kWarps = is_local(kKind) ? 1 + kMoverWarps : 1;
+  static constexpr int kWarps = sums_rows(kKind) ? 1 + kMoverWarps : 1;
   // A stage is full once TMA's bytes have come, and each lane's copies if there are any.
   static constexpr int kFillers =
-      1 + 32 * (is_local(kKind) ? kMoverWarps : kKind == Kind::kDispatch);
+      1 + 32 * (sums_rows(kKind) ? kMoverWarps : kKind == Kind::kDispatch);
   // The steward must read a tile's tokens before it can post it.
   static constexpr int kAskers = kClusterCtas, kClaimAhead = 16;
 
@@ -52,10 +52,10 @@ class RowLoader {
       wait_for(shared().tile_posted[tiles_.slot], tiles_.parity);
       if (!K::Scheduler::read(arguments_, tiles_.slot).exists()) break;
       tile_ = memory<K>().scheduler.tiles[tiles_.slot];
-      if constexpr (is_local(kKind)) {
+      if constexpr (sums_rows(kKind)) {
         if (!(warp == kLoaderWarp ? load_rows() : copy_rows(warp - kFirstMoverWarp))) return;
       } else {
-        if (!(kKind == Kind::kDispatch ? load_dispatch() : load_combine())) return;
+        if (!(kKind == Kind::kDispatch ? load_dispatch() : load_blocks())) return;
       }
       __syncwarp();
       release_tile_if(ptx::lane() == 0, tiles_);
@@ -92,7 +92,7 @@ class RowLoader {
   // By one lane. A strip that does not exist repeats the first, which is faster to load than zeros.
   template <int kStrips>
   JO_DEVICE void load_strips(u32 to, const TensorMap& map, int first, int width, int depth,
-                             int matrix, u32 loaded) const {
+                             int matrix, u32 loaded, bool shared = true) const {
     const auto load = [&]<bool kToBoth>(int strip) {
       const int start = first >> K::kGated, half = width >> K::kGated;
       const int offset = (strip >> K::kGated) * kStripColumns;
@@ -101,7 +101,7 @@ class RowLoader {
                                 K::kTransposed ? depth : column, K::kTransposed ? column : depth,
                                 matrix, loaded);
     };
-    if (tile_.paired) {
+    if (shared && tile_.paired) {
 #pragma unroll
       for (int i = 0; i < kStrips; i += kClusterCtas) {
         load.template operator()<true>(i + ptx::cta_in_cluster());
@@ -120,7 +120,7 @@ class RowLoader {
   }
 
   // Its box may run on into other experts' rows, whose results nothing stores.
-  JO_DEVICE bool load_combine() {
+  JO_DEVICE bool load_blocks() {
     const int row = tile_.first - skipped_rows(arguments_, tile_);
     return each_step([&](int step) {
       return take_step(step, [&](u32 stage, u32 loaded) {
@@ -163,7 +163,8 @@ class RowLoader {
   }
 
   // In dw the steps go down an expert's rows. One operand is gathered, and the other dense.
-  static constexpr bool kGathersX = kKind == Kind::kTokensByRows;
+  // Where no row names a token, TMA also loads the former, and the movers copy only short steps.
+  static constexpr bool kGathersX = kKind != Kind::kRowsByTokens, kRouted = is_routed(kKind);
   static constexpr int kXStrips = kBlockRows / kStripColumns;
 
   template <bool kOfX>
@@ -196,10 +197,16 @@ class RowLoader {
     return each_step([&](int step) {
       return take_step(step, [&](u32 stage, u32 loaded) {
         if (!ptx::elected()) return;
-        ptx::arrive_expecting(loaded, is_whole(step) ? Dense::kStrips * kStageStripBytes : 0);
+        constexpr int kBytes = kRouted ? Dense::kStrips * kStageStripBytes : kStageBytes;
+        ptx::arrive_expecting(loaded, is_whole(step) ? kBytes : 0);
         if (!is_whole(step)) return;
-        load_strips<Dense::kStrips>(stage + Dense::kPlace, map, dense.column, dense.width,
-                                    tile_.first + step * kStepDepth, 0, loaded);
+        const int row = tile_.first + step * kStepDepth;
+        load_strips<Dense::kStrips>(stage + Dense::kPlace, map, dense.column, dense.width, row, 0,
+                                    loaded);
+        if constexpr (!kRouted) {
+          load_strips<kXStrips>(stage, arguments_.x, tile_.x_column, plan_.k, row, 0, loaded,
+                                false);
+        }
       });
     });
   }
@@ -209,15 +216,22 @@ class RowLoader {
     static_assert(32 * kMoverWarps == kStepDepth);
     const int first_row = 32 * mover, own_row = first_row + ptx::lane();
     auto gathered = side<kGathersX>().copier(first_row);
-    u32 now = memory<K>().loader.tokens[own_row],
-        next = memory<K>().loader.tokens[kStepDepth + own_row];
+    u32 now = 0, next = 0;
+    if constexpr (kRouted) {
+      now = memory<K>().loader.tokens[own_row];
+      next = memory<K>().loader.tokens[kStepDepth + own_row];
+    } else {
+      gathered.aim({u32(tile_.first + (tile_.steps - 1) * kStepDepth + own_row)});
+    }
     return each_step([&](int step) {
-      gathered.aim({now});
-      now = in_range(plan_, next);
-      next = token_of(arguments_, tile_, (step + 2) * kStepDepth + own_row);
+      if constexpr (kRouted) {
+        gathered.aim({now});
+        now = in_range(plan_, next);
+        next = token_of(arguments_, tile_, (step + 2) * kStepDepth + own_row);
+      }
       return take_step(step, [&](u32 stage, u32 loaded) {
         if (is_whole(step)) {
-          gathered.copy(stage);
+          if constexpr (kRouted) gathered.copy(stage);
         } else {
           const int done = step * kStepDepth + first_row;
           auto dense = side<!kGathersX>().copier(first_row);

@@ -7,7 +7,7 @@
 
 namespace jax_overlap::sm90 {
 
-// TMA is slow to fill in rows that do not exist, so a combine's last box starts this many rows
+// TMA is slow to fill in rows that do not exist, so the last box of x starts this many rows
 // before its tile, as in a dense call.
 JO_DEVICE int skipped_rows(const GroupedArguments& arguments, const grouped::Tile& tile) {
   return max(0, tile.first + arguments.box_rows - arguments.plan.rows) & -kSwizzleRows;
@@ -38,9 +38,10 @@ class GroupedScheduler : public grouped::TileQueue<K::kKind> {
   JO_DEVICE static int steps_of(const grouped::Job&, const auto& tile) { return tile.steps; }
 
   JO_DEVICE static Work read(const GroupedArguments& arguments, int slot) {
+    constexpr bool kLoadsBlocks = K::kKind == Kind::kCombine || K::kKind == Kind::kRagged;
     const Tile& tile = memory<K>().scheduler.tiles[slot];
     return {ptx::from_lane_0(stalled() ? 0 : tile.steps),
-            K::kKind == Kind::kCombine ? ptx::from_lane_0(skipped_rows(arguments, tile)) : 0};
+            kLoadsBlocks ? ptx::from_lane_0(skipped_rows(arguments, tile)) : 0};
   }
 };
 
