@@ -13,10 +13,12 @@ from typing import Any
 from unittest import mock
 
 LAYOUTS = ("ici_tensor_sequence_parallelism", "ici_tensor_parallelism")
+EXPERT_LAYOUT = "ici_expert_parallelism"
 _SETTINGS = """
     model_name=llama3-8b attention=dot_product hardware=gpu dataset_type=synthetic
     skip_jax_distributed_system=true enable_checkpointing=false enable_goodput_recording=false
     monitor_goodput=false enable_tensorboard=false log_config=false run_name=offline jax_cache_dir=
+    megablox=false
 """
 # MaxText imports these for the cloud, for data, for checkpoints and for other kernels.
 _UNUSED = """
@@ -51,7 +53,7 @@ class _Anything(mock.MagicMock):
 def _attribute(name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
-    return type(name, (), {}) if name[0].isupper() else _Anything()
+    return type(name, (), {"__init__": lambda *_, **__: None}) if name[0].isupper() else _Anything()
 
 
 def prepare(parser: argparse.ArgumentParser) -> None:

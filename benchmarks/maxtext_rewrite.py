@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import re
 import sys
 import time
 from typing import Any
@@ -20,6 +21,7 @@ import jax_overlap
 from jax_overlap._measure.traffic import traffic
 from jax_overlap.bench import report
 
+_EXPANDED = re.compile(r'(?: dot\(|"__cublas).*op_name="[^"]*ragged_dot_general"')
 _SETTINGS = """
     per_device_batch_size=0.5 max_target_length=4096 compile_topology=a3
     compile_topology_num_slices=1
@@ -60,7 +62,8 @@ def compile_step(layout: str, args: argparse.Namespace, rewrite: bool) -> tuple[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", nargs="*", metavar="NAME=VALUE", help="for MaxText")
-    parser.add_argument("--layout", choices=maxtext_offline.LAYOUTS, action="append")
+    layouts = *maxtext_offline.LAYOUTS, maxtext_offline.EXPERT_LAYOUT
+    parser.add_argument("--layout", choices=layouts, action="append")
     parser.add_argument("--devices", type=int, default=8, help="default: %(default)s")
     parser.add_argument("--ranks", type=int, default=4, help="on the tensor axis (default: 4)")
     parser.add_argument("--per-host", type=int, default=8, help="default: %(default)s")
@@ -73,6 +76,9 @@ def main() -> None:
             compile_step(layout, args, rewrite) for rewrite in (False, True)
         )
         print(f"\n{layout}={args.ranks}\n{jax_overlap.explain(ours)}")
+        expanded = [len(_EXPANDED.findall(step.as_text())) for step in (stock, ours)]
+        if any(expanded):
+            print("Expanded ragged dots, stock and rewritten: {} and {}".format(*expanded))
         memory = [step.memory_analysis().temp_size_in_bytes for step in (stock, ours)]
         ratios = after.total / before.total, memory[1] / memory[0], ours_s / stock_s
         share, stock_gib = f"{after.ours / after.total:.1%}", f"{before.total / 2**30:.1f}"

@@ -29,6 +29,7 @@ _SETTINGS = """
     scan_layers=true weight_dtype=bfloat16 per_device_batch_size=1 max_target_length=256
     steps=20 learning_rate=3e-4 prng_impl=threefry2x32 ici_fsdp_parallelism=1 num_slices=1
 """
+_MIXTRAL = "model_name=mixtral-8x7b base_moe_mlp_dim=2048"
 _START_UP = "import maxtext_offline\n\nmaxtext_offline.cut_off()\n"
 
 
@@ -70,9 +71,11 @@ def main() -> None:
     parser.add_argument(
         "--layout", choices=maxtext_offline.LAYOUTS, default="ici_tensor_parallelism"
     )
+    parser.add_argument("--mixtral", action="store_true", help="in the place of the Llama")
     args = parser.parse_args()
     maxtext_offline.prepare(parser)
-    settings = [f"{args.layout}={_PROCESSES}", *args.settings]
+    settings = [f"{args.layout}={_PROCESSES}", *_MIXTRAL.split() * args.mixtral, *args.settings]
+    wanted = "local matmul on fused" if args.mixtral else " on fused"
     run = ["-m", "jax_overlap", "run", "--axis", maxtext_offline.axis_of(args.layout)]
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor() as pool:
         (Path(name) / "sitecustomize.py").write_text(_START_UP)
@@ -84,7 +87,7 @@ def main() -> None:
     fall = f"{len(ours)} steps, loss {ours[0]:.3f} -> {ours[-1]:.3f}"
     print(f"{fall}, at most {max(differences):.3%} from stock's")
     conditions = {  # Each is false for a NaN.
-        "no program has a fused call": any(" on fused" in line for line in said),
+        "no program has a fused call": any(wanted in line for line in said),
         f"the loss falls by less than {_LEAST_FALL:.0%}": ours[-1] <= (1 - _LEAST_FALL) * ours[0],
         f"the losses differ by more than {_TOLERANCE:.0%}": all(
             d <= _TOLERANCE for d in differences

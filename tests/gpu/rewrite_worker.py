@@ -104,6 +104,24 @@ def mlp_arguments(mesh, *stack, density=0.03):
     return draw((256, 64), "tp"), up, down
 
 
+def ragged(split):
+    """With its gradients. The last rows are padding."""
+    mesh, rng = make_mesh(AxisType.Auto, tp=4), np.random.default_rng(0)
+    rows, columns = ("tp", None) if split == "rows" else (None, "tp")
+
+    def step(x, w, dy, sizes):
+        y, pullback = jax.vjp(lambda x, w: lax.ragged_dot(x, w, sizes), x, w)
+        return y, *pullback(dy)
+
+    arguments = [
+        put(mesh, sparse(rng, (1024, 72)), P(rows)),
+        put(mesh, sparse(rng, (5, 72, 288)), P(None, None, columns)),
+        put(mesh, sparse(rng, (1024, 288)), P(rows, columns)),
+        put(mesh, np.int32([300, 0, 7, 129, 500]), P(), np.int32),
+    ]
+    return compared(mesh, jax.jit(step), arguments)
+
+
 def stack(direction):
     mesh = make_mesh(AxisType.Auto, tp=4)
 
@@ -185,7 +203,7 @@ def training(steps):
 
 
 PARTS = {"program": random_program} | {
-    fn.__name__: fn for fn in (model, stack, gated, offload, training)
+    fn.__name__: fn for fn in (model, ragged, stack, gated, offload, training)
 }
 
 

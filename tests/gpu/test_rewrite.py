@@ -60,6 +60,11 @@ def test_a_checkpointed_scan_keeps_its_results_with_stacks_and_guests_in_our_cal
         assert each["stacks"] == 2 * part.endswith("inputs"), each
 
 
+@parts("ragged", ["rows", "columns"], quick=["rows"])
+def test_a_ragged_dot_and_its_gradients_are_exact(found):
+    assert all(each["same"] and each["calls"] == 3 for each in found), found
+
+
 @parts("offload", [0, 2], quick=[0, 2])
 def test_state_in_host_memory_stays_there(found, part):
     for each in found:
