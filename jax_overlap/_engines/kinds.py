@@ -63,5 +63,5 @@ TOKENS_BY_ROWS = dataclasses.replace(ROWS_BY_ROWS, name="tokens_by_rows", routed
 ROWS_BY_TOKENS = dataclasses.replace(TOKENS_BY_ROWS, name="rows_by_tokens")
 KINDS = COLLECTIVES | {
     kind.name: kind
-    for kind in (MATMUL, DISPATCH, COMBINE, RAGGED, ROWS_BY_ROWS, TOKENS_BY_ROWS, ROWS_BY_TOKENS)
+    for kind in (MATMUL, DISPATCH, COMBINE, RAGGED, TOKENS_BY_ROWS, ROWS_BY_TOKENS, ROWS_BY_ROWS)
 }
