@@ -25,7 +25,10 @@ struct Dice : std::mt19937 {
   Values integers(u64 count);
 };
 
-inline Kind grouped_kind(int index) { return Kind(int(Kind::kDispatch) + index); }
+inline Kind grouped_kind(int index) {
+  return std::array{Kind::kDispatch, Kind::kCombine, Kind::kTokensByRows,
+                    Kind::kRowsByTokens}[index];
+}
 
 struct GroupedRank {
   Bytes x, w;
