@@ -48,7 +48,8 @@ def of_scheduled(node: Node, module: Module, rates: cost.Rates) -> float:
 def on_link(node: Node, module: Module) -> int:
     """For how long such an instruction uses the link, if it is a call of ours or holds one."""
     inner = module.graph(node.called[0]).nodes if node.opcode == "fusion" else [node]
-    return sum(int(each.attributes.get(ON_LINK, 0)) for each in inner)
+    calls = (each for each in inner if each.opcode == "custom-call")  # JAX marks their results too.
+    return sum(int(call.attributes.get(ON_LINK, 0)) for call in calls)
 
 
 def multiplies(node: Node, module: Module) -> bool:

@@ -107,6 +107,20 @@ def test_a_gather_of_xlas_waits_while_a_call_uses_the_link(mesh, monkeypatch):
     assert totals.exposed_us > 0.5 * totals.left_bytes / 340e3 > 0
 
 
+def test_a_call_holds_up_a_small_collective_once_however_many_results_it_has():
+    mesh = preview_mesh(tp=8)
+
+    @jax.shard_map(mesh=mesh, in_specs=(P("tp"), P(None, "tp")), out_specs=(P(None, "tp"), P()))
+    def step(x, w):
+        ys = jax_overlap.collective_matmul(x, [w, w, w], axis_name="tp", collective="all_gather")
+        return ys, lax.psum(x[0], "tp")
+
+    with jax_overlap.initialize(mesh, "tp"):
+        x, w = abstract(mesh, (8192, HIDDEN), "tp"), abstract(mesh, (HIDDEN, 1024), None, "tp")
+        totals = jax_overlap.explain(jax.jit(step).lower(x, w).compile(QUICK)).totals
+    assert 0 < totals.exposed_us < 50
+
+
 def test_an_epilogue_that_cublas_would_run_counts_against_the_call(mesh, monkeypatch):
     monkeypatch.setattr(footprint, "_MOST_GROWTH", float("inf"))
 
