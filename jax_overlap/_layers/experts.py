@@ -155,5 +155,8 @@ def _on_shards(
 
 def _logits(x: jax.Array, parameters: Parameters) -> jax.Array:
     """In full float32: rounding would change which experts a token gets."""
-    operands = (operand.astype(jnp.float32) for operand in (x, parameters["router"]))
+    router = parameters["router"]
+    if x.dtype == router.dtype and x.dtype.itemsize == 2:  # Their products are exact.
+        return jnp.dot(x, router, preferred_element_type=jnp.float32)
+    operands = (operand.astype(jnp.float32) for operand in (x, router))
     return jnp.dot(*operands, precision=lax.Precision.HIGHEST)

@@ -18,7 +18,7 @@ from jax_overlap._base.names import check_one_of
 from jax_overlap._engines import choice
 from jax_overlap._engines.epilogue import ACTIVATIONS, Activation
 from jax_overlap._engines.routing import gated
-from jax_overlap._op import checkpoint, explain
+from jax_overlap._op import checkpoint, every_expert, explain
 from jax_overlap._op.arguments import as_array, resolve_axes
 from jax_overlap._op.grouped import Form, in_one_float_type, require_own_tokens, sum_dtype
 from jax_overlap._op.rounds import NONE, Round, Rounds
@@ -82,6 +82,8 @@ def mixture_of_experts(
     gate_up = gate_up.reshape(here, x.shape[1], 2 * hidden)
     with jax.named_scope(_NAME):
         x, chosen, gates, *weights = form.alike(x, chosen, gates, gate_up, down)
+        if shared_tokens and every_expert.pays(rounds):
+            return every_expert.mixture(rounds, layer.step, x, chosen, gates, *weights)
         if not shared_tokens:
             chosen, gates = (lax.all_gather(each, axes, tiled=True) for each in (chosen, gates))
         y = _mixture(layer, _Arrays(x, jnp.ravel(gates), *weights), chosen)
@@ -147,12 +149,14 @@ class _Arrays(NamedTuple):
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _mixture(layer: _Layer, arrays: _Arrays, chosen: jax.Array) -> jax.Array:
-    def result(own: Round) -> jax.Array:
-        h, _ = layer.route(own).spread(arrays.x, arrays.gate_up, layer.step)
+    def result(own: Round, x: jax.Array) -> jax.Array:
+        h, _ = layer.route(own).spread(x, arrays.gate_up, layer.step)
         return _collected(layer, arrays, own, h)
 
-    first = layer.rounds.first(chosen)
-    return layer.rounds.after(first, chosen, lambda own, y: y + result(own), result(first))
+    first, x = layer.rounds.first(chosen), arrays.x
+    none = jnp.zeros_like(x, shape=(len(x), arrays.down.shape[2]))
+    later = layer.rounds.after(first, chosen, lambda own, y: y + result(own, x), none)
+    return later + result(first, layer.rounds.behind(later, x))
 
 
 def _forward(layer: _Layer, arrays: _Arrays, chosen: jax.Array) -> Any:
@@ -171,13 +175,21 @@ def _forward(layer: _Layer, arrays: _Arrays, chosen: jax.Array) -> Any:
 def _backward(layer: _Layer, saved: Any, dy: jax.Array) -> Any:
     arrays, chosen, first, kept = saved
 
+    def to_tokens(own: Round, dproducts: jax.Array) -> jax.Array:
+        ones = jnp.ones_like(arrays.gates, shape=len(dproducts))
+        return layer.route(own).flipped.collect(dproducts, arrays.gate_up, ones)
+
     def add(own: Round, sums: _Arrays) -> _Arrays:
-        again = layer.route(own).spread(arrays.x, arrays.gate_up)
-        return _Arrays(*map(jnp.add, sums, _gradients(layer, arrays, own, dy, *again)))
+        found = _gradients(
+            layer, arrays, own, dy, *layer.route(own).spread(arrays.x, arrays.gate_up)
+        )
+        return _Arrays(*map(jnp.add, sums, found._replace(x=to_tokens(own, found.x))))
 
     with explain.note("a derivative"):
-        sums = _gradients(layer, arrays, first, dy, *kept)
-        return layer.rounds.after(first, chosen, add, sums), None
+        found = _gradients(layer, arrays, first, dy, *kept)
+        sums = layer.rounds.after(first, chosen, add, found._replace(x=jnp.zeros_like(arrays.x)))
+        dx = sums.x + to_tokens(first, layer.rounds.behind(sums.x, found.x))
+        return sums._replace(x=dx), None
 
 
 _mixture.defvjp(_forward, _backward)
@@ -190,14 +202,21 @@ def _collected(layer: _Layer, arrays: _Arrays, own: Round, h: jax.Array) -> jax.
 def _gradients(
     layer: _Layer, arrays: _Arrays, own: Round, dy: jax.Array, products: jax.Array, x: jax.Array
 ) -> _Arrays:
-    """The gates join the hidden values, so that one pass over those serves all four."""
+    """The gates join the hidden values, so that no call needs them.
+
+    In the place of x's gradient stands that of the products.
+    """
     route, gates = layer.route(own), arrays.gates[own.places]
     ungated, spread_dy = route.flipped.spread(dy, arrays.down)
-    h, pullback = jax.vjp(layer.hidden, products)
-    (dproducts,) = pullback(gated(gates, ungated))
-    dgates = jnp.where(own.is_used, (h * ungated.astype(h.dtype)).sum(1), 0)
+    # Or XLA stores what two passes over the products have in common, the forward one included.
+    ungated, products, again = lax.optimization_barrier((ungated, products, products))
+    h = layer.hidden(again)
+    (dproducts,) = jax.vjp(layer.hidden, products)[1](gated(gates, ungated))
+    # XLA would fuse the sum into the scatter, where one thread adds up a whole row.
+    dgates = lax.optimization_barrier((h * ungated.astype(h.dtype)).sum(1))
+    dgates = jnp.where(own.is_used, dgates, 0)
     return _Arrays(
-        route.flipped.collect(dproducts, arrays.gate_up, jnp.ones_like(gates)),
+        dproducts,
         jnp.zeros_like(arrays.gates).at[own.places].set(dgates, unique_indices=True),
         route.weight_gradient(x, dproducts, enters=True),
         route.weight_gradient(spread_dy, gated(gates, h).astype(dy.dtype), enters=False),

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_overlap._op.grouped import Form, Rows
@@ -53,6 +54,10 @@ class Rounds:
     """Of the widest array that is written for every row."""
 
     @property
+    def experts(self) -> int:
+        return self.here * (self.form.ranks if self.by_experts else 1)
+
+    @property
     def most_rows(self) -> int:
         """A token may choose one expert many times."""
         return self.owners * self.form.tokens * self.top_k
@@ -75,7 +80,7 @@ class Rounds:
         return self._from(chosen, jnp.int32(0))
 
     def after(self, first: Round, chosen: jax.Array, add: Callable[[Round, T], T], sums: T) -> T:
-        """`sums` are those of the first round, and `add` adds another's."""
+        """Adds the other rounds to `sums`, with `add`."""
         if not self.may_repeat:
             return sums
 
@@ -86,22 +91,34 @@ class Rounds:
         with jax.named_scope(report.SELDOM):
             return lax.while_loop(lambda s: s[0] < self.form.tokens, turn, (first.end, sums))[1]
 
+    def behind(self, sums: jax.Array, x: jax.Array) -> jax.Array:
+        """`x`, once the loop has given `sums`. The host waits for the GPU at that loop, and a long
+        call after it lets the host get ahead again."""
+        return lax.optimization_barrier((sums, x))[1] if self.may_repeat else x
+
+    def own(self, chosen: jax.Array) -> jax.Array:
+        """Counted from this rank's first expert."""
+        return chosen - (lax.axis_index(self.form.axes) * self.here if self.by_experts else 0)
+
+    def checked(self, chosen: jax.Array, sizes: jax.Array) -> jax.Array:
+        """A negative size is a fault on our kernel, and gives NaN on XLA."""
+        return jnp.where(((chosen < NONE) | (chosen >= self.experts)).any(), -1, sizes)
+
     def _from(self, chosen: jax.Array, start: jax.Array) -> Round:
         form, here = self.form, self.here
         chosen = chosen.reshape(self.owners, form.tokens, self.top_k)
-        experts = here * (form.ranks if self.by_experts else 1)
-        own = chosen - (lax.axis_index(form.axes) * here if self.by_experts else 0)
+        own = self.own(chosen)
         wanted, end = (own >= 0) & (own < here), start
         if self.may_repeat:
             end = self._end(chosen, start)
             token = lax.broadcasted_iota(jnp.int32, chosen.shape, 1)
             wanted &= (token >= start) & (token < end)
-        keys = jnp.where(wanted, own, here).ravel()
+        # A radix sort takes a pass for each byte.
+        keys = jnp.where(wanted, own, here).ravel().astype(np.min_scalar_type(here))
         # Under a vmap with spmd_axis_name, JAX cannot sort by `keys` what does not depend on them.
         places = lax.sort_key_val(keys, jnp.arange(len(keys), dtype=jnp.int32) + 0 * keys)[1]
         places = places[: self.room]
-        # A negative size is a fault on our kernel, and gives NaN on XLA.
-        sizes = jnp.where(((chosen < NONE) | (chosen >= experts)).any(), -1, _count(keys, here, 0))
+        sizes = self.checked(chosen, _count(keys, here, 0))
         return Round(places, (places // self.top_k, sizes), end)
 
     def _end(self, chosen: jax.Array, start: jax.Array) -> jax.Array:
@@ -114,5 +131,5 @@ class Rounds:
 
 def _count(values: jax.Array, bins: int, axes: Any) -> jax.Array:
     """A histogram. A scatter would queue at the few addresses."""
-    each = lax.broadcasted_iota(jnp.int32, (*values.shape, bins), values.ndim)
+    each = lax.broadcasted_iota(values.dtype, (*values.shape, bins), values.ndim)
     return (values[..., None] == each).sum(axes, dtype=jnp.int32)

@@ -41,6 +41,8 @@ def place(rig, layer, chosen, dy, *operands):
 def ours(rig, layer):
     """From the arrays to the result in inference, and then that and the gradients in training."""
     fn, again, programs = layer.mapped(rig.mesh, rig.engine), layer.split == "experts", {}
+    dense = layer.shared and layer.tokens * layer.top_k >= 4 * layer.experts
+    forth, back = (2, 0) if dense else (2 + 2 * again, 4 + 5 * again)
 
     def forward(chosen, *operands):
         return jax.vjp(functools.partial(fn, chosen), *operands)
@@ -53,9 +55,9 @@ def ours(rig, layer):
 
     def all_three(*arrays):
         chosen, dy, *operands = place(rig, layer, *arrays)
-        inferred = run("inference", fn, chosen, *operands, calls=2 + 2 * again)
-        y, pullback = run("forward", forward, chosen, *operands, calls=2 + 2 * again)
-        found = run("backward", lambda back, dy: back(dy), pullback, dy, calls=4 + 5 * again)
+        inferred = run("inference", fn, chosen, *operands, calls=forth)
+        y, pullback = run("forward", forward, chosen, *operands, calls=forth)
+        found = run("backward", lambda pull, dy: pull(dy), pullback, dy, calls=back)
         return [inferred, y, *found]
 
     return all_three
@@ -77,10 +79,11 @@ def plain(rig, layer, dtype):
 
 @case(*RANKS, pipelined=())
 def mixture_exact(rig):
-    """Each program serves every routing. The lopsided ones take several rounds."""
+    """Each program serves every routing. The lopsided ones take several rounds, but for the shared
+    tokens that are enough to choose nearly every expert."""
     base = Mixture(20 * rig.ranks, 16, 3, 72, 8 * rig.ranks)
-    layers = [base, dataclasses.replace(base, split="features", experts=3, tokens=21, shared=True)]
-    layers += [dataclasses.replace(base, tokens=37, shared=True)]
+    layers = [base, dataclasses.replace(base, split="features", tokens=21, shared=True)]
+    layers += [dataclasses.replace(base, tokens=tokens, shared=True) for tokens in (21, 37)]
     layers += [Mixture(1024, 16, 2, 520, 264)] * (not rig.on_cpu)
     for layer in layers:
         found, expected = ours(rig, layer), plain(rig, layer, F32)
@@ -115,9 +118,7 @@ def mixture_accuracy(rig):
     rig.expect(all(ratio <= 1.5 for ratio in ratios), f"errors over the plain layer's: {ratios}")
 
 
-@case(2, pipelined=())
-def mixture_bad_expert(rig):
-    layer = Mixture(16, 4, 2, 8, 8)
+def check_bad_expert(rig, layer):
     chosen = layer.route(rig.rng, "even")
     chosen[-1, -1] = layer.experts
     chosen, _, *operands = place(
@@ -129,3 +130,13 @@ def mixture_bad_expert(rig):
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # The second call may know of the fault.
         y = np.asarray(compiled(chosen, *operands).addressable_data(0))
         rig.expect(np.isnan(y).all(), "numbers came out")
+
+
+@case(2, pipelined=())
+def mixture_bad_expert(rig):
+    check_bad_expert(rig, Mixture(16, 4, 2, 8, 8))
+
+
+@case(2, pipelined=())
+def mixture_bad_shared_expert(rig):
+    check_bad_expert(rig, Mixture(16, 4, 2, 8, 8, shared=True))

@@ -57,8 +57,9 @@ def assert_as_plain(mesh, layer, routings=ROUTINGS, outer=(), **options):
 
 
 @pytest.mark.parametrize("split", ["experts", "features"])
-@pytest.mark.parametrize(("tokens", "shared"), [(48, False), (13, True)])
+@pytest.mark.parametrize(("tokens", "shared"), [(48, False), (9, True), (13, True)])
 def test_values_and_gradients_are_exact_under_any_routing(split, tokens, shared):
+    """From 11 shared tokens on, every expert has a row for each."""
     layer = dataclasses.replace(LAYER, split=split, tokens=tokens, shared=shared)
     assert_as_plain(make_mesh(AxisType.Auto, tp=4), layer)
 
@@ -70,7 +71,7 @@ def test_values_and_gradients_are_exact_under_any_routing(split, tokens, shared)
     [(AxisType.Explicit, True, False), (AxisType.Auto, False, True)],
 )
 def test_lopsided_routing_takes_rounds_beside_a_data_axis(kind, check_vma, shared):
-    layer = dataclasses.replace(LAYER, shared=shared, tokens=48 + 2 * shared)
+    layer = dataclasses.replace(LAYER, shared=shared, tokens=258 if shared else 48)
     assert_as_plain(make_mesh(kind, dp=2, tp=4), layer, outer=["dp"], check_vma=check_vma)
 
 
@@ -158,13 +159,16 @@ def test_transformations(transform):
 
 
 @pytest.mark.usefixtures("in_rounds")
-@pytest.mark.parametrize("expert", [-2, 8, 2**32 + 1])
-def test_an_expert_that_does_not_exist_gives_nan_on_xla(expert):
+@pytest.mark.parametrize(
+    ("expert", "shared"), [(-2, False), (2**32 + 1, False), (8, False), (8, True)]
+)
+def test_an_expert_that_does_not_exist_gives_nan_on_xla(expert, shared):
+    layer = dataclasses.replace(LAYER, shared=shared)
     chosen, _, *operands = data(LAYER, "even")
     with jax.enable_x64():
         chosen = chosen.astype(np.int64)
         chosen[-1, -1] = expert
-        y = jax.jit(LAYER.mapped(make_mesh(AxisType.Auto, tp=4)))(chosen, *operands)
+        y = jax.jit(layer.mapped(make_mesh(AxisType.Auto, tp=4)))(chosen, *operands)
         assert np.isnan(y).all()
 
 
@@ -216,7 +220,7 @@ def abstract_arguments(mesh, layer):
 
 @needs_kernels
 def test_a_small_layer_has_no_loop_and_shared_tokens_gather_nothing():
-    mesh, layer = make_mesh(AxisType.Auto, tp=4), dataclasses.replace(LAYER, shared=True)
+    mesh, layer = make_mesh(AxisType.Auto, tp=4), dataclasses.replace(LAYER, shared=True, tokens=8)
     chosen, dy, *operands = abstract_arguments(mesh, layer)
     with stand_in_group(mesh):
         text = cuda_text(layer.mapped(mesh), chosen, *operands)
@@ -226,6 +230,16 @@ def test_a_small_layer_has_no_loop_and_shared_tokens_gather_nothing():
     counts = [text.count(f"stablehlo.{op}") for op in ("while", "all_gather", "all_reduce")]
     assert counts == [0, 0, 1]
     assert len(list(described_calls(training))) == 6
+
+
+@needs_kernels
+def test_tokens_that_choose_nearly_every_expert_end_in_our_all_reduce():
+    mesh, layer = make_mesh(AxisType.Auto, tp=4), dataclasses.replace(LAYER, shared=True)
+    chosen, _, *operands = abstract_arguments(mesh, layer)
+    with stand_in_group(mesh):
+        text = cuda_text(layer.mapped(mesh), chosen, *operands)
+    assert [call["kind"] for _, call, _ in described_calls(text)] == ["ragged", "all_reduce"]
+    assert "stablehlo.all_reduce" not in text and "stablehlo.sort" not in text
 
 
 @needs_preview

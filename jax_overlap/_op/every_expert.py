@@ -1,0 +1,54 @@
+"""A few shared tokens that choose nearly every expert between them, as two dense matmuls.
+
+A tile multiplies 128 rows however few it fills, so giving each expert a row for every token costs
+nothing. The rows then need no index, and the second matmul sums over the experts and the ranks.
+"""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+
+from jax_overlap._engines.epilogue import Activation
+from jax_overlap._engines.kinds import RAGGED
+from jax_overlap._op.op import collective_matmul
+from jax_overlap._op.rounds import Rounds
+
+MOST_TOKENS = 128
+_FEWEST_CHOICES = 4
+"""For each expert, on average. Even routing then leaves out one expert in fifty."""
+
+
+def pays(rounds: Rounds) -> bool:
+    tokens = rounds.form.tokens
+    few = isinstance(tokens, int) and tokens <= MOST_TOKENS
+    return few and tokens * rounds.top_k >= _FEWEST_CHOICES * rounds.experts
+
+
+def mixture(
+    rounds: Rounds,
+    step: Activation,
+    x: jax.Array,
+    chosen: jax.Array,
+    gates: jax.Array,
+    gate_up: jax.Array,
+    down: jax.Array,
+) -> jax.Array:
+    """`gate_up` is `[experts, K, 2 * F]`. The row of a token that did not choose an expert is 0."""
+    picks = rounds.own(chosen) == jnp.arange(rounds.here, dtype=jnp.int32)[:, None, None]
+    products = jnp.where(picks.any(2, keepdims=True), x, 0) @ gate_up
+    (h,) = step.apply([products.astype(gates.dtype)], ())
+    h *= jnp.where(picks, gates, 0).sum(2, keepdims=True) + _zero_or_fault(rounds, chosen, x)
+    return collective_matmul(
+        h.astype(x.dtype).swapaxes(0, 1).reshape(len(x), -1),
+        down.reshape(-1, down.shape[2]),
+        axis_name=rounds.form.axes,
+        collective="all_reduce",
+        engine=rounds.form.engine,
+    )
+
+
+def _zero_or_fault(rounds: Rounds, chosen: jax.Array, like: jax.Array) -> jax.Array:
+    """Only a grouped call can report an expert that does not exist. This is the smallest one."""
+    sizes, w = rounds.checked(chosen, jnp.ones(1, jnp.int32)), jnp.zeros_like(like, shape=(1, 8, 8))
+    return rounds.form.run(RAGGED, w[0], w, (sizes, sizes))[0][0, 0]
