@@ -123,7 +123,7 @@ u64 count_trace_events(const nb::dict& problem, const nb::dict& tuning, int arch
 
 double tiles_ns(const nb::dict& problem, int architecture, int clusters) {
   const Target target = target_of(architecture, clusters);
-  const Plan plan = make_plan(served_problem(kFusedEngine, problem), {}, target);
+  const Plan plan = make_plan(served_problem(kFusedEngine, problem).in_portion(), {}, target);
   return tiles_cycles(plan, target) / target.costs->cycles_per_ns;
 }
 

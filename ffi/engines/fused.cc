@@ -42,7 +42,8 @@ class FusedLauncher final : public Launcher {
   std::map<std::pair<Problem, Tuning>, AnyPlan> plans_;
 };
 
-Needs needs(const Problem& problem, const Tuning& tuning) {
+Needs needs(const Problem& whole, const Tuning& tuning) {
+  const Problem problem = whole.in_portion();
   if (is_grouped(problem.kind)) {
     const grouped::Plan plan = grouped::outline(problem);
     return {plan.workspace_bytes, plan.scratch_bytes};

@@ -4,6 +4,7 @@
 
 #include "ffi/cuda/runtime.h"
 #include "ffi/group/endpoint.h"
+#include "kernels/common/portions.h"
 
 namespace jax_overlap {
 namespace {
@@ -63,22 +64,25 @@ void Endpoint::launch(const Engine& engine, Launch launch, std::int64_t executio
     realign(launch);
     const Member place = member();
     ours.prepare(place, launch);
-    if (is_capturing(stream)) {
-      ++captures_;
-      return ours.enqueue(place, launch, stream);
+    for (std::int64_t i = 0; i < count_portions(launch.problem); ++i) {
+      if (is_capturing(stream)) {
+        ++captures_;
+        ours.enqueue(place, portion_at(launch, i), stream);
+        continue;
+      }
+      meet(execution);
+      keep_in_step();
+      follow_last_call(stream);
+      ours.enqueue(place, portion_at(launch, i), stream);
+      keep_in_step();
+      launches_ += !is_local(launch.problem.kind);
     }
-    meet(execution);
-    keep_in_step();
-    follow_last_call(stream);
-    ours.enqueue(place, launch, stream);
-    keep_in_step();
   } catch (const std::runtime_error&) {
     // After a trap every launch fails, and CUDA's error does not say why.
     if (const auto earlier = fault()) throw std::runtime_error(fault_message(*earlier));
     fail({FaultKind::kAbsent, options_.rank, options_.rank, options_.first_sequence + launches_});
     throw;
   }
-  launches_ += !is_local(launch.problem.kind);
 }
 
 Launcher& Endpoint::launcher(const Engine& engine) {

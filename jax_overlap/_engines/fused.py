@@ -10,7 +10,7 @@ from jax_overlap._engines import cost, graphs
 from jax_overlap._engines.epilogue import Norm
 from jax_overlap._engines.interface import LARGEST_KNOB, Tuning
 from jax_overlap._engines.peer import HOPS, PeerEngine, completed, knobs_for
-from jax_overlap._engines.problem import Problem
+from jax_overlap._engines.problem import Portion, Problem
 
 # A quarter, half and all of an H100's.
 _MOVERS = (66, 132, 264)
@@ -66,6 +66,9 @@ class Fused(PeerEngine):
 
     def nanoseconds(self, problem: Problem, group: GroupInfo) -> int:
         card = group.architecture, group.clusters
+        if portion := problem.portion:
+            one = dataclasses.replace(problem, portion=Portion(), **vars(portion))
+            return problem.launches * self.nanoseconds(one, group)
         if not self.card_refusal(*card) and self.sends_lines(problem, group, {}):
             rates = cost.rates_of(group)
             ns = extension.load().serving_ns(problem.attributes(), *card, rates.memory_bytes)

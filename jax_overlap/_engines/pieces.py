@@ -1,6 +1,7 @@
 """A call that is too large for the workspace or for an engine, as several that are not.
 
 Pieces take whole rows or whole columns, so every element is summed as it would be in one call.
+Where the engine takes them as portions, they are launches of one call, and nothing is copied.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterator
 
 from jax_overlap._engines.arrays import COLUMNS, OUTER, ROWS, Arrays, MakeCall, Operands, T, Window
 from jax_overlap._engines.epilogue import Bias
-from jax_overlap._engines.problem import Problem
+from jax_overlap._engines.problem import Portion, Problem
 
 MOST_PIECES = 256
 """Each is a call of the program, so more would take long to compile."""
@@ -39,7 +40,9 @@ def largest(problem: Problem, fits: Callable[[Problem], bool]) -> Problem:
             return []
         return [way(whole, counts[bisect.bisect(counts, False, key=all_fit)])]
 
-    found = (piece for way in ways for piece in best(way))
+    found = [piece for way in ways for piece in best(way)]
+    in_place = [dataclasses.replace(whole, portion=Portion(p.outer, p.rows)) for p in found]
+    found = [*filter(fits, in_place), *found]
     return min(found, key=lambda piece: copied_bytes(whole, piece), default=problem)
 
 
@@ -91,8 +94,8 @@ def spans(size: int, step: int) -> Iterator[tuple[int, int]]:
 def run(
     arrays: Arrays[T], whole: Problem, piece: Problem, operands: Operands[T], call: MakeCall[T]
 ) -> list[T]:
-    if whole == piece:
-        return call(whole, operands)
+    if whole == piece or piece.portion:
+        return call(piece, operands)
     results = arrays.empty_results(whole)
     for window, own, cut in _pieces(arrays, whole, piece, operands):
         ys = call(own, cut)

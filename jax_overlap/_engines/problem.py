@@ -65,6 +65,17 @@ class Guest:
 
 
 @dataclasses.dataclass(frozen=True)
+class Portion:
+    """A reduction runs as several launches, each on so many of `outer` and of `rows`, in place."""
+
+    outer: int = 0
+    rows: int = 0
+
+    def __bool__(self) -> bool:
+        return self.rows > 0
+
+
+@dataclasses.dataclass(frozen=True)
 class Problem:
     """The native code reads each field by its name."""
 
@@ -95,6 +106,7 @@ class Problem:
     """An activation's inputs lie in stacks of so many matrices, of which `slot` picks one. A call
     that keeps them takes the stacks, and returns them with that matrix written."""
     guest: Guest = Guest()
+    portion: Portion = Portion()
     n: tuple[int, ...] = ()
     k: tuple[int, ...] = ()
 
@@ -188,6 +200,11 @@ class Problem:
         return self.out.dtype == "float32" != self.x.dtype
 
     @property
+    def launches(self) -> int:
+        portion = self.portion
+        return -(-self.outer // portion.outer) * -(-self.rows // portion.rows) if portion else 1
+
+    @property
     def m(self) -> int:
         """The rows that each rank multiplies."""
         return self.outer * self.rows * (1 if self.hidden else self.kind.shards(self.ranks))
@@ -263,7 +280,7 @@ class Problem:
     def attributes(self) -> dict[str, Any]:
         """As ffi/xla/attributes.h reads them."""
         flat = vars(self) | {"kind": self.kind.name, "parts": self.parts}
-        for name in "x", "w", "out", "guest":
+        for name in "x", "w", "out", "guest", "portion":
             flat |= {f"{name}_{part}": word for part, word in vars(flat.pop(name)).items()}
         flat |= {name: np.array(flat[name], np.int64) for name in "nk"}
         del flat["epilogue"]
@@ -273,7 +290,11 @@ class Problem:
     def from_attributes(cls, found: Mapping[str, Any]) -> Problem:
         fields = {field.name: found.get(field.name) for field in dataclasses.fields(cls)}
         formats = {n: Format(found[f"{n}_dtype"], found[f"{n}_layout"]) for n in ("x", "w", "out")}
-        own = {"kind": KINDS[found["kind"]], "epilogue": epilogue.from_attributes(found)}
-        guest = Guest(*(found[f"guest_{name}"] for name in vars(Guest())))
-        arguments: dict[str, Any] = fields | formats | own | {"guest": guest}
+        own: dict[str, Any] = {
+            "kind": KINDS[found["kind"]],
+            "epilogue": epilogue.from_attributes(found),
+        }
+        for name, form in ("guest", Guest), ("portion", Portion):
+            own[name] = form(*(found[f"{name}_{part}"] for part in vars(form())))
+        arguments: dict[str, Any] = fields | formats | own
         return cls(**arguments)

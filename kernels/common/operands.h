@@ -20,6 +20,7 @@ struct Operands {
   const float* gates;
   const int* slot;      // Of the stacks. It is clamped, as XLA clamps a slice.
   const int* position;  // The caller's row-major index in the mesh.
+  int x_gap;            // A portion of a reduce-scatter: the rows of x between two owners' rows.
 
   void* out[kMaxParts];
   void* normed;

@@ -48,6 +48,15 @@ struct Guest {
   JO_FIELDS(Guest, JO_GUEST_FIELDS)
 };
 
+// A reduction that is too large for the workspace runs as several launches, each on so many of
+// `outer` and of `rows`. See portions.h.
+#define JO_PORTION_FIELDS(FIELD) FIELD(std::int64_t, outer) FIELD(std::int64_t, rows)
+
+struct Portion {
+  JO_HOST_DEVICE constexpr bool exists() const { return rows != 0; }
+  JO_FIELDS(Portion, JO_PORTION_FIELDS)
+};
+
 // The struct, its decoding, its hash and the plan cache's key all come from this list.
 #define JO_PROBLEM_FIELDS(FIELD)                                                                   \
   FIELD(Kind, kind)                                                                                \
@@ -68,6 +77,7 @@ struct Guest {
   FIELD(std::int64_t, experts) /* Grouped: those on this rank. */                                  \
   FIELD(int, slots)            /* Preactivations lie in stacks of so many matrices, or in none. */ \
   FIELD(Guest, guest)                                                                              \
+  FIELD(Portion, portion)                                                                          \
   FIELD(int, parts)                                                                                \
   FIELD(PartSizes, n)                                                                              \
   FIELD(PartSizes, k)
@@ -187,6 +197,13 @@ struct Problem {
   // A whole row of what the ranks exchange: the gathered x, or a partial product.
   JO_HOST_DEVICE constexpr u64 exchanged_row_bytes() const {
     return gathers() ? k[0] * x.bytes() : n[0] * out.bytes();
+  }
+
+  // What one launch computes.
+  constexpr Problem in_portion() const {
+    Problem part = *this;
+    if (portion.exists()) part.outer = portion.outer, part.rows = portion.rows;
+    return part;
   }
 
   // Gives every array this dtype. All but the weight become row-major.

@@ -16,7 +16,7 @@ using AnyPlan = std::variant<Plan, grouped::Plan, serving::Plan>;
 inline AnyPlan plan_for(const Problem& problem, const Tuning& tuning, const Target& target) {
   if (is_grouped(problem.kind)) return grouped::make_plan(problem, tuning, target);
   if (serving::takes(problem, tuning)) return serving::make_plan(problem, tuning, target);
-  return make_plan(problem, tuning, target);
+  return make_plan(problem.in_portion(), tuning, target);
 }
 
 inline u64 trace_events(const AnyPlan& plan) {

@@ -75,6 +75,20 @@ std::string check_grouped(const Problem& problem) {
          "tokens or the experts over calls";
 }
 
+// A block of rows must lie in one run of x.
+std::string check_portion(const Problem& problem) {
+  const auto [outer, rows] = problem.portion;
+  if (!problem.portion.exists()) return {};
+  const bool inside = outer > 0 && outer <= problem.outer && rows > 0 && rows <= problem.rows;
+  const bool has_gaps = problem.scatters() && !problem.hidden;
+  const bool in_runs =
+      rows == problem.rows || (outer == 1 && !(has_gaps && rows % kBlockRows != 0));
+  return (problem.scatters() || problem.all_reduces()) && !problem.guest.exists() &&
+                 problem.x_scaling <= Scaling::kTensor && inside && in_runs
+             ? ""
+             : "the fused kernel takes no such portion";
+}
+
 bool has_enough_flags(const Problem& problem) {
   const int64_t rows = problem.gemm_rows();
   const int64_t owned = problem.hidden ? rows : ceil_div<int64_t>(rows, problem.ranks);
@@ -102,8 +116,9 @@ std::string check_limits(const Problem& problem) {
   if (reason.empty()) reason = check_formats(problem, engine, {DType::kBFloat16, DType::kFloat16});
   if (reason.empty()) reason = check_epilogue(problem);
   if (reason.empty()) reason = check_guest(problem);
+  if (reason.empty()) reason = check_portion(problem);
   if (reason.empty() && is_grouped(problem.kind)) return check_grouped(problem);
-  if (reason.empty() && !has_enough_flags(problem)) {
+  if (reason.empty() && !has_enough_flags(problem.in_portion())) {
     reason = "the fused kernel has too few flags for " + std::to_string(problem.gemm_rows()) +
              " rows of this width (it exchanges 2 GiB, or a few times that, at most); split the "
              "rows over calls";

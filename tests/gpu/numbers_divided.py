@@ -111,6 +111,21 @@ def pieces_forms(rig):
         check_experts(rig, Experts(130, 300, 3, 72, 72), (SEVERAL, range(3, 1000)))
 
 
+@case(2, 3, pipelined=(), workspace_bytes=6 * SMALL)
+def pieces_forms_in_place(rig):
+    """Portions by rows, by runs of rows and by both, of which the last overlaps the one before."""
+    layers = [
+        Layer("reduce_scatter", (600,), 1, (24,), ((40,),), bias=True),
+        Layer("reduce_scatter", (7, 100), 1, (8,), ((40,),)),
+        Layer("reduce_scatter", (2, 600), 1, (8,), ((16,),)),
+        matrix("all_reduce", 1601, 8, 40),
+    ]
+    for layer in layers:
+        before = rig.figures.get("further_portions", 0)
+        check_dense(rig, [layer])
+        rig.expect(rig.figures["further_portions"] > before, f"{describe(layer)} has no portions")
+
+
 @case(4, 8, pipelined=(4,), hosts=2, lines=True)
 def hosts_forms(rig):
     layers = [

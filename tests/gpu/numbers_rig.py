@@ -16,6 +16,7 @@ import jax_overlap
 from jax_overlap._base import extension
 from jax_overlap._base.compat import jax_backends
 from jax_overlap._engines import peer
+from jax_overlap._engines.problem import Problem
 from op_support import (
     count_calls,
     cuda_text,
@@ -124,6 +125,11 @@ class Rig:
         rounding = {"xla_allow_excess_precision": False} if self.on_cpu else {}
         compiled = lowered.compile(rounding | (options or {}))
         found = count_calls(self.text(compiled, fn, *args))
+        if isinstance(calls, range):  # Each portion counts.
+            described = described_calls(cuda_text(fn, *args) if self.dry else lowered.as_text())
+            more = sum(Problem.from_attributes(call).launches - 1 for _, call, _ in described)
+            self.count("further_portions", more)
+            found += more
         allowed = calls if isinstance(calls, range) else [calls]
         self.expect(found in allowed, f"the program holds {found} of our calls, not {calls}")
         self.count("calls_compiled", found)

@@ -45,6 +45,7 @@ def test_every_form_of_fp8_is_exact_on_the_cuda_double():
     ("ranks", "names"),
     [
         (2, "experts_exact experts_accuracy experts_bad_sizes mixture_accuracy mixture_bad_expert"),
+        (2, "mixture_bad_shared_expert"),
         (2, "ragged_exact"),
         pytest.param(4, "experts_skewed experts_bad_row mixture_exact", marks=pytest.mark.slow),
     ],
@@ -85,7 +86,7 @@ def test_the_work_around_matmuls_passes_its_number_cases_on_the_emulated_card(ca
 @pytest.mark.parametrize(
     ("ranks", "cases"),
     [
-        (2, "fused-pieces_forms pipelined-pieces_forms"),
+        (2, "fused-pieces_forms fused-pieces_forms_in_place pipelined-pieces_forms"),
         (4, "fused-hosts_forms pipelined-hosts_forms fused-hosts_in_pieces"),
     ],
     ids=["pieces", "hosts"],

@@ -65,6 +65,7 @@ std::string check_pipelined_limits(const Problem& problem) {
   if (is_local(problem.kind) || problem.guest.exists()) {
     return "only the fused engine has a matmul without a collective";
   }
+  if (problem.portion.exists()) return "only the fused engine takes portions";
   if (!problem.epilogue.is_plain()) return engine + " has no epilogue but a bias";
   std::string reason = check_sizes(problem, engine);
   if (reason.empty())

@@ -121,8 +121,8 @@ void plan_errands(const Tuning& tuning, const Target& target, Plan& plan) {
 
 bool can_take(const Problem& problem) {
   return problem.kind <= Kind::kAllReduce && problem.x.bytes() == 2 && !problem.widens() &&
-         !problem.hidden && !problem.guest.exists() && problem.inputs() == 1 &&
-         has_steps(problem) && problem.gemm_rows() <= kMostRows &&
+         !problem.hidden && !problem.guest.exists() && !problem.portion.exists() &&
+         problem.inputs() == 1 && has_steps(problem) && problem.gemm_rows() <= kMostRows &&
          exchanged_columns(problem) <= kMostColumns && fits(problem, false);
 }
 

@@ -111,9 +111,10 @@ class FusedCall {
       return;
     }
     for (int64_t i = 0; i < p_.input_rows() * p_.n[0]; ++i) {
+      const int64_t row = i / p_.n[0];
       float sum = 0;
       for (int part = 0; part < p_.parts; ++part) {
-        sum += dot(io_.x[part], part, i / p_.n[0], i % p_.n[0]);
+        sum += dot(io_.x[part], part, row + row / p_.rows * io_.x_gap, i % p_.n[0]);
       }
       store(p_.out.dtype, workspace, i, sum);
     }

@@ -75,7 +75,8 @@ TrainingArguments make_arguments(const Problem& problem, const Job& job) {
     encoded &= problem.transposed() ? encode(arguments.w[i], operands.w[i], n, k, kStripColumns)
                                     : encode(arguments.w[i], operands.w[i], k, n, kStepDepth);
     if (!gather && i < problem.inputs()) {
-      encoded &= encode(arguments.x[i], operands.x[i], plan.total_rows, k, box_rows);
+      const int rows = plan.total_rows + (plan.ranks - 1) * operands.x_gap;
+      encoded &= encode(arguments.x[i], operands.x[i], rows, k, box_rows);
     }
   }
   if (const Guest& guest = problem.guest; guest.exists()) {

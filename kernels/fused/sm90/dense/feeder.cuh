@@ -79,7 +79,9 @@ struct TmaFeeder {
     if (lane == 0) {
       sources.x = arguments.x + own;
       const int row = block_start(plan, tile.block);
-      sources.row = (own ? owner_of(plan, row).local : row) - skipped_rows(arguments, tile);
+      const OwnedRow at = owner_of(plan, row);
+      sources.row = (own ? at.local : row + at.owner * arguments.operands.x_gap) -
+                    skipped_rows(arguments, tile);
       sources.depth = first_step(plan, tile) * kStepDepth;
       sources.step_bytes = arguments.box_rows * kStepBytes + tile.strips * kStageStripBytes;
       sources.own_strips =
