@@ -77,7 +77,10 @@ class Rounds:
         return self.room != self.most_rows
 
     def first(self, chosen: jax.Array) -> Round:
-        return self._from(chosen, jnp.int32(0))
+        """Its index is whole before the loop, so the host has launched its many small kernels
+        when it waits there."""
+        first = self._from(chosen, jnp.int32(0))
+        return lax.optimization_barrier(first) if self.may_repeat else first
 
     def after(self, first: Round, chosen: jax.Array, add: Callable[[Round, T], T], sums: T) -> T:
         """Adds the other rounds to `sums`, with `add`."""

@@ -150,7 +150,7 @@ def test_the_benchmarks_experts_get_uneven_loads_and_its_ranks_even_ones():
 
     model = dataclasses.replace(sizes.TINY_EXPERTS, experts=64, top_k=4)
     mesh = jax.sharding.Mesh(jax.devices()[:4], ("tensor",))
-    (weights,), x = experts.steps_of(model, sizes.Workload(batch=2), mesh)[0].draw()
+    (weights, *_), x = experts.steps_of(model, sizes.Workload(batch=2), mesh)[0].draw()
     logits = np.float32(x) @ np.float32(weights["router"])
     loads = np.bincount(np.argsort(-logits)[:, :4].ravel(), minlength=64)
     by_rank = loads.reshape(4, -1).sum(1)

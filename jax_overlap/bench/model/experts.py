@@ -44,19 +44,24 @@ def steps_of(model: Experts, work: Workload, mesh: Mesh) -> list[Step]:
         )
         return layer.apply({"params": weights}, x)
 
-    def forward(variant: Variant, blocks: Sequence[Any], x: jax.Array) -> Any:
-        return {"y": apply(variant, blocks[0], x, P(AXIS))}
+    def infer(spec: P, variant: Variant, blocks: Sequence[Any], x: jax.Array) -> Any:
+        y = x
+        for weights in blocks:
+            x, y = _in_turn(x, y + apply(variant, weights, x, spec))
+        return {"y": y}
 
     def train(variant: Variant, blocks: Sequence[Any], x: jax.Array, dy: jax.Array) -> Any:
-        y, backward = jax.vjp(lambda w, x: apply(variant, w, x, P(AXIS)), blocks[0], x)
-        dw, dx = backward(dy + y)
-        return {"y": y, "dx": dx, "dw": dw}
-
-    def serve(variant: Variant, blocks: Sequence[Any], x: jax.Array) -> Any:
+        y, dx, dws = x, dy, []
         for weights in blocks:
-            x = x + apply(variant, weights, x, P(None, AXIS))  # The ranks cannot split one token.
-        return {"y": x}
+            own, backward = jax.vjp(lambda w, x: apply(variant, w, x, P(AXIS)), weights, x)
+            y += own
+            dw, own = backward(dy + y)
+            x, dx = _in_turn(x, dx + own)
+            dws.append(dw)
+        return {"y": y, "dx": dx, "dw": dws}
 
+    forward = functools.partial(infer, P(AXIS))
+    serve = functools.partial(infer, P(None, AXIS))  # The ranks cannot split one token.
     by_experts = model.split == "experts"
     gate_up, down = (P(AXIS), P(AXIS)) if by_experts else (P(None, None, None, AXIS), P(None, AXIS))
     weights = {
@@ -66,18 +71,33 @@ def steps_of(model: Experts, work: Workload, mesh: Mesh) -> list[Step]:
     }
     size = work.batch, work.sequence
     x = array_type(mesh, (work.batch * work.sequence, model.hidden), P(AXIS))
+    # The host waits for the GPU in each layer. After a step's last, it also starts the next step.
+    layers = work.decode_blocks
     steps = [
-        Step(FORWARD, *size, forward, weights, (x,), {"y": x}, 1),
-        Step(TRAIN, *size, train, weights, (x, x), {"y": x, "dx": x, "dw": weights}, 1),
+        Step(FORWARD, *size, forward, weights, (x,), {"y": x}, layers),
+        Step(
+            TRAIN,
+            *size,
+            train,
+            weights,
+            (x, x),
+            {"y": x, "dx": x, "dw": [weights] * layers},
+            layers,
+        ),
     ]
     for tokens in work.decode_batch:
         x = array_type(mesh, (tokens, 1, model.hidden), P())
-        steps.append(Step(SERVE, tokens, 1, serve, weights, (x,), {"y": x}, work.decode_blocks))
+        steps.append(Step(SERVE, tokens, 1, serve, weights, (x,), {"y": x}, layers))
     uneven = functools.partial(_with_favourites, model, mesh.size)
     return [
         dataclasses.replace(step, floor=_matmuls(model, step, mesh), adjust=uneven)
         for step in steps
     ]
+
+
+def _in_turn(x: jax.Array, total: jax.Array) -> Any:
+    """Every layer takes the same x. Rounding in an earlier one would change a token's experts."""
+    return jax.lax.optimization_barrier((x, total))
 
 
 def _with_favourites(

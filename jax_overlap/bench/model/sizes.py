@@ -84,7 +84,7 @@ def default_workload(model: Model | Experts, ranks: int, shared: bool) -> Worklo
     if shared:
         return Workload(batch=1, sequence=1024, decode_batch=(16,), decode_blocks=2)
     if isinstance(model, Experts):
-        return Workload(batch=2, decode_batch=(128,), decode_blocks=2)
+        return Workload(batch=2, decode_batch=(128,), decode_blocks=4)
     return Workload(batch=max(16 // ranks, 1))
 
 
