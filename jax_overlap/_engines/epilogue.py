@@ -98,22 +98,34 @@ class Derivative(Step):
     """A gate and its factor are two arrays if "apart", and the halves of one if "joined"."""
     restores: bool = False
     """The activation's value follows among the outputs."""
-    absent: ClassVar = {"derivative": "none", "gating": "none", "restores": False}
+    weighs: bool = False
+    """It also reads a router's gate for each row, which multiplies those outputs. The gates'
+    gradients follow them, as terms to add up."""
+    absent: ClassVar = {"derivative": "none", "gating": "none", "restores": False, "weighs": False}
     operand: ClassVar = "preactivation"
 
     def apply(self, ys: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> list[jax.Array]:
         forward = Activation(self.derivative, self.gating != "none")
+        if self.weighs:
+            return self._weighed(*ys, *arrays)
         axes, leading = varying.of(*ys, *arrays), ys[0].shape[:-1]
         inputs = [varying.cast(array, axes).reshape(*leading, -1) for array in arrays]
         values, backward = jax.vjp(lambda *inputs: forward.apply(inputs, ()), *inputs)
         return [*backward([varying.cast(ys[0], axes)]), *values * self.restores]
 
+    def _weighed(self, dy: jax.Array, inputs: jax.Array, gates: jax.Array) -> list[jax.Array]:
+        wide, plain = dy.astype(gates.dtype), dataclasses.replace(self, weighs=False)
+        dinputs, value = plain.apply([gates[:, None] * wide], [inputs.astype(gates.dtype)])
+        zeros = (0, 0), (0, _gate_terms(dy.shape[1]) - 1)
+        terms = jnp.pad((value * wide).sum(1, keepdims=True), zeros)
+        return [dinputs.astype(dy.dtype), (gates[:, None] * value).astype(dy.dtype), terms]
+
     def widths(self, ns: tuple[int, ...]) -> tuple[int, ...]:
         inputs = {"none": ns, "apart": ns * 2, "joined": (2 * ns[0],)}
-        return inputs[self.gating] + ns * self.restores
+        return inputs[self.gating] + ns * self.restores + (_gate_terms(ns[0]),) * self.weighs
 
     def arrays(self, products: int) -> int:
-        return 1 + (self.gating == "apart")
+        return 1 + (self.gating == "apart") + self.weighs
 
     def __str__(self) -> str:
         return f"the derivative of {Activation(self.derivative, self.gating != 'none')}"
@@ -220,6 +232,11 @@ class Sequel(Step):
 
 STEPS: tuple[type[Step], ...] = (Bias, Activation, Derivative, EarlyNorm, Residual, Norm, Sequel)
 """In the order in which they apply."""
+
+
+def _gate_terms(columns: int) -> int:
+    """One for each strip of a grouped call's tiles."""
+    return (columns + 255) // 256 * 4
 
 
 def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:

@@ -17,7 +17,7 @@ import numpy as np
 
 from jax_overlap._base.state import CallShape
 from jax_overlap._engines import epilogue
-from jax_overlap._engines.epilogue import Activation, Step
+from jax_overlap._engines.epilogue import Activation, Derivative, Step
 from jax_overlap._engines.kinds import COMBINE, KINDS, Kind
 from jax_overlap._engines.scaling import E4M3, E5M2, SCALINGS, is_fp8, scale_shape
 
@@ -265,6 +265,8 @@ class Problem:
         elif kind.grouped:
             leading = (self.tokens if kind.scatters else self.rows,)
         results = [jax.ShapeDtypeStruct((*leading, n), self.out.dtype) for n in self.widths]
+        if any(isinstance(step, Derivative) and step.weighs for step in self.epilogue):
+            results[-1] = results[-1].update(dtype=jnp.float32)
         if self.slots and self.keeps:
             results[1:] = (y.update(shape=(self.slots, *y.shape)) for y in results[1:])
         if kind.gathers:

@@ -11,6 +11,7 @@ from jax import lax
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import pieces
 from jax_overlap._engines.arrays import MakeCall, Operands
+from jax_overlap._engines.epilogue import Derivative
 from jax_overlap._engines.problem import Problem
 from jax_overlap._engines.routing import Routing
 
@@ -62,6 +63,7 @@ def in_pieces(
             cut |= {name: [operands[name][0][order]] for name in ("x", "gates")}
         else:
             cut["x"] = [operands["x"][0][start : start + size]]
+            cut[Derivative.operand] = [v[order] for v in operands.get(Derivative.operand, ())]
         *ys, tokens = call(dataclasses.replace(whole, tokens=size), {**operands, **cut})
         taken = (inside | routing.bad)[:, None]
         by_row = [jnp.where(taken, y[before[:-1]], old) for y, old in zip(ys, by_row, strict=True)]

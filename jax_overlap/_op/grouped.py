@@ -14,7 +14,7 @@ from jax_overlap._base.axes import describe_axes
 from jax_overlap._base.compat import jax_tracing
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import choice
-from jax_overlap._engines.epilogue import Step, finish
+from jax_overlap._engines.epilogue import Derivative, Step, finish
 from jax_overlap._engines.kinds import ROWS_BY_TOKENS, TOKENS_BY_ROWS, Kind
 from jax_overlap._engines.problem import Problem
 from jax_overlap._engines.routing import expression
@@ -51,11 +51,13 @@ class Form:
         x: jax.Array,
         w: jax.Array,
         routing: Rows,
-        *gates: jax.Array,
+        *more: jax.Array,
         steps: tuple[Step, ...] = (),
     ) -> list[jax.Array]:
+        """`more` are a combine's gates, or what a derivative among the `steps` reads."""
         operands: dict[str, Sequence[jax.Array]]
-        operands = {"x": [x], "w": [w], "rows": routing[:1], "sizes": routing[1:], "gates": gates}
+        operands = {"x": [x], "w": [w], "rows": routing[:1], "sizes": routing[1:]}
+        operands["gates" if kind.scatters else Derivative.operand] = more
         transposed, tokens = self.transposed and not kind.sums_rows, self.tokens * kind.routed
         problem = Problem.of(
             kind, self.ranks, operands, transposed=transposed, tokens=tokens, epilogue=steps

@@ -16,8 +16,7 @@ from jax_overlap._base import varying
 from jax_overlap._base.axes import describe_axes
 from jax_overlap._base.names import check_one_of
 from jax_overlap._engines import choice
-from jax_overlap._engines.epilogue import ACTIVATIONS, Activation
-from jax_overlap._engines.routing import gated
+from jax_overlap._engines.epilogue import ACTIVATIONS, Activation, Derivative
 from jax_overlap._op import checkpoint, every_expert, explain
 from jax_overlap._op.arguments import as_array, resolve_axes
 from jax_overlap._op.grouped import Form, in_one_float_type, require_own_tokens, sum_dtype
@@ -133,8 +132,10 @@ class _Layer:
     def route(self, own: Round) -> Exchanged:
         return (Shared if self.shared else Exchanged)(self.rounds.form, own, self.rounds.top_k)
 
-    def hidden(self, products: jax.Array) -> jax.Array:
-        return self.step.apply([products.astype(sum_dtype(products))], ())[0]
+    def kept(self, arrays: _Arrays, own: Round) -> list[jax.Array]:
+        """The hidden values, their inputs, and x as a weight's gradient takes it."""
+        step = dataclasses.replace(self.step, keeps=True)
+        return self.route(own).spread(arrays.x, arrays.gate_up, step)
 
 
 class _Arrays(NamedTuple):
@@ -163,13 +164,12 @@ def _forward(layer: _Layer, arrays: _Arrays, chosen: jax.Array) -> Any:
     """It keeps the first round's products. The backward pass computes those of the others again."""
 
     def add(own: Round, y: jax.Array) -> jax.Array:
-        products, _ = layer.route(own).spread(arrays.x, arrays.gate_up)
-        return y + _collected(layer, arrays, own, layer.hidden(products))
+        return y + _collected(layer, arrays, own, layer.kept(arrays, own)[0])
 
     first = layer.rounds.first(chosen)
-    kept = [*map(checkpoint.saveable, layer.route(first).spread(arrays.x, arrays.gate_up))]
-    y = _collected(layer, arrays, first, layer.hidden(kept[0]))
-    return layer.rounds.after(first, chosen, add, y), (arrays, chosen, first, kept)
+    h, *kept = layer.kept(arrays, first)
+    y = layer.rounds.after(first, chosen, add, _collected(layer, arrays, first, h))
+    return y, (arrays, chosen, first, [*map(checkpoint.saveable, kept)])
 
 
 def _backward(layer: _Layer, saved: Any, dy: jax.Array) -> Any:
@@ -180,9 +180,7 @@ def _backward(layer: _Layer, saved: Any, dy: jax.Array) -> Any:
         return layer.route(own).flipped.collect(dproducts, arrays.gate_up, ones)
 
     def add(own: Round, sums: _Arrays) -> _Arrays:
-        found = _gradients(
-            layer, arrays, own, dy, *layer.route(own).spread(arrays.x, arrays.gate_up)
-        )
+        found = _gradients(layer, arrays, own, dy, *layer.kept(arrays, own)[1:])
         return _Arrays(*map(jnp.add, sums, found._replace(x=to_tokens(own, found.x))))
 
     with explain.note("a derivative"):
@@ -196,7 +194,7 @@ _mixture.defvjp(_forward, _backward)
 
 
 def _collected(layer: _Layer, arrays: _Arrays, own: Round, h: jax.Array) -> jax.Array:
-    return layer.route(own).collect(h.astype(arrays.x.dtype), arrays.down, arrays.gates[own.places])
+    return layer.route(own).collect(h, arrays.down, arrays.gates[own.places])
 
 
 def _gradients(
@@ -206,18 +204,13 @@ def _gradients(
 
     In the place of x's gradient stands that of the products.
     """
-    route, gates = layer.route(own), arrays.gates[own.places]
-    ungated, spread_dy = route.flipped.spread(dy, arrays.down)
-    # Or XLA stores what two passes over the products have in common, the forward one included.
-    ungated, products, again = lax.optimization_barrier((ungated, products, products))
-    h = layer.hidden(again)
-    (dproducts,) = jax.vjp(layer.hidden, products)[1](gated(gates, ungated))
-    # XLA would fuse the sum into the scatter, where one thread adds up a whole row.
-    dgates = lax.optimization_barrier((h * ungated.astype(h.dtype)).sum(1))
-    dgates = jnp.where(own.is_used, dgates, 0)
+    route, step = layer.route(own), Derivative(layer.step.activation, "joined", True, weighs=True)
+    read = products, arrays.gates[own.places]
+    dproducts, gated_h, terms, spread_dy = route.flipped.spread(dy, arrays.down, step, *read)
+    dgates = jnp.where(own.is_used, terms.sum(1), 0)
     return _Arrays(
         dproducts,
         jnp.zeros_like(arrays.gates).at[own.places].set(dgates, unique_indices=True),
         route.weight_gradient(x, dproducts, enters=True),
-        route.weight_gradient(spread_dy, gated(gates, h).astype(dy.dtype), enters=False),
+        route.weight_gradient(spread_dy, gated_h, enters=False),
     )

@@ -27,9 +27,9 @@ class Exchanged:
         """For transposed weights."""
         return dataclasses.replace(self, form=self.form.flipped)
 
-    def spread(self, x: jax.Array, w: jax.Array, *steps: Step) -> list[jax.Array]:
-        """Each row's product, and x as `weight_gradient` takes it."""
-        return self.form.run(DISPATCH, x, w, self.own.rows, steps=steps)
+    def spread(self, x: jax.Array, w: jax.Array, step: Step, *read: jax.Array) -> list[jax.Array]:
+        """The outputs of `step` on each row's product, and x as `weight_gradient` takes it."""
+        return self.form.run(DISPATCH, x, w, self.own.rows, *read, steps=(step,))
 
     def collect(self, h: jax.Array, w: jax.Array, gates: jax.Array) -> jax.Array:
         """Each token's sum of its rows' gated products."""
@@ -43,9 +43,9 @@ class Exchanged:
 class Shared(Exchanged):
     """Every rank has all tokens. Its sums are those of its own rows alone."""
 
-    def spread(self, x: jax.Array, w: jax.Array, *steps: Step) -> list[jax.Array]:
+    def spread(self, x: jax.Array, w: jax.Array, step: Step, *read: jax.Array) -> list[jax.Array]:
         taken = x[self.own.rows[0]]
-        return [*self.form.run(RAGGED, taken, w, self.own.rows, steps=steps), taken]
+        return [*self.form.run(RAGGED, taken, w, self.own.rows, *read, steps=(step,)), taken]
 
     def collect(self, h: jax.Array, w: jax.Array, gates: jax.Array) -> jax.Array:
         """It gathers each token's rows, since a scatter would add them in any order."""

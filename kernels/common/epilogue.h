@@ -67,7 +67,9 @@ struct Sequel {
 // half times the second. With `keeps`, the activation's inputs follow as further outputs.
 //
 // With `derivative`, the one product is the gradient of that activation's value. The outputs are
-// the gradients of its inputs, which the call reads, and with `restores` then the value itself.
+// the gradients of its inputs, which the call reads, and with `restores` then the value itself. A
+// dispatch also `weighs` each row of both by the router's gate, and returns the gates' gradients as
+// float32 sums over each strip.
 //
 // The last four follow a reduction: a norm of the sum, the residual, a norm whose result is a
 // second output, and the sequel.
@@ -79,6 +81,7 @@ struct Sequel {
   FIELD(Activation, derivative)   \
   FIELD(Gating, gating)           \
   FIELD(bool, restores)           \
+  FIELD(bool, weighs)             \
   FIELD(Norm, early_norm)         \
   FIELD(bool, adds_residual)      \
   FIELD(Norm, norm)               \

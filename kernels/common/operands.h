@@ -23,6 +23,7 @@ struct Operands {
   int x_gap;            // A portion of a reduce-scatter: the rows of x between two owners' rows.
 
   void* out[kMaxParts];
+  void* gate_sums;
   void* normed;
   void* sequel_out[kMaxSequels];
   void* gathered;
@@ -74,6 +75,8 @@ constexpr void for_each_result(const Problem& problem, auto& operands, Visit vis
     const u64 bytes = rows * problem.output_columns(i) * problem.out.bytes();
     visit(operands.out[i], problem.epilogue.keeps && i > 0 ? problem.preactivation_bytes() : bytes);
   }
+  if (problem.epilogue.weighs)
+    visit(operands.gate_sums, rows * problem.gate_sums() * sizeof(float));
   const u64 column_bytes = rows * problem.out.bytes();
   if (problem.epilogue.norm.exists()) visit(operands.normed, problem.n[0] * column_bytes);
   for (int i = 0; i < problem.epilogue.sequel.outputs(); ++i) {
@@ -97,6 +100,7 @@ constexpr Operands lay_out(const Problem& problem, Input input, Result result) {
   const auto in = placed_by(input);
   Operands operands{};
   for_each_input(problem, operands, in);
+  in(operands.gates, problem.epilogue.weighs * problem.rows * sizeof(float));
   in(operands.x_scale, problem.x_scales() * sizeof(float));
   for (int i = 0; i < problem.parts; ++i) {
     in(operands.w_scale[i], problem.w_scales(i) * sizeof(float));

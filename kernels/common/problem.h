@@ -9,6 +9,7 @@
 namespace jax_overlap {
 
 inline constexpr int kMaxRanks = 8;
+inline constexpr int kGateSumColumns = 64;  // Of each sum in the gradient of a gate.
 
 enum class Kind : int {
   kAllGather,
@@ -132,6 +133,11 @@ struct Problem {
   }
   JO_HOST_DEVICE constexpr u64 preactivation_bytes() const {
     return (slots > 0 ? slots : 1) * gemm_rows() * preactivation_columns() * out.bytes();
+  }
+
+  // For each row. They are whole vectors.
+  JO_HOST_DEVICE constexpr std::int64_t gate_sums() const {
+    return epilogue.weighs * ceil_div<std::int64_t>(n[0], 4 * kGateSumColumns) * 4;
   }
 
   // The rows that the rank multiplies, and those of x, a weight, an output and the gathered x.

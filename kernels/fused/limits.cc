@@ -36,9 +36,13 @@ std::string check_epilogue(const Problem& problem) {
   if (epilogue.follows_sum()) return serving::can_take(problem) ? "" : unknown;
   if (epilogue.is_plain()) return epilogue.biased && problem.is(Kind::kMatmul) ? unknown : "";
   const bool gated = epilogue.gated, deferred = finish_for(problem) == Finish::kDeferred;
-  const bool gates_rows = problem.is(Kind::kDispatch) || problem.is(Kind::kRagged);
-  if (!(problem.gathers() || (gates_rows && gated && !deferred)) || problem.x.bytes() != 2 ||
-      problem.widens() || (deferred && !gated && problem.parts > 1) ||
+  const bool gates_rows =
+      (problem.is(Kind::kDispatch) || problem.is(Kind::kRagged)) && gated && !deferred;
+  const bool weighs = epilogue.weighs && epilogue.gating == Gating::kJoined && epilogue.restores;
+  const bool trains_experts = problem.is(Kind::kDispatch) && problem.slots == 0 &&
+                              (problem.transposed() ? weighs : gated && !epilogue.weighs);
+  if (!((problem.gathers() && !epilogue.weighs) || gates_rows || trains_experts) ||
+      problem.x.bytes() != 2 || problem.widens() || (deferred && !gated && problem.parts > 1) ||
       (deferred && epilogue.derives() == (epilogue.activation != Activation::kNone))) {
     return unknown;
   }

@@ -38,11 +38,11 @@ def place(rig, layer, chosen, dy, *operands):
     return [put(rig.mesh, chosen, specs[0], np.int32), *(put(rig.mesh, *part) for part in parts)]
 
 
-def ours(rig, layer):
+def ours(rig, layer, calls=None):
     """From the arrays to the result in inference, and then that and the gradients in training."""
     fn, again, programs = layer.mapped(rig.mesh, rig.engine), layer.split == "experts", {}
     dense = layer.shared and layer.tokens * layer.top_k >= 4 * layer.experts
-    forth, back = (2, 0) if dense else (2 + 2 * again, 4 + 5 * again)
+    forth, back = calls or ((2, 0) if dense else (2 + 2 * again, 4 + 5 * again))
 
     def forward(chosen, *operands):
         return jax.vjp(functools.partial(fn, chosen), *operands)
@@ -77,6 +77,20 @@ def plain(rig, layer, dtype):
     return all_three
 
 
+def check_exact(rig, layer, routings, calls=None):
+    found, expected = ours(rig, layer, calls), plain(rig, layer, F32)
+    draw = functools.partial(rig.sparse, density=20 / layer.k)
+    for routing in routings:
+        chosen, (x, _, *weights) = layer.route(rig.rng, routing), map(draw, layer.shapes())
+        dy, gates = draw(x.shape), rig.rng.choice(np.float32([-1, 1]), chosen.shape)
+        rig.expect_exact(
+            f"{layer} {routing}",
+            found(chosen, dy, *with_unread_nan(chosen, x, gates, *weights)),
+            expected(chosen, dy, x, gates, *weights),
+            may_be_zero=True,
+        )
+
+
 @case(*RANKS, pipelined=())
 def mixture_exact(rig):
     """Each program serves every routing. The lopsided ones take several rounds, but for the shared
@@ -86,17 +100,19 @@ def mixture_exact(rig):
     layers += [dataclasses.replace(base, tokens=tokens, shared=True) for tokens in (21, 37)]
     layers += [Mixture(1024, 16, 2, 520, 264)] * (not rig.on_cpu)
     for layer in layers:
-        found, expected = ours(rig, layer), plain(rig, layer, F32)
-        draw = functools.partial(rig.sparse, density=20 / layer.k)
-        for routing in ROUTINGS:
-            chosen, (x, _, *weights) = layer.route(rig.rng, routing), map(draw, layer.shapes())
-            dy, gates = draw(x.shape), rig.rng.choice(np.float32([-1, 1]), chosen.shape)
-            rig.expect_exact(
-                f"{layer} {routing}",
-                found(chosen, dy, *with_unread_nan(chosen, x, gates, *weights)),
-                expected(chosen, dy, x, gates, *weights),
-                may_be_zero=True,
-            )
+        check_exact(rig, layer, ROUTINGS)
+
+
+@case(2, pipelined=(), workspace_bytes=2 << 10)
+def mixture_pieces_forms(rig):
+    layer = Mixture(40, 4, 3, 72, 16, split="features")
+    check_exact(rig, layer, ["gaps"], calls=(range(5, 100), range(7, 100)))
+
+
+@case(2, pipelined=())
+def mixture_wide(rig):
+    """An expert has several tiles each way, and the last of each is short."""
+    check_exact(rig, Mixture(200, 4, 3, 136, 264), ["even"])
 
 
 @case(*RANKS, pipelined=())

@@ -242,6 +242,16 @@ def test_tokens_that_choose_nearly_every_expert_end_in_our_all_reduce():
     assert "stablehlo.all_reduce" not in text and "stablehlo.sort" not in text
 
 
+@needs_kernels
+def test_in_training_the_dispatches_apply_the_activation_its_derivative_and_the_gates():
+    mesh = make_mesh(AxisType.Auto, tp=4)
+    with stand_in_group(mesh):
+        text = cuda_text(with_gradients(LAYER.mapped(mesh)), *abstract_arguments(mesh, LAYER))
+    dispatches = [call for _, call, _ in described_calls(text) if call["kind"] == "dispatch"]
+    steps = [(call["epilogue_keeps"], call["epilogue_weighs"]) for call in dispatches]
+    assert steps == [(True, False), (False, True)]
+
+
 @needs_preview
 def test_explain_counts_the_first_round_alone():
     mesh, layer = preview_mesh(tp=8), Mixture(8192, 128, 8, 4096, 1536, activation="silu")

@@ -12,16 +12,18 @@ class DispatchMover : Mover {
   JO_DEVICE DispatchMover(const Job& job, Exchange& exchange, const Census& census)
       : Mover(job, exchange, census) {}
 
-  JO_DEVICE void run(bool stages, bool pulls) const {
+  // Unless it `clears`, the padding of the results stays unwritten.
+  JO_DEVICE void run(bool stages, bool pulls, bool clears) const {
     const auto stage = [&](int ticket) { return stage_chunk(ticket); };
     if (stages && !serve(job_.group->next_stage, plan_.slices * plan_.chunks, stage)) return;
     if (!pulls || !Indexer<Kind::kDispatch>(job_, call_, census_.rows).build()) return;
     const int chunks = ceil_div(census_.rows, kChunk), tickets = chunks * plan_.slices;
-    serve(job_.group->next_transfer, tickets + padding_chunks(job_, census_), [&](int ticket) {
-      if (ticket < tickets) return pull_chunk(ticket, chunks);
-      clear_chunk(job_, census_, ticket - tickets);
-      return true;
-    });
+    serve(job_.group->next_transfer, tickets + clears * padding_chunks(job_, census_),
+          [&](int ticket) {
+            if (ticket < tickets) return pull_chunk(ticket, chunks);
+            clear_chunk(job_, census_, ticket - tickets);
+            return true;
+          });
   }
 
  private:

@@ -1,4 +1,4 @@
-// The dense kernels that apply an activation or its derivative beside the next tile.
+// The kernels that apply an activation or its derivative beside the next tile.
 #include "kernels/fused/sm90/policies.cuh"
 
 namespace jax_overlap::sm90 {

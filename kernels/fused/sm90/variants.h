@@ -16,7 +16,9 @@
   JO_PAIR(KERNEL, dispatch_gated,      Kind::kDispatch,     kRowMajor,    k16Bit, kGated)
 #define JO_DEFERRED_KERNELS(KERNEL)                                                              \
   JO_PAIR(KERNEL, fused_deferred,      kDense,              kRowMajor,    k16Bit, kDeferred)     \
-  JO_PAIR(KERNEL, deferred_transposed, kDense,              kColumnMajor, k16Bit, kDeferred)
+  JO_PAIR(KERNEL, deferred_transposed, kDense,              kColumnMajor, k16Bit, kDeferred)     \
+  JO_PAIR(KERNEL, dispatch_keeping,    Kind::kDispatch,     kRowMajor,    k16Bit, kDeferred)     \
+  JO_PAIR(KERNEL, dispatch_deriving,   Kind::kDispatch,     kColumnMajor, k16Bit, kDeferred)
 #define JO_HOSTING_KERNELS(KERNEL)                                                               \
   JO_PAIR(KERNEL, hosting_transposed,  kDense,              kColumnMajor, k16Bit, kHosting)
 #define JO_SERVING_KERNELS(KERNEL)                                                               \

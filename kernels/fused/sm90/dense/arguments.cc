@@ -16,30 +16,6 @@ Corner corner_of(const Problem& problem, const Plan& plan) {
           range * problem.n[0]};
 }
 
-HiddenArrays hidden_arrays_of(const Problem& problem, const Job& job) {
-  const Epilogue& epilogue = problem.epilogue;
-  const Operands& operands = job.operands;
-  const bool derives = epilogue.derives();
-  const int arrays = problem.preactivations();
-  const int columns = int(derives ? problem.n[0] : problem.output_columns(0));
-  HiddenArrays hidden{.value = static_cast<std::byte*>(operands.out[derives ? arrays : 0]),
-                      .pitch = u32(problem.preactivation_columns() * kOperandBytes),
-                      .value_pitch = u32(columns * kOperandBytes),
-                      .columns = columns,
-                      .last_slot = std::max(problem.slots - 1, 0),
-                      .pace = std::max(1, job.plan.steps / (2 * kMostDeferredParts + 1)),
-                      .activation = derives ? epilogue.derivative : epilogue.activation,
-                      .gated = epilogue.gated || epilogue.gating != Gating::kNone};
-  for (int i = 0; arrays > 0 && i <= hidden.gated; ++i) {
-    const int array = i % arrays, offset = (i - array) * hidden.value_pitch;
-    hidden.outputs[i] = static_cast<std::byte*>(operands.out[array + !derives]) + offset;
-    if (derives) {
-      hidden.inputs[i] = static_cast<const std::byte*>(operands.preactivation[array]) + offset;
-    }
-  }
-  return hidden;
-}
-
 // A stack's other slots would be lost if it were not updated in place.
 bool stacks_are_in_place(const Problem& problem, const Operands& operands) {
   const int stacks = problem.slots > 0 && problem.epilogue.keeps ? problem.parts : 0;
@@ -87,7 +63,7 @@ TrainingArguments make_arguments(const Problem& problem, const Job& job) {
         encode(arguments.guest_out, operands.guest_out, guest.rows, guest.columns, kBlockRows);
   }
   if (finish_for(problem) == Finish::kDeferred) {
-    arguments.hidden = hidden_arrays_of(problem, job);
+    arguments.hidden = hidden_arrays_of(problem, operands, plan.steps);
     return arguments;
   }
   for (int i = 0; problem.shares_x() && i < problem.outputs(); ++i) {

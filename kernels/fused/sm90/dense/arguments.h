@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/fused/job.h"
-#include "kernels/fused/sm90/variants.h"
+#include "kernels/fused/sm90/hidden.h"
 
 namespace jax_overlap::sm90 {
 
@@ -29,24 +29,6 @@ struct DenseArguments : Maps, Job {
   int box_rows;      // Fewer than a block's where the whole call has fewer.
   int last_box_row;  // The last at which a whole box of x exists.
   bool encoded;      // The driver took every map, and the arrays lie as they must.
-};
-
-// A warp's share of a tile is 16 rows, and a part of its deferred work is four rows of one strip.
-inline constexpr int kPartRows = 4, kStripParts = 4,
-                     kMostDeferredParts = kStripParts * kMaxTileStrips;
-
-// Where a deferred activation reads and writes. Each pair is for the gate, or the only input, and
-// for the factor that it multiplies. Arrays that the call lacks are null.
-struct HiddenArrays {
-  const std::byte* inputs[2];
-  std::byte* outputs[2];  // The inputs as they are kept, or their gradients.
-  std::byte* value;
-  u32 pitch, value_pitch;
-  int columns;
-  int last_slot;
-  int pace;  // The steps from one turn at a tile's deferred work to the next.
-  Activation activation;
-  bool gated;
 };
 
 // Only the kernels that use the further members take them.

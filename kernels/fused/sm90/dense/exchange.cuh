@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/fused/movers/mover.cuh"
-#include "kernels/fused/sm90/dense/deferral.cuh"
+#include "kernels/fused/sm90/deferral.cuh"
 #include "kernels/fused/sm90/dense/delivery.cuh"
 #include "kernels/fused/sm90/dense/storer.cuh"
 
@@ -12,7 +12,7 @@ template <typename K>
 struct DenseExchange {
   struct Memory {};
   using Prompt = cuda::std::conditional_t<K::kActivates, ThroughOutbox<K::kOut>, DenseDelivery<K>>;
-  using Delivery = cuda::std::conditional_t<K::kDefers, Deferral<K::kOut>, Prompt>;
+  using Delivery = cuda::std::conditional_t<K::kDefers, Deferral<K>, Prompt>;
   using Storer = cuda::std::conditional_t<K::kDefers, NoStorer, DenseStorer<K>>;
   static constexpr int kExtraRegisters = 0;
 

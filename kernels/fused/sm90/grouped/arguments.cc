@@ -22,6 +22,9 @@ GroupedArguments make_arguments(const Problem& problem, const grouped::Job& job)
     encoded &= encode(arguments.w, job.operands.w[0], flipped ? n : k, flipped ? k : n, kStepDepth,
                       problem.experts);
   }
+  if (finish_for(problem) == Finish::kDeferred) {
+    arguments.hidden = hidden_arrays_of(problem, job.operands, ceil_div(job.plan.k, kStepDepth));
+  }
   return arguments;
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/fused/grouped/plan.h"
-#include "kernels/fused/sm90/variants.h"
+#include "kernels/fused/sm90/hidden.h"
 
 namespace jax_overlap::sm90 {
 
@@ -16,6 +16,7 @@ struct GroupedMaps {
 struct GroupedArguments : GroupedMaps, grouped::Job {
   int box_rows;  // Of x, where TMA loads blocks of it. Fewer than a block's where the whole call
                  // has fewer.
+  HiddenArrays hidden;
   bool encoded;  // The driver took every map.
 };
 

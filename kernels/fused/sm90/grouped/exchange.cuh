@@ -3,8 +3,8 @@
 
 #include "kernels/fused/grouped/combine.cuh"
 #include "kernels/fused/grouped/dispatch.cuh"
+#include "kernels/fused/sm90/deferral.cuh"
 #include "kernels/fused/sm90/grouped/arguments.h"
-#include "kernels/fused/sm90/outbox.cuh"
 
 namespace jax_overlap::sm90 {
 
@@ -13,7 +13,7 @@ struct GroupedExchange {
   static constexpr bool kCombines = K::kKind == Kind::kCombine;
 
   using Memory = grouped::Census;
-  using Delivery = ThroughOutbox<K::kOut>;
+  using Delivery = cuda::std::conditional_t<K::kDefers, Deferral<K>, ThroughOutbox<K::kOut>>;
   static constexpr int kExtraRegisters = kCombines ? 16 : 0;  // Its movers hold sums too.
 
   JO_DEVICE static bool pushes(const grouped::Job&) { return false; }
@@ -33,7 +33,8 @@ struct GroupedExchange {
     const bool joins = mover >= kMoverWarps, second = mover == 1;
     const bool pulls = joins || int(second * gridDim.x) + order < job.plan.pullers;
     if constexpr (K::kKind == Kind::kDispatch) {
-      grouped::DispatchMover(job, shared().exchange, memory<K>().exchange).run(second, pulls);
+      grouped::DispatchMover(job, shared().exchange, memory<K>().exchange)
+          .run(second, pulls, !K::kDefers);
     } else if constexpr (kCombines) {
       grouped::CombineMover<K::kOut>(job, shared().exchange, memory<K>().exchange)
           .run(joins || second || !pulls);
@@ -42,11 +43,11 @@ struct GroupedExchange {
     }
   }
 
-  struct Storer {
+  struct TileStorer {
     const GroupedArguments& arguments;
     u32 parity = 0;
 
-    JO_DEVICE explicit Storer(const GroupedArguments& arguments) : arguments(arguments) {}
+    JO_DEVICE explicit TileStorer(const GroupedArguments& arguments) : arguments(arguments) {}
 
     JO_DEVICE void store(const grouped::Tile& tile) {
       if (!tile.exists()) return;
@@ -70,6 +71,7 @@ struct GroupedExchange {
       }
     }
   };
+  using Storer = cuda::std::conditional_t<K::kDefers, NoStorer, TileStorer>;
 };
 
 }  // namespace jax_overlap::sm90

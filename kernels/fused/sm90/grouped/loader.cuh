@@ -10,6 +10,8 @@ namespace jax_overlap::sm90 {
 template <typename K>
 class RowLoader {
   static constexpr Kind kKind = K::kKind;
+  // A tile's strips alternate between the halves of the weight.
+  static constexpr bool kPaired = K::kGated || (K::kDefers && !K::kTransposed);
   // Every tile is as wide as can be, so the stages have one size.
   static constexpr int kRowsBytes = kBlockRows * kStepBytes;
   static constexpr int kStageBytes = kRowsBytes + kMaxTileStrips * kStageStripBytes;
@@ -94,9 +96,9 @@ class RowLoader {
   JO_DEVICE void load_strips(u32 to, const TensorMap& map, int first, int width, int depth,
                              int matrix, u32 loaded, bool shared = true) const {
     const auto load = [&]<bool kToBoth>(int strip) {
-      const int start = first >> K::kGated, half = width >> K::kGated;
-      const int offset = (strip >> K::kGated) * kStripColumns;
-      const int column = start + (start + offset < half ? offset : 0) + (strip & K::kGated) * half;
+      const int start = first >> kPaired, half = width >> kPaired;
+      const int offset = (strip >> kPaired) * kStripColumns;
+      const int column = start + (start + offset < half ? offset : 0) + (strip & kPaired) * half;
       ptx::load_box_of<kToBoth>(to + strip * kStageStripBytes, &map,
                                 K::kTransposed ? depth : column, K::kTransposed ? column : depth,
                                 matrix, loaded);
