@@ -21,8 +21,9 @@ jax.config.update("jax_platforms", "cpu")
 _FOLDER = Path(__file__).parent
 _ROUND = os.environ.get("JAX_OVERLAP_TEST_ROUND")
 # The longest groups start first, so that the round does not end with one of them on its own.
-_FIRST = ["2-ranks-fused", "2-ranks-pipelined", "test_examples", "test_peers"]
-_FIRST += ["3-ranks", "4-ranks", "test_rehearsal", "test_rewrite", "test_faults"]
+_FIRST = ["2-ranks-fused", "2-ranks-pipelined", "test_examples", "4-ranks", "test_peers"]
+_FIRST += ["test_faults", "test_rehearsal", "test_streams", "3-ranks", "2-ranks-divided"]
+_FIRST += ["test_rewrite", "8-ranks", "test_run", "4-ranks-divided"]
 
 if _ROUND == "shared":
     # Otherwise a process with a card of its own takes three quarters of the memory.

@@ -9,7 +9,8 @@ import pytest
 from launching import worker_environment
 
 
-@pytest.mark.parametrize("processes", [2, pytest.param(4, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("processes", [2, 4])
 def test_llama3_8b_is_checked_and_timed_in_each_variant(processes, gpu_count, tmp_path, show):
     command = [sys.executable, "-m", "jax_overlap", "launch", "-n", str(processes)]
     command += ["--timeout", "240", "-m", "jax_overlap", "bench", "--model", "llama3-8b"]

@@ -22,9 +22,10 @@ def launch_of(ranks, case):
 def marks(ranks, case):
     """On a shared GPU each wait costs a turn of every process, and a pipelined call has several."""
     slow = not case.startswith("fused-") and ranks > 3
+    slow |= case.startswith("host-") and ranks > 2
     slow |= case.endswith("command_buffers") and (ranks, case) != (2, "fused-command_buffers")
     slow |= case.endswith("mlp_accuracy") or case == "pipelined-mlp_gradients"
-    costly = "experts", "mixture", "fp8_accuracy", "mlp_exact"
+    costly = "experts", "mixture", "fp8_accuracy", "mlp_exact", "in_place"
     slow |= any(name in case for name in costly) and ranks > 2
     slow |= any(name in case for name in ("serving", "hosts_")) and ranks == 8
     return [pytest.mark.xdist_group(launch_of(ranks, case))] + [pytest.mark.long] * slow

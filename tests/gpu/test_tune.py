@@ -31,6 +31,7 @@ def test_tune_times_both_engines_and_stores_the_winner(tmp_path):
     assert 0 < times[str(entry.winner)] <= times["fused"]
 
 
+@pytest.mark.long
 def test_tune_takes_a_tuple_of_weights_in_float16_and_its_dx(tmp_path):
     shapes, path = tmp_path / "shapes.csv", tmp_path / "tuning.json"
     shapes.write_text("name,collective,ranks,m,n,k\nqkv,all_gather,4,1024,12288+2048+2048,16384\n")
