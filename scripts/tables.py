@@ -85,9 +85,10 @@ def training() -> Table:
 
 def expert_layer() -> Table:
     yield ["step, tokens", "our layer, us", "over dense", "`xla` engine, us"]
-    for name, us in steps("qwen3-235b").items():
-        ours, dense = us["jax_overlap"], us["its matmuls, dense"]
-        yield [name, f"{ours:,.0f}", f"{ours / dense:.2f}", f"{us[_STOCK]:,.0f}"]
+    for model, file in ("Qwen3", "qwen3-235b"), ("Mixtral", "mixtral-8x7b"):
+        for name, us in steps(file).items():
+            ours, dense = us["jax_overlap"], us["its matmuls, dense"]
+            yield [f"{model}: {name}", f"{ours:,.0f}", f"{ours / dense:.2f}", f"{us[_STOCK]:,.0f}"]
 
 
 def rewritten_programs() -> Table:
@@ -161,11 +162,16 @@ def experts() -> Table:
         yield [f"`{op}`", *(over("dot", "experts", category=op, variant=v) for v in variants)]
 
 
+def ragged_dots() -> Table:
+    yield (forms := ["forward", "dx", "dw"])
+    yield [summary([r["ours"] / r["dense"] for r in load("ragged-dot", form=f)]) for f in forms]
+
+
 TABLES: dict[str, Callable[[], Table]] = {
     table.__name__: table
     for table in (
         *(headline, blocks, training, expert_layer, rewritten_programs),
-        *(paced, links, host, forms, fp8, experts),
+        *(paced, links, host, forms, fp8, experts, ragged_dots),
     )
 }
 
