@@ -16,7 +16,7 @@ from jax_overlap._base import varying
 from jax_overlap._base.axes import describe_axes
 from jax_overlap._base.names import check_one_of
 from jax_overlap._engines import choice
-from jax_overlap._engines.epilogue import ACTIVATIONS, Activation, Derivative
+from jax_overlap._engines.epilogue import ACTIVATIONS, Activation
 from jax_overlap._op import checkpoint, every_expert, explain
 from jax_overlap._op.arguments import as_array, resolve_axes
 from jax_overlap._op.grouped import Form, in_one_float_type, require_own_tokens, sum_dtype
@@ -200,12 +200,9 @@ def _collected(layer: _Layer, arrays: _Arrays, own: Round, h: jax.Array) -> jax.
 def _gradients(
     layer: _Layer, arrays: _Arrays, own: Round, dy: jax.Array, products: jax.Array, x: jax.Array
 ) -> _Arrays:
-    """The gates join the hidden values, so that no call needs them.
-
-    In the place of x's gradient stands that of the products.
-    """
-    route, step = layer.route(own), Derivative(layer.step.activation, "joined", True, weighs=True)
-    read = products, arrays.gates[own.places]
+    """In the place of the gradient of x stands that of the products."""
+    step = dataclasses.replace(layer.step.derivative(1, restores=True), weighs=True)
+    route, read = layer.route(own), (products, arrays.gates[own.places])
     dproducts, gated_h, terms, spread_dy = route.flipped.spread(dy, arrays.down, step, *read)
     dgates = jnp.where(own.is_used, terms.sum(1), 0)
     return _Arrays(
