@@ -6,6 +6,7 @@ import functools
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
@@ -23,7 +24,9 @@ def in_rounds(rig):
     gradients = mixture._gradients
 
     def in_order(layer, arrays, own, dy, products, x):
-        return gradients(layer, arrays, own, dy + 0 * products[:1, :1], products, x)
+        # On a rank with no rows, even the first is padding, which nothing writes.
+        zero = 0 * jnp.nan_to_num(products[:1, :1])
+        return gradients(layer, arrays, own, dy + zero, products, x)
 
     with (
         mock.patch.object(rounds, "CHEAP_PADDING_BYTES", 0),
