@@ -54,7 +54,8 @@ _CALL_START_NS = {True: 8500, False: 11000}
 _CALL_SLOWDOWN = 1.035
 _CALL_MEMORY_SHARE = 0.88
 _LONGEST_WITHOUT_OVERLAP_NS = 30000
-_TILE_ELEMENTS = 128 * 256
+TILE_ROWS, TILE_COLUMNS = 128, 256
+"""The fused kernel's largest tile."""
 _WAVES_PER_HOP = 0.85
 
 
@@ -110,7 +111,8 @@ def overlapped_ns(matmul: float, transfer: float, pushes: bool = False) -> int:
 
 def in_waves_ns(problem: Problem, group: GroupInfo, matmul: float, transfer: float) -> int:
     """The least for the fused kernel: nothing hides the bytes of the first or last wave."""
-    tiles = problem.m * sum(problem.n if problem.kind.shares_x else problem.n[:1]) / _TILE_ELEMENTS
+    columns = sum(problem.n if problem.kind.shares_x else problem.n[:1])
+    tiles = problem.m * columns / (TILE_ROWS * TILE_COLUMNS)
     waves = max(math.ceil(tiles / (SMS_PER_CLUSTER * max(group.clusters, 1))), 1)
     hops = 1 if problem.kind.moves_rows else 2
     exposed = min(_WAVES_PER_HOP * hops / waves, 1) ** 1.5

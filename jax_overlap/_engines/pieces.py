@@ -13,12 +13,12 @@ import math
 from collections.abc import Callable, Iterator
 
 from jax_overlap._engines.arrays import COLUMNS, OUTER, ROWS, Arrays, MakeCall, Operands, T, Window
+from jax_overlap._engines.cost import TILE_COLUMNS, TILE_ROWS
 from jax_overlap._engines.epilogue import Bias
 from jax_overlap._engines.problem import Portion, Problem
 
 MOST_PIECES = 256
 """Each is a call of the program, so more would take long to compile."""
-_TILE_ROWS, _TILE_COLUMNS = 128, 256
 _FEWEST_ROWS = 8
 """cuBLASLt takes scales in blocks only for a multiple of so many."""
 
@@ -63,12 +63,12 @@ def _in_rows(problem: Problem, count: int) -> Problem:
     if count <= problem.outer:
         return dataclasses.replace(problem, outer=_share(problem.outer, count))
     count = -(-count // problem.outer)
-    unit = _TILE_ROWS if problem.rows >= count * _TILE_ROWS else _FEWEST_ROWS
+    unit = TILE_ROWS if problem.rows >= count * TILE_ROWS else _FEWEST_ROWS
     return dataclasses.replace(problem, outer=1, rows=_share(problem.rows, count, unit))
 
 
 def _in_columns(problem: Problem, count: int) -> Problem:
-    return dataclasses.replace(problem, n=(_share(problem.n[0], count, _TILE_COLUMNS),))
+    return dataclasses.replace(problem, n=(_share(problem.n[0], count, TILE_COLUMNS),))
 
 
 def count(whole: Problem, piece: Problem) -> int:

@@ -9,19 +9,19 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
+from jax_overlap._engines.cost import TILE_ROWS
 from jax_overlap._engines.epilogue import Activation
 from jax_overlap._engines.kinds import RAGGED
 from jax_overlap._op.op import collective_matmul
 from jax_overlap._op.rounds import Rounds
 
-MOST_TOKENS = 128
 _FEWEST_CHOICES = 4
 """For each expert, on average. Even routing then leaves out one expert in fifty."""
 
 
 def pays(rounds: Rounds) -> bool:
     tokens = rounds.form.tokens
-    few = isinstance(tokens, int) and tokens <= MOST_TOKENS
+    few = isinstance(tokens, int) and tokens <= TILE_ROWS
     return few and tokens * rounds.top_k >= _FEWEST_CHOICES * rounds.experts
 
 

@@ -16,6 +16,7 @@ import jax
 from jax_overlap._base.limits import SMS_PER_CLUSTER
 from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import choice, cost
+from jax_overlap._engines.cost import TILE_COLUMNS, TILE_ROWS
 from jax_overlap._engines.kinds import RAGGED, ROWS_BY_ROWS, Kind
 from jax_overlap._engines.problem import Problem
 from jax_overlap._engines.registry import FUSED
@@ -25,8 +26,6 @@ from jax_overlap._hlo.views import View
 from jax_overlap._rewrite import calls, durations, placed, report
 from jax_overlap._rewrite.expansions import Expansion
 from jax_overlap._rewrite.products import Matrix, Product, Unfit, fitting
-
-_TILE_ROWS, _TILE_COLUMNS = 128, 256
 
 
 class _Match(NamedTuple):
@@ -121,12 +120,12 @@ def _nanoseconds(problem: Problem, group: GroupInfo) -> float:
     """With no padding, and the rows spread over as many experts as can be."""
     (n,), (k,), experts = problem.n, problem.k, problem.experts
     if problem.kind.sums_rows:
-        blocks, depth = experts * math.ceil(k / _TILE_ROWS), problem.rows / experts
+        blocks, depth = experts * math.ceil(k / TILE_ROWS), problem.rows / experts
     else:
         experts = min(experts, problem.rows)
-        blocks, depth = experts * math.ceil(problem.rows / experts / _TILE_ROWS), k
+        blocks, depth = experts * math.ceil(problem.rows / experts / TILE_ROWS), k
     sms = SMS_PER_CLUSTER * group.clusters
-    waves = math.ceil(blocks * math.ceil(n / _TILE_COLUMNS) / sms)
-    tiles_ns = waves * 2 * _TILE_ROWS * _TILE_COLUMNS * depth * sms / cost.rates_of(group).flops
+    waves = math.ceil(blocks * math.ceil(n / TILE_COLUMNS) / sms)
+    tiles_ns = waves * 2 * TILE_ROWS * TILE_COLUMNS * depth * sms / cost.rates_of(group).flops
     read_ns = cost.matmul_ns(dataclasses.replace(problem, experts=experts), group, ours=True)
     return cost.overlapped_ns(max(tiles_ns, read_ns), 0)
