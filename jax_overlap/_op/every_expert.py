@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_overlap._base.limits import TILE_ROWS
 from jax_overlap._engines.epilogue import Activation
@@ -38,10 +39,11 @@ def mixture(
 ) -> jax.Array:
     """`gate_up` is `[experts, K, 2 * F]`. The row of a token that did not choose an expert is 0."""
     picks = rounds.own(chosen)[None] == jnp.arange(rounds.here, dtype=jnp.int32)[:, None, None]
-    products = _products(picks.any(2, keepdims=True), x, gate_up)
-    (h,) = step.apply([products.astype(gates.dtype)], ())
-    fault = _zero_or_fault(rounds, chosen, x).astype(gates.dtype)
-    h *= jnp.where(picks, gates, 0).sum(2, keepdims=True) + fault
+    weights = jnp.where(picks, gates, 0).sum(2, keepdims=True)
+    # XLA would otherwise go through a token's choices again for every hidden value.
+    used, weights = lax.optimization_barrier((picks.any(2, keepdims=True), weights))
+    (h,) = step.apply([_products(used, x, gate_up).astype(gates.dtype)], ())
+    h *= weights + _zero_or_fault(rounds, chosen, x).astype(gates.dtype)
     return collective_matmul(
         h.astype(x.dtype).swapaxes(0, 1).reshape(len(x), -1),
         down.reshape(-1, down.shape[2]),
@@ -66,6 +68,6 @@ def _products_jvp(primals: Any, tangents: Any) -> Any:
 
 def _zero_or_fault(rounds: Rounds, chosen: jax.Array, like: jax.Array) -> jax.Array:
     """Only a grouped call can report an expert that does not exist. This one has no rows."""
-    sizes = rounds.checked(chosen, jnp.zeros(1, jnp.int32))
+    sizes = rounds.faults(chosen).reshape(1)
     w = jnp.zeros_like(like, shape=(1, 8, 8))
     return rounds.form.run(RAGGED, w[0], w, (sizes, sizes))[0][0, 0]

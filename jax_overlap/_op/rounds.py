@@ -104,9 +104,12 @@ class Rounds:
         """Counted from this rank's first expert."""
         return chosen - (lax.axis_index(self.form.axes) * self.here if self.by_experts else 0)
 
-    def checked(self, chosen: jax.Array, sizes: jax.Array) -> jax.Array:
-        """A negative size is a fault on our kernel, and gives NaN on XLA."""
-        return jnp.where(((chosen < NONE) | (chosen >= self.experts)).any(), -1, sizes)
+    def faults(self, chosen: jax.Array) -> jax.Array:
+        """-1 if an expert does not exist, and otherwise 0.
+
+        As a group's size, -1 is a fault on our kernel, and gives NaN on XLA.
+        """
+        return (-((chosen < NONE) | (chosen >= self.experts)).astype(jnp.int32)).min()
 
     def _from(self, chosen: jax.Array, start: jax.Array) -> Round:
         form, here = self.form, self.here
@@ -123,7 +126,7 @@ class Rounds:
         numbers = jnp.arange(len(keys), dtype=jnp.int32) + 0 * keys.astype(jnp.int32)
         places = lax.sort_key_val(keys, numbers)[1]
         places = places[: self.room]
-        sizes = self.checked(chosen, _count(keys, here, 0))
+        sizes = _count(keys, here, 0) | self.faults(chosen)
         return Round(places, (places // self.top_k, sizes), end)
 
     def _end(self, chosen: jax.Array, start: jax.Array) -> jax.Array:
