@@ -26,6 +26,10 @@ struct Costs {
 
   int band_blocks;     // Blocks of rows that sweep the weight together.
   int resident_steps;  // Up to this depth a band's rows stay in L2 while the weight passes through.
+
+  constexpr double multiplying_step(int strips, bool side_by_side) const {
+    return strips * cycles_per_strip + cycles_per_step[side_by_side];
+  }
 };
 
 // The part of a card that a group's calls run on. All ranks agree on it, since it shapes the plan.

@@ -19,9 +19,8 @@ double tile_cost(const Plan& plan, const Costs& costs, int strips) {
                                          : row_bytes + weight_bytes / kClusterCtas;
   const double rate = plan.side_by_side && !plan.gathers() ? costs.abreast_bytes_per_cycle
                                                            : costs.l2_bytes_per_cycle;
-  const double step =
-      std::max({strips * costs.cycles_per_strip + costs.cycles_per_step[plan.side_by_side],
-                bytes / rate, costs.shortest_step + strips});
+  const double step = std::max({costs.multiplying_step(strips, plan.side_by_side), bytes / rate,
+                                costs.shortest_step + strips});
   return plan.steps * step + costs.cycles_per_tile;
 }
 

@@ -27,7 +27,7 @@ int count_spare_clusters(const Plan& plan, const Target& target) {
   const bool fp8 = plan.scale_columns > 0;  // Its movers have half as many bytes in flight.
   const double moving = movers_work(plan) * kRunBytes / costs.mover_bytes_per_cycle * (1 + fp8);
   const double blocks = double(plan.rows) / kBlockRows + std::min(plan.experts, plan.rows) / 2.0;
-  const double step = kMaxTileStrips * costs.cycles_per_strip + costs.cycles_per_step[0];
+  const double step = costs.multiplying_step(kMaxTileStrips, false);
   const double multiplying = blocks * kRunTiles * ceil_div(plan.k, kStepDepth) * step;
   const auto keep_behind = [&](int spare) {
     const double movers = target.clusters * kMoverWarps + spare * costs.spare_movers;
