@@ -92,7 +92,7 @@ def test_a_million_calls_with_norms_and_sequels_repeat_bit_for_bit(calls_passed)
 
 @pytest.mark.parametrize("tool", ["memcheck", long("synccheck")])
 @pytest.mark.parametrize(
-    ("scenario", "calls"), [("mirror", 18), ("experts-mirror", 12), ("serving-mirror", 16)]
+    ("scenario", "calls"), [("mirror", 18), ("experts-mirror", 18), ("serving-mirror", 16)]
 )
 def test_compute_sanitizer_finds_nothing_on_the_mirror(calls_passed, tool, scenario, calls):
     sanitizer = shutil.which("compute-sanitizer")

@@ -31,7 +31,7 @@ inline Kind grouped_kind(int index) {
 }
 
 struct GroupedRank {
-  Bytes x, w;
+  Bytes x, w, preactivation;
   std::vector<int> rows, sizes;
   Values gates;
   Values expected;
@@ -39,8 +39,10 @@ struct GroupedRank {
 
   // Calls lay_out() with `upload`, which takes an input's host address and bytes.
   Operands place(const Problem& problem, auto upload, auto result) const {
-    const void* inputs[] = {x.data(), w.data(), rows.data(), sizes.data(), gates.data()};
-    const void** next = inputs;
+    std::vector<const void*> inputs{x.data(), w.data(), rows.data(), sizes.data(), gates.data()};
+    if (problem.epilogue.weighs)
+      inputs.insert(inputs.begin() + 2, {preactivation.data(), gates.data()});
+    auto next = inputs.begin();
     return lay_out(problem, [&](u64 bytes) { return upload(*next++, bytes); }, result);
   }
 };

@@ -4,6 +4,7 @@
 #include <climits>
 #include <cmath>
 #include <iostream>
+#include <numeric>
 #include <stdexcept>
 
 #include "tests/gpu/native/cases.h"
@@ -69,6 +70,27 @@ class Placed {
   TraceEvent* trace_;
 };
 
+// Makes a dispatch one of training's two, on a weight of zeros.
+void add_activation(GroupedCase& drawn, bool derives) {
+  Problem& p = drawn.problem;
+  p.n[0] = ceil_div<std::int64_t>(p.n[0], 16) * 16;
+  p.w.layout = derives ? Layout::kColumnMajor : Layout::kRowMajor;
+  p.epilogue = derives ? Epilogue{.derivative = Activation::kSilu,
+                                  .gating = Gating::kJoined,
+                                  .restores = true,
+                                  .weighs = true}
+                       : Epilogue{.activation = Activation::kSilu, .gated = true, .keeps = true};
+  if (const std::string refusal = kFusedEngine.refusal(p); !refusal.empty()) {
+    throw std::runtime_error(drawn.describe() + refusal);
+  }
+  for (GroupedRank& rank : drawn.ranks) {
+    rank.w = Bytes(p.weight_rows(0) * p.n[0] * p.w.bytes());
+    rank.preactivation = Bytes(p.preactivation_bytes());
+    rank.gates = Values(p.rows, 1);
+    rank.expected = Values(std::reduce(rank.sizes.begin(), rank.sizes.end()) * p.output_columns(0));
+  }
+}
+
 }  // namespace
 
 u64 experts() {
@@ -103,12 +125,13 @@ u64 experts() {
 }
 
 u64 experts_on_mirror() {
-  constexpr int kRanks = 4, kGoodCalls = 8, kBadCalls = 4;
+  constexpr int kRanks = 4, kPlainCalls = 8, kGoodCalls = kPlainCalls + 6, kBadCalls = 4;
   Dice dice(1);
   for (int call = 0; call < kGoodCalls + kBadCalls; ++call) {
-    const bool bad = call >= kGoodCalls;
-    const Kind kind = grouped_kind(call % (bad ? 2 : 4));
+    const bool bad = call >= kGoodCalls, trains = !bad && call >= kPlainCalls;
+    const Kind kind = trains ? Kind::kDispatch : grouped_kind(call % (bad ? 2 : 4));
     GroupedCase drawn = draw_grouped(dice, kind, kRanks, 320);
+    if (trains) add_activation(drawn, call % 2 == 1);
     const FaultKind fault = call % 4 < 2 ? FaultKind::kBadRows : FaultKind::kBadSizes;
     if (GroupedRank& own = drawn.ranks[0]; bad) {
       own.sizes.assign(own.sizes.size(), 0);
