@@ -7,7 +7,6 @@ import dataclasses
 from jax_overlap._base import extension, limits
 from jax_overlap._base.state import GroupInfo, Link
 from jax_overlap._engines import cost, graphs
-from jax_overlap._engines.epilogue import Sequel
 from jax_overlap._engines.interface import LARGEST_KNOB, Tuning
 from jax_overlap._engines.peer import HOPS, PeerEngine, completed, knobs_for
 from jax_overlap._engines.problem import Portion, Problem
@@ -54,11 +53,8 @@ class Fused(PeerEngine):
         return "the fused kernel runs only on Hopper GPUs (sm_90)"
 
     def sends_lines(self, problem: Problem, group: GroupInfo, tuning: Tuning) -> bool:
-        """Whether the serving kernel takes the call. With a sequel, it takes all that it can."""
-        own, knobs = self.share_of(problem), knobs_for(group, tuning)
-        if any(isinstance(step, Sequel) for step in own.epilogue):
-            knobs.setdefault("lines", -1 if knobs.get("hop_bytes", 0) < 0 else 1)
-        return bool(self.needs(_to_the_sum(own), knobs).lines)
+        """Whether the serving kernel takes the call."""
+        return bool(self.needs(self.share_of(problem), knobs_for(group, tuning)).lines)
 
     def share_in(self, problem: Problem, group: GroupInfo, tuning: Tuning) -> Problem:
         own = super().share_in(problem, group, tuning)

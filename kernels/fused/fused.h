@@ -15,7 +15,9 @@ using AnyPlan = std::variant<Plan, grouped::Plan, serving::Plan>;
 // `problem` must have passed check_limits(), and `target` has at least one cluster.
 inline AnyPlan plan_for(const Problem& problem, const Tuning& tuning, const Target& target) {
   if (is_grouped(problem.kind)) return grouped::make_plan(problem, tuning, target);
-  if (serving::takes(problem, tuning)) return serving::make_plan(problem, tuning, target);
+  if (problem.epilogue.follows_sum() || serving::takes(problem, tuning)) {
+    return serving::make_plan(problem, tuning, target);
+  }
   return make_plan(problem.in_portion(), tuning, target);
 }
 

@@ -1,4 +1,4 @@
-// A warp's work on one whole row of a reduction's result: its norms.
+// A warp's work on a span of one row of a reduction's result: its norms.
 #pragma once
 
 #include "kernels/fused/serving/post.cuh"
@@ -8,12 +8,13 @@ namespace jax_overlap::serving {
 template <DType kDType>
 class RowNorm {
  public:
-  JO_DEVICE RowNorm(const Job& job, Call& call, int row)
+  JO_DEVICE RowNorm(const Job& job, Call& call, int span)
       : job_(job),
         plan_(job.plan),
         call_(call),
-        row_(row),
-        start_(u32(row * plan_.columns) * element_bytes(kDType)) {}
+        row_(plan_.row_spans.quotient(span)),
+        first_column_(plan_.row_spans.remainder(span) * plan_.span_columns),
+        start_(u32(row_ * plan_.columns) * element_bytes(kDType)) {}
 
   // It calls `begin` once it waits for no other errand. False on a fault.
   template <typename Begin>
@@ -36,13 +37,11 @@ class RowNorm {
       squares = scale(norm, factor, late);
     }
     __syncwarp();
-    if (ptx::lane_now() == 0) count_arrival(call_, kRowsDone);
+    if (ptx::lane_now() == 0) count_arrival(call_, kSpansDone);
     return true;
   }
 
  private:
-  static constexpr int kWarpColumns = 32 * kCellColumns;
-
   JO_DEVICE static float total(float own) {
 #pragma unroll
     for (int reach = 1; reach < 32; reach *= 2) {
@@ -62,21 +61,21 @@ class RowNorm {
 
   JO_DEVICE u32 offset_of(int column) const { return start_ + column * element_bytes(kDType); }
 
-  JO_DEVICE uint4 load(const std::byte* array, int column) const {
-    return ptx::load_vector_if(array != nullptr && column < plan_.columns,
-                               array + offset_of(column));
+  JO_DEVICE uint4 load(const std::byte* array, int column, int end) const {
+    return ptx::load_vector_if(array != nullptr && column < end, array + offset_of(column));
   }
 
-  // Of this lane's cells.
+  // Of this lane's cells in the whole row.
   JO_DEVICE float sum_squares() const {
-    constexpr int kBatch = 16;
+    constexpr int kBatch = kSquaredCells;
     float squares = 0;
 #pragma unroll 1
     for (int first = 0; first < plan_.columns; first += kBatch * kWarpColumns) {
       uint4 vectors[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        vectors[i] = load(job_.arrays.exchanged, first + (32 * i + ptx::lane_now()) * kCellColumns);
+        const int column = first + (32 * i + ptx::lane_now()) * kCellColumns;
+        vectors[i] = load(job_.arrays.exchanged, column, plan_.columns);
       }
 #pragma unroll
       for (const uint4& vector : vectors) squares += squares_in(vector);
@@ -86,25 +85,26 @@ class RowNorm {
 
   // The early norm adds the residual, in place. Returns the squares of what this lane wrote.
   JO_DEVICE float scale(const Norm& norm, float factor, bool late) const {
-    constexpr int kBatch = 4;
+    constexpr int kBatch = kScaledCells;
     const std::byte* residual = late ? nullptr : job_.arrays.residual;
     const void* scales = late ? job_.operands.norm_scale : job_.operands.early_norm_scale;
     std::byte* to = late ? static_cast<std::byte*>(job_.operands.normed) : job_.arrays.exchanged;
+    const int end = min(first_column_ + plan_.span_columns, plan_.columns);
     float squares = 0;
 #pragma unroll 1
-    for (int first = 0; first < plan_.columns; first += kBatch * kWarpColumns) {
+    for (int first = first_column_; first < end; first += kBatch * kWarpColumns) {
       uint4 vectors[kBatch], residuals[kBatch];
       ScaleCell<kDType> cells[kBatch];
       const auto column = [&](int i) { return first + (32 * i + ptx::lane_now()) * kCellColumns; };
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        vectors[i] = load(job_.arrays.exchanged, column(i));
-        residuals[i] = load(residual, column(i));
-        cells[i] = ScaleCell<kDType>::load_if(column(i) < plan_.columns, norm, scales, column(i));
+        vectors[i] = load(job_.arrays.exchanged, column(i), end);
+        residuals[i] = load(residual, column(i), end);
+        cells[i] = ScaleCell<kDType>::load_if(column(i) < end, norm, scales, column(i));
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const bool exists = column(i) < plan_.columns;
+        const bool exists = column(i) < end;
         Values values, weights;
         unpack<kDType>(values, vectors[i]);
         cells[i].widen(norm, weights);
@@ -122,7 +122,7 @@ class RowNorm {
   const Job& job_;
   const Plan& plan_;
   Call& call_;
-  const int row_;
+  const int row_, first_column_;
   const u32 start_;
 };
 

@@ -230,14 +230,14 @@ class Piece {
 
   // Pairs with the waits of the second matmul and of the norm.
   JO_DEVICE void count() const {
-    if (!plan_.streams() && plan_.normed_rows == 0) return;
+    if (!plan_.streams() && plan_.spans == 0) return;
     const auto add = [&](int counter, int amount) {
       within_rank(exchange_.call.rows_done[counter]).fetch_add(amount, kCountOrder);
     };
     __syncwarp();
     fence_within_rank();
     const int lane = ptx::lane_now(), rows = plan_.owned_rows.value;
-    if (lane == 0 && plan_.normed_rows > 0) add(kPiecesDone, 1);
+    if (lane == 0 && plan_.spans > 0) add(kPiecesDone, 1);
     const int strip = plan_.owned_rows.quotient(first_) + lane;
     const int lines = min(end_, (strip + 1) * rows) - max(first_, strip * rows);
     if (lines > 0 && plan_.streams()) add(kStripCounters + strip, lines);

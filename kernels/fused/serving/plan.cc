@@ -100,15 +100,28 @@ void plan_matmuls(const Problem& problem, const Tuning& tuning, const Target& ta
   }
 }
 
-void plan_errands(const Tuning& tuning, const Target& target, Plan& plan) {
+// A warp waits for each batch of its loads, so a few rows are shared among many warps. An early
+// norm works in place, and a folded one writes no row.
+void plan_spans(int warps, Plan& plan) {
+  constexpr int kMostRowSpans = 16;
+  if (!plan.norm.exists() && !plan.early_norm.exists()) return;
+  const bool shares = !plan.early_norm.exists() && !plan.folds;
+  const int wanted = shares ? std::clamp(warps / plan.rows, 1, kMostRowSpans) : 1;
+  plan.span_columns = ceil_div(plan.columns, wanted * kWarpColumns) * kWarpColumns;
+  plan.row_spans = Divisor::of(ceil_div(plan.columns, plan.span_columns));
+  plan.spans = plan.rows * plan.row_spans.value;
+}
+
+void plan_errands(const Problem& problem, const Tuning& tuning, const Target& target, Plan& plan) {
   const int movers = target.clusters * kClusterCtas * kMoverWarps;
   const int sources = int(std::bit_ceil(unsigned(plan.ranks)));
   plan.pieces = ceil_div(plan.lines, kWarpLines * kPieceCells / sources);
   const int lag =
       plan.kind == Kind::kAllGather ? 2 * movers : std::max(movers / 4 + 1, plan.pieces / 8);
   plan.lag = std::min(plan.pieces, tuning.gather_lag > 0 ? tuning.gather_lag : lag);
-  plan.normed_rows = plan.norm.exists() || plan.early_norm.exists() ? plan.rows : 0;
-  plan.errands = plan.pieces * (1 + plan.spreads) + plan.normed_rows;
+  // Consumers help, unless they wait for a sequel's rows.
+  plan_spans(movers * (problem.epilogue.sequel.parts() > 0 ? 1 : 4), plan);
+  plan.errands = plan.pieces * (1 + plan.spreads) + plan.spans;
   plan.needs_help = plan.errands > movers;
 }
 
@@ -121,14 +134,15 @@ bool can_take(const Problem& problem) {
          exchanged_columns(problem) <= kMostColumns && fits(problem, false);
 }
 
-// The other kernel does better where tiles need several waves, which it fills evenly.
+// The other kernel does better where tiles need several waves, which it fills evenly. But it has no
+// sequel, which gains more.
 bool takes(const Problem& problem, const Tuning& tuning) {
   constexpr int kWaveStrips = 132 * kMaxTileStrips;
   if (!can_take(problem)) return false;
-  if (problem.epilogue.follows_sum() || tuning.lines > 0) return true;
+  if (tuning.lines != 0) return tuning.lines > 0;
   const int64_t blocks = ceil_div<int64_t>(problem.gemm_rows(), kBlockRows);
-  return tuning.lines == 0 && hop_allowance(tuning) > 0 &&
-         (blocks == 1 || blocks * all_strips(problem) <= kWaveStrips);
+  return hop_allowance(tuning) > 0 && (problem.epilogue.sequel.parts() > 0 || blocks == 1 ||
+                                       blocks * all_strips(problem) <= kWaveStrips);
 }
 
 bool takes_one_hop(const Problem& problem, const Tuning& tuning) {
@@ -154,7 +168,7 @@ Plan make_plan(const Problem& problem, const Tuning& tuning, const Target& targe
   // Without its factor, a row could leave the range of float16.
   plan.folds = epilogue.sequel.folds && !epilogue.early_norm.exists() &&
                problem.out.dtype == DType::kBFloat16;
-  plan_errands(tuning, target, plan);
+  plan_errands(problem, tuning, target, plan);
   plan_matmuls(problem, tuning, target, plan);
   plan.signature = hash_call(problem, {kLineBytes, plan.one_hop, plan.lag});
   return plan;

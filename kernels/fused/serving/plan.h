@@ -23,9 +23,12 @@ inline constexpr int kStripBytes = kStripColumns * kStepBytes;  // Of a weight, 
 // A warp holds a cell of each of kWarpLines lines at once. A piece gives each lane kPieceCells
 // cells, from all ranks together. Larger ones take longer to arrive than they save in waits.
 inline constexpr int kWarpLines = 32 / kLineCells, kPieceCells = 8;
+inline constexpr int kWarpColumns = kWarpLines * kStripColumns;  // One cell for each lane.
+// A norm loads so many cells for each lane at once, to sum their squares and to scale them.
+inline constexpr int kSquaredCells = 16, kScaledCells = 4;
 
 // What lies where in Group::rows_done.
-inline constexpr int kPiecesDone = 0, kRowsDone = 32;
+inline constexpr int kPiecesDone = 0, kSpansDone = 32;
 inline constexpr int kStripCounters = 64;  // Lines that are in place, for each strip.
 
 struct Tile {
@@ -109,7 +112,7 @@ struct OwnedRow {
 // What a mover does with a ticket.
 struct Errand {
   enum { kSend, kTake, kNorm } kind;  // The first two are a piece's two hops.
-  int index;                          // Of the piece, or of the row.
+  int index;                          // Of the piece, or of the span.
 };
 
 struct Plan {
@@ -131,7 +134,10 @@ struct Plan {
 
   int pieces;
   int lag;  // By how many pieces the second hop trails the first.
-  int normed_rows;
+  // A norm's errand is a span of one row. Each reads the whole row, so that none waits for another.
+  int spans;
+  Divisor row_spans;
+  int span_columns;
   int errands;
   bool needs_help;  // There are more errands than the mover warps can take at once.
 
@@ -157,7 +163,7 @@ struct Plan {
 
   // Each waits only for tiles of the first matmul, and for errands that are earlier on every rank.
   JO_HOST_DEVICE Errand errand_at(int ticket) const {
-    const int hops = errands - normed_rows;
+    const int hops = errands - spans;
     if (ticket >= hops) return {Errand::kNorm, ticket - hops};
     if (!spreads || ticket < lag) return {Errand::kSend, ticket};
     if (ticket >= hops - lag) return {Errand::kTake, ticket - pieces};
@@ -169,7 +175,7 @@ struct Plan {
 
 // Whether the kernel can take `problem`, which has passed the other checks of check_limits().
 bool can_take(const Problem& problem);
-// And whether it should.
+// And whether it should. Where it should not, the caller applies the steps that follow the sum.
 bool takes(const Problem& problem, const Tuning& tuning);
 bool takes_one_hop(const Problem& problem, const Tuning& tuning);
 

@@ -16,8 +16,10 @@ constexpr double kRingBytes = 192 << 10;
 // A mover's errand, beside the first matmul's tiles and beside the second's. A CTA without tiles is
 // worth `kSpareMovers` more movers.
 constexpr double kEarlyErrandNs = 3700, kLateErrandNs = 3100, kSpareMovers = 8.5;
-constexpr double kEndsNs = 4200, kHopNs = 2600, kStreamNs = 2600, kNormNs = 4000;
-constexpr double kBesideMovers = 1.11;
+constexpr double kEndsNs = 4200, kHopNs = 2600, kStreamNs = 2600;
+constexpr double kNormNs = 2700, kNormBatchNs = 500, kNormedPerNs = 600;
+// Folding a norm slows the second matmul by a share, for as long as the exchange lasts.
+constexpr double kFoldingShare = 0.11, kFoldedLinkShare = 0.3;
 
 // The waves of one matmul's tiles.
 class Waves {
@@ -66,6 +68,14 @@ class Waves {
   const int count_;
 };
 
+double norms_ns(const Plan& plan) {
+  if (plan.spans == 0 || plan.folds) return 0;
+  const int norms = plan.early_norm.exists() + plan.norm.exists();
+  const int batches = ceil_div(plan.columns, kSquaredCells * kWarpColumns) +
+                      norms * ceil_div(plan.span_columns, kScaledCells * kWarpColumns);
+  return kNormNs + batches * kNormBatchNs + norms * plan.rows * plan.columns / kNormedPerNs;
+}
+
 }  // namespace
 
 double call_ns(const Plan& plan, const Target& target, double memory_bytes_per_ns) {
@@ -78,8 +88,7 @@ double call_ns(const Plan& plan, const Target& target, double memory_bytes_per_n
     const double movers = target.clusters * kMoverWarps + (target.clusters - pairs) * kSpareMovers;
     return std::max(link, plan.errands * errand_ns / (kClusterCtas * movers));
   };
-  const bool whole_rows = plan.normed_rows > 0 && !plan.folds;
-  double time = kEndsNs + kHopNs * (plan.slot_lines / plan.lines) + whole_rows * kNormNs;
+  double time = kEndsNs + kHopNs * (plan.slot_lines / plan.lines) + norms_ns(plan);
   double left = 1;  // The share of the exchange that follows the first matmul.
   if (first.pairs > 0) {
     const Waves waves(first, target, memory_bytes_per_ns);
@@ -92,7 +101,12 @@ double call_ns(const Plan& plan, const Target& target, double memory_bytes_per_n
   time += waves.later_ns();
   if (!plan.streams()) return time + left * link + waves.first_ns(true);
   const double fed = left * exchange_beside(waves.full, kLateErrandNs) + waves.end_ns();
-  return time + kStreamNs + std::max(waves.first_ns(true) * (plan.folds ? kBesideMovers : 1), fed);
+  double wave = waves.first_ns(true);
+  if (plan.folds) {
+    wave += kFoldingShare * std::min(wave, 2 * kHopNs + fed);
+    time += kFoldedLinkShare * link;
+  }
+  return time + kStreamNs + std::max(wave, fed);
 }
 
 }  // namespace jax_overlap::serving

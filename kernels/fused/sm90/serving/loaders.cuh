@@ -133,8 +133,8 @@ class RowsLoader : TileReader {
     Call& call = shared().exchange.call;
     if (which == 0 || warp_has_failed(call)) return tile.steps;
     const int own = step_at(min(step + ptx::lane(), tile.steps - 1));
-    const int counter = plan.streams() ? serving::kStripCounters + own : serving::kRowsDone;
-    const u32 target = plan.streams() ? plan.owned_rows.value : plan.rows;
+    const int counter = plan.streams() ? serving::kStripCounters + own : serving::kSpansDone;
+    const u32 target = plan.streams() ? plan.owned_rows.value : plan.spans;
     u32 missing;
     const auto first_arrived = [&] {
       missing = __ballot_sync(ptx::kAllLanes, arrivals(call, counter) != target);
