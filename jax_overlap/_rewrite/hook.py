@@ -20,7 +20,7 @@ from jax_overlap._base.state import GroupInfo
 from jax_overlap._engines import identity, passes
 from jax_overlap._engines.choice import FallbackWarning
 from jax_overlap._hlo.module import Module
-from jax_overlap._rewrite import calls, deferred, rules
+from jax_overlap._rewrite import deferred, rules
 
 MARK = "jax_overlap_rewrite"
 _OWN_STREAMS = b"_xla_stream_annotation"
@@ -101,8 +101,6 @@ def run(serialized: bytes) -> bytes | None:
     if reduces and not ban:
         other = Module(serialized)
         if (spared_ns := rules.split_tokens(other, groups)) is not None:
-            split = rules.rewrite(other, groups, ban, spared_ns)
-            gains = split.waits_ns + calls.DOUBT * split.calls_ns < plain.waits_ns
-            module = other if gains else module
+            module = other if rules.rewrite(other, groups, ban, spared_ns).beats(plain) else module
     identity.number_calls(module)
     return module.serialize()

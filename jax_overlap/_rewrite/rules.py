@@ -36,6 +36,11 @@ class Estimate(NamedTuple):
     """What its communication adds."""
     calls_ns: float
 
+    def beats(self, other: Estimate) -> bool:
+        """Both may be wrong about their calls, so only the time in further calls is doubted."""
+        doubt_ns = calls.DOUBT * max(self.calls_ns - other.calls_ns, 0)
+        return self.waits_ns + doubt_ns < other.waits_ns
+
 
 def holders(module: Module) -> set[int]:
     """The computations with a collective, a fused call, or what may be a ragged dot's mask."""

@@ -171,3 +171,11 @@ def test_only_a_step_that_gains_is_split(tokens, splits):
     with jax_overlap.initialize(mesh, "tp", rewrite=True):
         report = jax_overlap.explain(compiled_whole(step.lower(*types), QUICK).compiled)
     assert ("all_gather" in kinds(report)[0]) == splits
+
+
+@pytest.mark.parametrize(
+    ("waits_ns", "calls_ns", "beats"),
+    [(90, 1100, True), (96, 1100, False), (99, 1000, True), (101, 500, False)],
+)
+def test_a_split_is_doubted_for_the_calls_that_it_adds(waits_ns, calls_ns, beats):
+    assert rules.Estimate(waits_ns, calls_ns).beats(rules.Estimate(100, 1000)) == beats
