@@ -72,7 +72,8 @@ def run(steps):
     last = jax.process_index() == int(os.environ.get("CULPRIT", jax.process_count() - 1))
     report("healthy", [value(step()) for step in steps])
     if MISHAP == "late":
-        time.sleep((TIMEOUT_S + 1) * last)
+        # On a busy card, the others may get no turn for a while after their deadline.
+        time.sleep(2 * TIMEOUT_S * last)
     elif MISHAP == "swapped" and last:
         steps.reverse()
     elif MISHAP == "unfinished":
