@@ -33,10 +33,10 @@ def load(file: str, **wanted: object) -> list[Row]:
     return rows
 
 
-def steps(file: str) -> dict[str, dict[str, float]]:
+def steps(file: str, **wanted: object) -> dict[str, dict[str, float]]:
     """The time of each variant of each step."""
     times: dict[str, dict[str, float]] = {}
-    for row in load(file):
+    for row in load(file, **wanted):
         name = f"{row['step'].capitalize()}, {row['batch'] * row['sequence']:,}"
         times.setdefault(name, {})[row["variant"]] = row["block_us"]
     return times
@@ -97,8 +97,12 @@ def other_serving() -> Table:
 
 def expert_layer() -> Table:
     yield ["step, tokens", "our layer, us", "over dense", "`xla` engine, us"]
-    for model, file in ("Qwen3", "qwen3-235b"), ("Mixtral", "mixtral-8x7b"):
-        for name, us in steps(file).items():
+    files = {"Qwen3": "qwen3-235b", "DeepSeek": "deepseek-v3", "Mixtral": "mixtral-8x7b"}
+    models = {model: steps(file) for model, file in files.items()}
+    for row in load("other-experts"):
+        models[f"`{row['model']}`"] = steps("other-experts", model=row["model"])
+    for model, times in models.items():
+        for name, us in times.items():
             ours, dense = us["jax_overlap"], us["its matmuls, dense"]
             yield [f"{model}: {name}", f"{ours:,.0f}", f"{ours / dense:.2f}", f"{us[_STOCK]:,.0f}"]
 
