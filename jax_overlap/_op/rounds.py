@@ -71,7 +71,8 @@ class Rounds:
         even = self.owners * self.form.tokens // self.form.ranks
         room = max(3 * even // 2, self.owners) * self.top_k
         spared = (self.most_rows - room) * self.row_bytes
-        return room if spared > CHEAP_PADDING_BYTES else self.most_rows
+        is_cheap = isinstance(spared, int) and spared <= CHEAP_PADDING_BYTES  # It may be symbolic.
+        return self.most_rows if is_cheap else room
 
     @property
     def may_repeat(self) -> bool:

@@ -75,9 +75,10 @@ def test_a_shared_tokens_nan_stays_out_of_the_gradients_of_experts_that_it_did_n
     assert np.isnan(dgate_up).any((1, 2, 3)).tolist() == [True] + [False] * (layer.experts - 1)
 
 
-def test_its_gradients_trace_with_a_symbolic_width():
+@pytest.mark.parametrize("split", ["experts", "features"])
+def test_its_gradients_trace_with_a_symbolic_width(split):
     mesh, (hidden,) = make_mesh(AxisType.Auto, tp=4), jax.export.symbolic_shape("f")
-    layer = dataclasses.replace(LAYER, hidden=4 * hidden, split="features")
+    layer = dataclasses.replace(LAYER, hidden=4 * hidden, split=split)
     found = jax.eval_shape(with_gradients(layer.mapped(mesh)), *abstract_arguments(mesh, layer))
     assert jax.tree.leaves(found)[-1].shape == layer.shapes()[-1]
 
