@@ -99,8 +99,8 @@ def expert_layer() -> Table:
     yield ["step, tokens", "our layer, us", "over dense", "`xla` engine, us"]
     files = {"Qwen3": "qwen3-235b", "DeepSeek": "deepseek-v3", "Mixtral": "mixtral-8x7b"}
     models = {model: steps(file) for model, file in files.items()}
-    for row in load("other-experts"):
-        models[f"`{row['model']}`"] = steps("other-experts", model=row["model"])
+    drawn = dict.fromkeys(row["model"] for row in load("other-experts"))
+    models |= {f"`{model}`": steps("other-experts", model=model) for model in drawn}
     for model, times in models.items():
         for name, us in times.items():
             ours, dense = us["jax_overlap"], us["its matmuls, dense"]
